@@ -1,0 +1,1 @@
+"""Exact, repeatable k-means for data larger than memory."""

@@ -1,0 +1,89 @@
+"""What a fit produces, as plain data that every layer can share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+Checkpoint = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Space:
+    """Where distances are measured: `(row - offset) / scale`, then what the metric asks for."""
+
+    metric: str = "euclidean"
+    offset: np.ndarray | None = None
+    scale: np.ndarray | None = None
+
+    @property
+    def spherical(self) -> bool:
+        return self.metric in ("cosine", "correlation")
+
+    def to_data_units(self, centers: np.ndarray) -> np.ndarray:
+        """Undo the scaling. Spherical centres are directions, and stay unit vectors."""
+        if self.spherical or self.offset is None:
+            return centers
+        return (centers if self.scale is None else centers * self.scale) + self.offset
+
+
+@dataclass(frozen=True)
+class Model:
+    """All that is needed to label rows."""
+
+    space: Space
+    centers: np.ndarray  # (k, d) float64, in `space`
+    feature_names: tuple[str, ...] | None = None
+
+    @property
+    def cluster_centers(self) -> np.ndarray:
+        return self.space.to_data_units(self.centers)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A model and how the run that made it ended."""
+
+    model: Model
+    n_iter: int
+    stop_reason: str  # "converged" (no row moved), "tol", "near-ties" or "max_iter"
+    objectives: np.ndarray  # (n_iter,) the objective at each iteration
+
+    @property
+    def converged(self) -> bool:
+        return self.stop_reason != "max_iter"
+
+
+@dataclass(frozen=True)
+class Clusters:
+    """The rows nearest to each centre of a model. Values are weighted, and in its space."""
+
+    inertia: float
+    counts: np.ndarray  # (k,) int64 rows
+    weights: np.ndarray  # (k,) total weight
+    objectives: np.ndarray  # (k,) each cluster's part of the inertia
+    distances: np.ndarray  # (k,) sum of Euclidean distances to the centre
+    means: np.ndarray  # (k, d) the centre itself where a cluster is empty
+    scatter: np.ndarray  # (k, d) sum of squared differences from the mean
+    exemplars: np.ndarray  # (k, m) numbers of the rows nearest the centre, padded with -1
+    exemplar_distances: np.ndarray  # (k, m)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Rows drawn from a dataset, in the order drawn: any prefix is a sample too."""
+
+    index: np.ndarray  # (m,) int64 row numbers
+    rows: np.ndarray  # (m, d) float64, in the dataset's space
+    weights: np.ndarray  # (m,)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """One finished step of a fit. With several runs, the figures are the longest-running one's."""
+
+    stage: str  # "seeding" or "iterating"
+    iteration: int
+    objective: float | None
+    moved: int | None  # None where earlier labels were not kept
+    checkpoint: Callable[[], Checkpoint]  # stays valid after the fit has moved on

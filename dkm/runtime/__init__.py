@@ -1,0 +1,1 @@
+"""Map and tree reduce, the partition plan, the memory budget, worker caches and clusters."""

@@ -1,0 +1,1 @@
+"""Sources in; results and checkpoints out."""

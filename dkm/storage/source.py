@@ -1,0 +1,61 @@
+"""What the engine needs from any input: a grid of rows that can be read a box at a time."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+# One slice per row axis, with explicit starts and stops.
+Box = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Values:
+    """The rows of one box, in C order."""
+
+    # (m, d): a C-contiguous array in native byte order, or a SciPy CSR array without duplicates.
+    rows: Any
+    weights: np.ndarray | None = None  # (m,) float64
+    nodata: np.ndarray | None = None  # (m,) True where a declared nodata value occurs
+
+
+class Source(ABC):
+    """An input. A row's number is its position in C order over `shape`."""
+
+    shape: tuple[int, ...]  # the input's shape without its feature axis
+    n_features: int
+    dtype: np.dtype  # of `Values.rows`: float16/32/64, or any integer type
+    # Sizes of the stored chunks along each row axis, as in Dask, or None if any box is as cheap
+    # as any other. With several row axes, all but the last chunk of an axis are of one size.
+    chunks: tuple[tuple[int, ...], ...] | None = None
+    feature_names: tuple[str, ...] | None = None
+    in_memory: bool = False  # `read` returns views, or copies of data that the caller holds
+    weighted: bool = False
+    declares_nodata: bool = False  # missing rows are then skipped whatever the settings say
+
+    @property
+    def n_rows(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def row_bytes(self) -> float:
+        """The mean size of one row of `Values`."""
+        return self.n_features * self.dtype.itemsize + 8 * self.weighted
+
+    @abstractmethod
+    def read(self, box: Box) -> Values:
+        """Read a box. Safe to call from several threads; damage raises `InputError`."""
+
+    def restrict(self, box: Box) -> "Source":
+        """A source to send to a worker that will read only inside `box` (same coordinates)."""
+        return self
+
+    def dependencies(self) -> dict[Any, Any]:
+        """Futures on a cluster that `read` needs, by key. See `resolve`."""
+        return {}
+
+    def resolve(self, results: dict[Any, Any]) -> "Source":
+        """This source with the results of its `dependencies` in place."""
+        return self
