@@ -1,24 +1,151 @@
-"""The settings of a job, declared once for Python, the command line and config files."""
+"""The settings of a job, declared once for Python, the command line and config files.
 
-from dataclasses import dataclass
+This module loads no heavy library, so that `dkm --help` is instant.
+"""
+
+from dataclasses import dataclass, field, fields
 from typing import Any
+
+from dkm import values
+from dkm.errors import InputError
+
+ALGORITHMS = ("lloyd", "macqueen", "hartigan-wong")
+SEEDINGS = ("auto", "forgy", "random-partition", "k-means++", "k-means||")
+METRICS = ("euclidean", "cosine", "correlation", "manhattan")
+SCALINGS = ("center", "standardize")
+
+METHOD, DATA, RUNNING, OUTPUT = "Method", "Data", "Running", "Output"
 
 
 @dataclass(frozen=True)
-class Settings:
-    algorithm: str = "lloyd"
-    init: Any = "auto"  # a seeding's name, or k x d centres in the data's units
-    metric: str = "euclidean"
-    scale: str | None = None
-    n_init: int = 1
-    max_iter: int = 300
-    tol: float = 1e-5
-    seed: int = 0
-    weights: str | None = None
-    sample: int | float | None = None  # a count of rows, or a share of them
-    columns: tuple[str, ...] | None = None
-    id_column: str | None = None
-    feature_dim: str | int | None = None
-    nodata: float | None = None
-    missing: str = "skip"
-    memory: int | None = None  # bytes per process
+class Option:
+    name: str
+    default: Any
+    group: str
+    kind: values.Kind
+    help: str
+
+    @property
+    def key(self) -> str:
+        """The name in a config file, and after `--` on the command line."""
+        return self.name.replace("_", "-")
+
+    def check(self, value: Any, called: str) -> Any:
+        """The value in its normal form. An error names the option as the user `called` it."""
+        if value is None and self.default is None:
+            return None
+        return checked(self.kind, value, called)
+
+
+def checked(kind: values.Kind, value: Any, called: str) -> Any:
+    try:
+        return kind.check(value)
+    except InputError as error:
+        raise InputError(f"{called} {error}") from None
+
+
+def _option(default: Any, group: str, kind: values.Kind, help: str) -> Any:
+    return field(default=default, metadata={"group": group, "kind": kind, "help": help})
+
+
+@dataclass(frozen=True)
+class _Declared:
+    """Checks its fields when it is made."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not OPTIONS[name].default:
+                object.__setattr__(self, name, OPTIONS[name].check(value, name))
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [declared.name for declared in fields(cls)]
+
+
+@dataclass(frozen=True)
+class Settings(_Declared):
+    """What the engine needs. Only `memory` leaves the result unchanged."""
+
+    algorithm: str = _option("lloyd", METHOD, values.Choice(ALGORITHMS), "how centres are updated")
+    # The engine sees a seeding's name, or k x d centres in the data's units. Jobs load files.
+    init: Any = _option(
+        "auto",
+        METHOD,
+        values.Start(),
+        f"the start: {', '.join(SEEDINGS)}, a .npy file of centres, or an earlier result",
+    )
+    metric: str = _option("euclidean", METHOD, values.Choice(METRICS), "the distance")
+    scale: str | None = _option(
+        None, METHOD, values.Choice(SCALINGS), "rescale each feature before clustering"
+    )
+    n_init: int = _option(1, METHOD, values.Count(), "starts to try; the best is kept")
+    max_iter: int = _option(300, METHOD, values.Count(), "the most iterations")
+    tol: float = _option(
+        1e-5,
+        METHOD,
+        values.Tolerance(),
+        "stop when an iteration lowers the objective by less than this fraction; "
+        "0 runs until no row moves",
+    )
+    seed: int = _option(0, METHOD, values.Count(least=0), "the random seed")
+    weights: str | None = _option(
+        None, METHOD, values.Text("NAME|PATH"), "a column or an array of row weights"
+    )
+    sample: int | float | None = _option(
+        None,
+        METHOD,
+        values.CountOrShare(),
+        "train on this many rows, or this share of them, then label all",
+    )
+    columns: tuple[str, ...] | None = _option(
+        None, DATA, values.Names(), "the columns or variables to use as features"
+    )
+    id_column: str | None = _option(
+        None, DATA, values.Text(), "the column that names each row, carried to the output"
+    )
+    feature_dim: str | int | None = _option(
+        None, DATA, values.Axis(), "the dimension of a cube that holds the features"
+    )
+    nodata: float | None = _option(None, DATA, values.Number(), "a value that marks missing data")
+    missing: str = _option(
+        "skip", DATA, values.Choice(("skip", "error")), "what to do with rows that lack a value"
+    )
+    memory: int | None = _option(
+        None, RUNNING, values.Size(), "the budget per process, such as 2GB (default: detected)"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.metric == "manhattan" and self.algorithm != "lloyd":
+            raise InputError(
+                f"The {self.algorithm} algorithm cannot use the manhattan metric: it updates the "
+                "centres after every row, and a median cannot be updated from one row. Use lloyd."
+            )
+
+
+@dataclass(frozen=True)
+class RunOptions(_Declared):
+    """Where a stored job runs and what it writes. They may differ between runs of one job."""
+
+    scheduler: str | None = _option(
+        None, RUNNING, values.Text("ADDRESS"), "run on this Dask scheduler's cluster"
+    )
+    scheduler_file: str | None = _option(
+        None, RUNNING, values.File(), "run on the cluster that this Dask scheduler file names"
+    )
+    overwrite: bool = _option(
+        False, OUTPUT, values.Flag(), "replace the result or the checkpoint of a different job"
+    )
+    distances: bool = _option(
+        False, OUTPUT, values.Flag(), "also store each row's distance to its centre"
+    )
+    table: str | None = _option(
+        None, OUTPUT, values.File(), "also write the labels to a .parquet or .csv file"
+    )
+    json: bool = _option(False, OUTPUT, values.Flag(), "print the summary as one JSON object")
+
+
+OPTIONS = {
+    declared.name: Option(declared.name, declared.default, **declared.metadata)
+    for declared in (*fields(Settings), *fields(RunOptions))
+}

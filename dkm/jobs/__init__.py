@@ -1,0 +1,1 @@
+"""Stored jobs: the engine, joined to a result, its checkpoints and its lock."""

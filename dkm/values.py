@@ -1,0 +1,219 @@
+"""The kinds of value that an option can take.
+
+`parse` reads what was typed on a command line. `check` validates a Python or TOML value and returns
+its normal form. Both raise `InputError` with a message that the option's name completes.
+"""
+
+import csv
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from dkm.errors import InputError, suggestion
+
+
+def _is_number(value: Any, kind: type = Real) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def _number_or_text(text: str) -> Any:
+    for convert in (int, float):
+        try:
+            return convert(text)
+        except ValueError:
+            continue
+    return text
+
+
+class Kind:
+    """A kind of value. This base is any text."""
+
+    metavar = "NAME"
+
+    def parse(self, text: str) -> Any:
+        return text
+
+    def check(self, value: Any) -> Any:
+        if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+            raise InputError(f"must be text, not {value!r}.")
+        return os.fspath(value)
+
+
+@dataclass(frozen=True)
+class Text(Kind):
+    metavar: str = "NAME"
+
+
+@dataclass(frozen=True)
+class File(Kind):
+    """A path or URL."""
+
+    metavar: str = "PATH"
+
+
+class Flag(Kind):
+    def check(self, value: Any) -> bool:
+        if not isinstance(value, bool):
+            raise InputError(f"must be true or false, not {value!r}.")
+        return value
+
+
+@dataclass(frozen=True)
+class Choice(Kind):
+    choices: tuple[str, ...]
+
+    def check(self, value: Any) -> str:
+        if not isinstance(value, str) or value not in self.choices:
+            hint = suggestion(str(value), self.choices)
+            raise InputError(f"must be one of {', '.join(self.choices)}, not {value!r}.{hint}")
+        return value
+
+
+@dataclass(frozen=True)
+class Count(Kind):
+    least: int = 1
+    metavar = "N"
+
+    def parse(self, text: str) -> Any:
+        return _number_or_text(text)
+
+    def check(self, value: Any) -> int:
+        if not _is_number(value, Integral) or not self.least <= value < 2**63:
+            raise InputError(f"must be a whole number from {self.least} to 2^63-1, not {value!r}.")
+        return int(value)
+
+
+class Number(Kind):
+    metavar = "X"
+
+    def parse(self, text: str) -> Any:
+        return _number_or_text(text)
+
+    def check(self, value: Any) -> int | float:
+        if not _is_number(value):
+            raise InputError(f"must be a number, not {value!r}.")
+        # A whole number stays one: a float cannot hold every int64 nodata value.
+        return int(value) if isinstance(value, Integral) else float(value)
+
+
+class Tolerance(Number):
+    def check(self, value: Any) -> float:
+        if not 0 <= super().check(value) < math.inf:
+            raise InputError(f"must be 0 or more, and finite, not {value!r}.")
+        return float(value)
+
+
+class CountOrShare(Number):
+    metavar = "N|SHARE"
+
+    def parse(self, text: str) -> Any:
+        number = _number_or_text(text.removesuffix("%"))
+        if isinstance(number, str):
+            return text
+        if text.endswith("%"):
+            return number / 100 if number <= 100 else text
+        return number
+
+    def check(self, value: Any) -> int | float:
+        if _is_number(value) and 0 < value < math.inf:
+            if value <= 1 and not isinstance(value, Integral):
+                return float(value)
+            if value == int(value):
+                return int(value)
+        raise InputError(
+            f"must be a count of rows, such as 100000, or a share, such as 0.1, not {value!r}."
+        )
+
+
+class Size(Number):
+    metavar = "SIZE"
+
+    def check(self, value: Any) -> int:
+        from dask.utils import parse_bytes
+
+        # Dask reads a bare "GB" as 1 GB, which here is more likely an unset shell variable.
+        try:
+            if (_is_number(value) or value.strip()[0] in ".0123456789") and parse_bytes(value) > 0:
+                return parse_bytes(value)
+        except (AttributeError, IndexError, OverflowError, ValueError):
+            pass
+        raise InputError(f"must be a size such as 500MB or 2GB, not {value!r}.")
+
+
+class Names(Kind):
+    """Names between commas. One that holds a comma goes in double quotes, as in a CSV header."""
+
+    metavar = "A,B,C"
+
+    def check(self, value: Any) -> tuple[str, ...]:
+        if isinstance(value, str):
+            value = [name.strip() for name in next(csv.reader([value], skipinitialspace=True))]
+        names = tuple(value) if isinstance(value, Iterable) else ()
+        if not names or not all(isinstance(name, str) and name for name in names):
+            raise InputError(f"must be a list of names, not {value!r}.")
+        if len(set(names)) < len(names):
+            raise InputError(f"names {max(names, key=names.count)!r} more than once.")
+        return names
+
+
+class Axis(Kind):
+    metavar = "NAME|AXIS"
+
+    def parse(self, text: str) -> Any:
+        return int(text) if text.removeprefix("-").isdecimal() else text
+
+    def check(self, value: Any) -> str | int:
+        if _is_number(value, Integral):
+            return int(value)
+        if not isinstance(value, str):
+            raise InputError(f"must be a dimension's name or an axis number, not {value!r}.")
+        return value
+
+
+class Start(Kind):
+    """A seeding's name, a file of centres, or the centres themselves."""
+
+    metavar = "NAME|PATH"
+
+    def check(self, value: Any) -> Any:
+        if isinstance(value, str | os.PathLike):
+            return super().check(value)
+        import numpy as np
+
+        try:
+            centers = np.asarray(value.toarray() if hasattr(value, "toarray") else value)
+            centers = centers.astype(np.float64, casting="same_kind")
+        except (TypeError, ValueError):
+            raise InputError("must be a seeding's name or a k x d array of numbers.") from None
+        if centers.ndim != 2:
+            raise InputError(f"must be a k x d array, not one of shape {centers.shape}.")
+        if not np.isfinite(centers).all():
+            raise InputError("must not hold NaN or infinity.")
+        return centers
+
+
+class Counts(Kind):
+    """Values of k: 8, a range 2:10 with both ends, a stepped range 2:50:4, or a list 4,8,16."""
+
+    metavar = "RANGE"
+    most = 10_000
+
+    def check(self, value: Any) -> tuple[int, ...]:
+        if isinstance(value, str):
+            value = [k for part in value.split(",") for k in self._span(part, value)]
+        counts = {Count().check(k) for k in (value if isinstance(value, Iterable) else [value])}
+        if not 0 < len(counts) <= self.most:
+            raise InputError(f"must give from 1 to {self.most:,} values.")
+        return tuple(sorted(counts))
+
+    def _span(self, part: str, whole: str) -> range:
+        numbers = [int(n) if n.strip().isdecimal() else 0 for n in part.split(":")]
+        if len(numbers) > 3 or 0 in numbers:
+            raise InputError(f"must look like 8, 2:10, 2:50:4 or 4,8,16, not {whole!r}.")
+        first, last = numbers[0], numbers[:2][-1]
+        if first > last:
+            raise InputError(f"must run from low to high, not {part!r}.")
+        return range(first, last + 1, numbers[2] if len(numbers) == 3 else 1)[: self.most + 1]
