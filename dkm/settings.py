@@ -68,7 +68,7 @@ class Settings(_Declared):
 
     algorithm: str = _option("lloyd", METHOD, values.Choice(ALGORITHMS), "how centres are updated")
     # The engine sees a seeding's name, or k x d centres in the data's units. Jobs load files.
-    init: Any = _option(
+    init: Any = _option(  # noqa: RUF009 (it returns a dataclass field)
         "auto",
         METHOD,
         values.Start(),
