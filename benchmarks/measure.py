@@ -1,0 +1,68 @@
+"""What the benchmarks share: clocks, a clean process, a neutral judge and Markdown tables."""
+
+import multiprocessing
+import platform
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from dask.system import CPU_COUNT
+
+T = TypeVar("T")
+JUDGED_DISTANCES = 4_000_000  # held at once by `wcss`
+
+
+def timed(action: Callable[[], T], repeats: int = 1) -> tuple[float, T]:
+    """The shortest of `repeats` runs, in seconds, and the last run's result."""
+    seconds = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        result = action()
+        seconds.append(time.perf_counter() - began)
+    return min(seconds), result
+
+
+def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
+    """Keep one library's thread pools and peak memory out of the next one's figures."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def wcss(rows: np.ndarray, centers: np.ndarray) -> float:
+    """The within-cluster sum of squares in float64, whatever a library reports as its own."""
+    origin = centers.mean(axis=0, dtype=np.float64)
+    centers = centers - origin
+    half_norms = np.square(centers).sum(axis=1) / 2
+    step = max(1, JUDGED_DISTANCES // max(centers.shape))
+    total = 0.0
+    for first in range(0, len(rows), step):
+        block = rows[first : first + step] - origin
+        nearest = (half_norms - block @ centers.T).argmin(axis=1)
+        total += np.square(block - centers[nearest]).sum()
+    return float(total)
+
+
+def hardware() -> str:
+    from threadpoolctl import threadpool_info
+
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    kernels = {pool.get("architecture") for pool in threadpool_info()} - {None}
+    return (
+        f"{names[0] if names else platform.machine()}, {CPU_COUNT} cores, "
+        f"BLAS kernels: {', '.join(sorted(kernels)) or 'unknown'}"
+    )
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*titles: str) -> None:
+    print()
+    print_row(*titles)
+    print_row(*["---"] * len(titles))
