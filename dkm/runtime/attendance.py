@@ -7,10 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from dask.utils import parse_timedelta
-
-from dkm.errors import InputError
-from dkm.runtime.cluster_spec import DEFAULT_WAIT, ClusterError
+from dkm.errors import InputError, RunError
+from dkm.runtime.cluster_spec import DEFAULT_WAIT_SECONDS
 
 POLL_SECONDS = 0.1
 WATCH_SECONDS = 1.0
@@ -24,7 +22,7 @@ class Workers:
     """Where a job's workers come from, and how long the job may be without any."""
 
     expected: int = 1
-    wait_seconds: float = parse_timedelta(DEFAULT_WAIT)
+    wait_seconds: float = DEFAULT_WAIT_SECONDS
 
     def tend(self) -> None:
         """Replace lost workers. Raise if there is no hope of any."""
@@ -40,7 +38,7 @@ def await_workers(client: Any, workers: Workers, say: Say) -> None:
         arrived = _wait_for(1, workers.wait_seconds, client, workers)
         demand.cancel()
         if not arrived:
-            raise ClusterError(_no_workers(client, workers))
+            raise RunError(_no_workers(client, workers))
     _wait_for(workers.expected, min(STRAGGLER_SECONDS, workers.wait_seconds), client, workers)
     say(f"Running on {client.scheduler.address}; workers: {len(client.nthreads())}")
 
@@ -80,7 +78,7 @@ def watch_workers(client: Any, workers: Workers) -> Iterator[None]:
         yield
     except BaseException as error:
         if verdict:
-            raise ClusterError(verdict[0]) from error
+            raise RunError(verdict[0]) from error
         raise
     finally:
         done.set()
@@ -88,4 +86,4 @@ def watch_workers(client: Any, workers: Workers) -> Iterator[None]:
 
 def _no_workers(client: Any, workers: Workers) -> str:
     address, waited = client.scheduler.address, workers.wait_seconds
-    return f"the scheduler at {address} has had no worker for {waited:g} s. {workers.explain()}"
+    return f"The scheduler at {address} has had no worker for {waited:g} s. {workers.explain()}"

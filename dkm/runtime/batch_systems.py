@@ -42,7 +42,7 @@ SYSTEMS = {
 
 class BatchWorkers(Workers):
     def __init__(self, spec: ClusterSpec, cluster: Any, folder: Path, refusals: list[str]) -> None:
-        super().__init__(spec.workers, spec.wait_seconds)
+        super().__init__(spec.workers, spec.wait)
         self.system, self.cluster, self.folder, self.refusals = spec.type, cluster, folder, refusals
 
     def tend(self) -> None:
@@ -84,9 +84,9 @@ def batch_cluster(spec: ClusterSpec) -> Iterator[tuple[Any, Workers]]:
     cluster_class = _cluster_class(spec.type)
     refusals: list[str] = []
     with ExitStack() as stack:
-        folder = stack.enter_context(_private_folder(spec.directory))
+        folder = stack.enter_context(_private_folder(Path(spec.directory)))
         if spec.tls:
-            stack.enter_context(_tls_settings(folder))
+            stack.enter_context(tls_settings(folder))
         listener = {} if spec.interface else {"host": socket.gethostname()}
         try:
             cluster = cluster_class(
@@ -100,7 +100,7 @@ def batch_cluster(spec: ClusterSpec) -> Iterator[tuple[Any, Workers]]:
                 **job_options(spec, folder),
             )
         except RuntimeError as error:
-            raise InputError(f"[cluster] cannot start the scheduler: {error}") from error
+            raise InputError(f"Cannot start the scheduler: {error}") from error
         stack.enter_context(cluster)
         cluster.scale(spec.workers)
         yield cluster, BatchWorkers(spec, cluster, folder, refusals)
@@ -137,7 +137,7 @@ def _cluster_class(system: str) -> Any:
         import dask_jobqueue
     except ImportError as error:
         raise InputError(
-            f"a {system} cluster needs {error.name}: install dkm with its `jobqueue` extra"
+            f"A {system} cluster needs {error.name}: install dkm with its `jobqueue` extra."
         ) from error
     return getattr(dask_jobqueue, SYSTEMS[system].cluster_class)
 
@@ -168,7 +168,9 @@ def _private_folder(parent: Path) -> Iterator[Path]:
         parent.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="dkm-workers-", dir=parent.absolute()))
     except OSError as error:
-        raise InputError(f"[cluster] cannot write in {parent}: {error.strerror}") from error
+        raise InputError(
+            f"Cannot write in cluster.directory, {parent}: {error.strerror}"
+        ) from error
     failed = False
     try:
         yield folder
@@ -181,7 +183,7 @@ def _private_folder(parent: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _tls_settings(folder: Path) -> Iterator[None]:
+def tls_settings(folder: Path) -> Iterator[None]:
     """Use the certificates in Dask's configuration, or else one made for this job alone."""
     from distributed import Security
 

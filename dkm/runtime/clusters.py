@@ -30,7 +30,7 @@ def connect(
     given = {"--scheduler": scheduler, "--scheduler-file": scheduler_file, "[cluster]": cluster}
     chosen = [name for name, value in given.items() if value is not None]
     if len(chosen) > 1:
-        raise InputError(f"{' and '.join(chosen)} each name a cluster: give only one")
+        raise InputError(f"{' and '.join(chosen)} each name a cluster: give only one.")
     with ExitStack() as stack:
         if chosen:
             if cluster is not None:
@@ -66,7 +66,7 @@ def _start(spec: ClusterSpec) -> Iterator[tuple[Any, Workers]]:
         if spec.type == "local":
             started = local_cluster(spec.workers, *spec.worker_size())
             cluster = stack.enter_context(started)
-            workers = Workers(spec.workers, spec.wait_seconds)
+            workers = Workers(spec.workers, spec.wait)
         else:
             from dkm.runtime.batch_systems import batch_cluster
 
@@ -94,7 +94,7 @@ def _read_address(file: Path) -> str:
             if time.monotonic() > deadline:
                 cause = error.strerror if isinstance(error, OSError) else "it holds no address"
                 raise InputError(
-                    f"cannot use the scheduler file {file} after {patience:g} s: {cause}"
+                    f"Cannot use the scheduler file {file} after {patience:g} s: {cause}"
                 ) from error
         time.sleep(POLL_SECONDS)
 
@@ -108,4 +108,4 @@ def _open_client(target: Any) -> Any:
         if not isinstance(target, str):
             raise
         cause = str(error).splitlines()[0]
-        raise InputError(f"cannot connect to the scheduler at {target}: {cause}") from error
+        raise InputError(f"Cannot connect to the scheduler at {target}: {cause}") from error

@@ -1,0 +1,79 @@
+"""Helpers for tests that run dkm, scripts and daemons as real processes."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import zarr
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+AWKWARD = """a b'c"d $HOME;touch pwned;$(touch pwned)"""  # must pass through every script as text
+
+
+def _environment():
+    """Scripts find the `dkm` and `snakemake` of the Python that runs the tests."""
+    return {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+def run(*words, status=0, cwd=None):
+    done = subprocess.run(
+        list(map(str, words)),
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env=_environment(),
+        timeout=600,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+@contextmanager
+def background(words, log, cwd=None):
+    """A process in a group of its own, which is ended with the block."""
+    with log.open("a") as file:
+        process = subprocess.Popen(
+            list(map(str, words)),
+            stdout=file,
+            stderr=file,
+            cwd=cwd,
+            env=_environment(),
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        for ending in (signal.SIGTERM, signal.SIGKILL):
+            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, ending)
+                process.wait(10)
+
+
+def eventually(condition, seconds=180, log=None):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out. {text_of(log) if log else ''}"
+        time.sleep(0.02)
+    return value
+
+
+def text_of(file):
+    return file.read_text() if file.exists() else ""
+
+
+def slow_rows(n_rows, n_features=8):
+    """Rows without clusters, on which Lloyd's algorithm needs hundreds of iterations."""
+    return np.random.default_rng(0).random((n_rows, n_features), dtype=np.float32)
+
+
+def bits(result):
+    """All of a stored result that must not depend on how the job was run."""
+    group = zarr.open_group(result, mode="r")
+    summary = group.attrs["summary"]
+    arrays = [group[name][...].tobytes() for name in ("centers", "counts", "labels")]
+    return summary["inertia"], summary["n_iter"], *arrays
