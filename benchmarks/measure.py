@@ -3,8 +3,8 @@
 import multiprocessing
 import platform
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ import numpy as np
 from dask.system import CPU_COUNT
 
 T = TypeVar("T")
+CHUNK_BYTES = 12_800_000
 JUDGED_DISTANCES = 4_000_000  # held at once by `wcss`
 
 
@@ -43,6 +44,33 @@ def wcss(rows: np.ndarray, centers: np.ndarray) -> float:
         nearest = (half_norms - block @ centers.T).argmin(axis=1)
         total += np.square(block - centers[nearest]).sum()
     return float(total)
+
+
+def write_store(
+    path: Path, batches: Iterable[np.ndarray], shape: tuple[int, ...], dtype: Any
+) -> None:
+    """Save rows with zarr-python's default codec, in chunks of whole rows."""
+    import zarr
+
+    chunk_rows = min(shape[0], CHUNK_BYTES // (shape[1] * np.dtype(dtype).itemsize))
+    store = zarr.create_array(path, shape=shape, dtype=dtype, chunks=(chunk_rows, shape[1]))
+    first = 0
+    for batch in batches:
+        store[first : first + len(batch)] = batch
+        first += len(batch)
+
+
+def read_once(array: Any) -> None:
+    """Bring every value of a NumPy or Zarr array through the cores once, and keep nothing."""
+    step = array.chunks[0] if hasattr(array, "chunks") else -(-len(array) // CPU_COUNT)
+
+    def read(first: int) -> None:
+        block = array[first : first + step]
+        if isinstance(array, np.ndarray):
+            block.view(np.uint8).max()
+
+    with ThreadPoolExecutor(CPU_COUNT) as pool:
+        list(pool.map(read, range(0, array.shape[0], step)))
 
 
 def hardware() -> str:
