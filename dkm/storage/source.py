@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,6 +21,32 @@ class Values:
     nodata: np.ndarray | None = None  # (m,) True where a declared nodata value occurs
 
 
+@dataclass(frozen=True)
+class Coordinate:
+    """Values along row axes, as a store holds them: times are numbers, with units in `attrs`."""
+
+    dims: tuple[str, ...]
+    values: Any  # has `shape` and `dtype`; indexing with slices reads a NumPy array
+    attrs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a result says about its input."""
+
+    location: str | None = None  # without credentials; None for an object
+    dims: tuple[str, ...] = ("row",)  # one name per row axis
+    coordinates: dict[str, Coordinate] = field(default_factory=dict)
+    grid_mapping: str | None = None  # the coordinate that holds the CRS
+    id_name: str | None = None  # the coordinate that identifies the rows
+    left_out: tuple[str, ...] = ()  # columns or variables that are not features
+
+    @property
+    def ids(self) -> Any:
+        """The rows' IDs, read by `ids[start:stop]`, or None. Text comes as `str` objects."""
+        return None if self.id_name is None else self.coordinates[self.id_name].values
+
+
 class Source(ABC):
     """An input. A row's number is its position in C order over `shape`."""
 
@@ -34,6 +60,8 @@ class Source(ABC):
     in_memory: bool = False  # `read` returns views, or copies of data that the caller holds
     weighted: bool = False
     declares_nodata: bool = False  # missing rows are then skipped whatever the settings say
+    sparse: bool = False  # `Values.rows` is CSR
+    description: Description = Description()
 
     @property
     def n_rows(self) -> int:
@@ -49,7 +77,10 @@ class Source(ABC):
         """Read a box. Safe to call from several threads; damage raises `InputError`."""
 
     def restrict(self, box: Box) -> "Source":
-        """A source to send to a worker that will read only inside `box` (same coordinates)."""
+        """A source to send to a worker that will read only inside `box` (same coordinates).
+
+        It may leave behind what reading does not need: `chunks`, names and the description.
+        """
         return self
 
     def dependencies(self) -> dict[Any, Any]:
@@ -59,3 +90,16 @@ class Source(ABC):
     def resolve(self, results: dict[Any, Any]) -> "Source":
         """This source with the results of its `dependencies` in place."""
         return self
+
+    def notes(self) -> list[str]:
+        """What a summary should say about the input. May list the store and read a few rows."""
+        return []
+
+    def close(self) -> None:  # noqa: B027
+        """Delete temporary files now. Otherwise they go with the last reference to the source."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

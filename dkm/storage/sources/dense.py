@@ -1,0 +1,101 @@
+"""Rows of dense features, gathered from one layer or several."""
+
+import math
+
+import numpy as np
+
+from dkm.storage.boxes import extent, tiles, within
+from dkm.storage.source import Box, Values
+from dkm.storage.sources.layer import Layer
+from dkm.storage.sources.layered import LayeredSource
+
+_TILE_BYTES = 2**23  # of stored values held at once beside the result
+_CACHED_BYTES = 2**18
+_FEW_FEATURES = 12
+_PEEKED_VALUES = 2**20
+
+
+class DenseSource(LayeredSource):
+    def __init__(
+        self, shape: tuple[int, ...], layers: list[Layer], order: list[int] | None = None
+    ) -> None:
+        """`order` gives each feature's place among the layers' columns, if they are shuffled."""
+        self.shape, self.layers, self.order = shape, layers, order
+        self.n_features = sum(layer.width for layer in layers)
+        self.dtype = np.result_type(*{layer.dtype for layer in layers})
+        self.in_memory = all(layer.grid.in_memory for layer in layers)
+
+    def read(self, box: Box) -> Values:
+        if self._is_stored_as_rows():
+            values, missing = self.layers[0].read(box)
+            if not (values.flags.c_contiguous and values.flags.aligned):
+                values = _gathered([values], np.empty(values.shape, self.dtype))
+        else:
+            values, missing = self._read_tiles(box)
+        rows = values.reshape(-1, self.n_features)
+        return Values(rows, self.read_weights(box), None if missing is None else missing.ravel())
+
+    def _is_stored_as_rows(self) -> bool:
+        layer = self.layers[0]
+        return (
+            len(self.layers) == 1
+            and layer.axes == (*range(len(self.shape)), None)
+            and layer.grid.dtype == self.dtype
+            and layer.take is None
+            and layer.scale is None
+        )
+
+    def _read_tiles(self, box: Box) -> tuple[np.ndarray, np.ndarray | None]:
+        out, nodata = np.empty((*extent(box), self.n_features), self.dtype), None
+        stored = sum(layer.span.stop - layer.span.start for layer in self.layers)
+        for tile in tiles(box, self.starts, max(1, _TILE_BYTES // (stored * out.itemsize))):
+            place = within(tile, box)
+            parts, gaps = zip(*(layer.read(tile) for layer in self.layers), strict=True)
+            _gathered(list(parts), out[place], self.order)
+            for missing in gaps:
+                if missing is not None:
+                    nodata = np.zeros(extent(box), bool) if nodata is None else nodata
+                    nodata[place] |= missing
+        return out, nodata
+
+    def notes(self) -> list[str]:
+        return [*super().notes(), *self._note_counters()]
+
+    def _note_counters(self) -> list[str]:
+        """Flag features that look like an ID."""
+        count = min(self.n_rows, 10_000, max(10, _PEEKED_VALUES // self.n_features))
+        if len(self.shape) > 1 or count < 5:
+            return []
+        rows = self.read((slice(0, count),)).rows
+        counting = (rows[1:] > rows[:-1]).all(axis=0) & (rows == np.round(rows)).all(axis=0)
+        scope = "" if count == self.n_rows else f" in the first {count:,} rows"
+        return [
+            f"Feature {repr(self.feature_names[j]) if self.feature_names else j} is unique and "
+            f"counts up{scope}. If it is an ID, leave it out with --id-column or --columns."
+            for j in np.flatnonzero(counting)[:5]
+        ]
+
+
+def _gathered(
+    parts: list[np.ndarray], out: np.ndarray, order: list[int] | None = None
+) -> np.ndarray:
+    """Put the parts' columns side by side in `out`, a cacheful of rows at a time."""
+    shape = out.shape[:-1]
+    parts = [np.broadcast_to(part, (*shape, part.shape[-1])) for part in parts]
+    places = np.arange(out.shape[-1]) if order is None else np.argsort(order)
+    copies: list[tuple[np.ndarray, np.ndarray]] = []
+    start = 0
+    for part in parts:
+        width = part.shape[-1]
+        # NumPy's inner loop runs along the features of `out`, which is slow if they are few.
+        if width <= _FEW_FEATURES or order is not None:
+            copies += [(out[..., places[start + j]], part[..., j]) for j in range(width)]
+        else:
+            copies.append((out[..., start : start + width], part))
+        start += width
+    cells = max(_CACHED_BYTES // (out.shape[-1] * out.itemsize), 64 if len(copies) == 1 else 2048)
+    if math.prod(shape):
+        for tile in tiles(tuple(slice(0, n) for n in shape), tuple(map(range, shape)), cells):
+            for target, values in copies:
+                target[tile] = values[tile]
+    return out

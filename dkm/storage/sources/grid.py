@@ -1,0 +1,81 @@
+"""An N-D array that is read a box at a time, wherever it is kept."""
+
+import copy
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+import numpy as np
+
+from dkm.storage.boxes import Starts, regular_starts, whole, within
+from dkm.storage.source import Box
+
+
+class Grid(ABC):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    starts: Starts | None = None  # None if any box is as cheap as any other
+    in_memory: bool = False
+    masked: bool = False  # `read` may return a masked array
+
+    @abstractmethod
+    def read(self, box: Box) -> np.ndarray:
+        """The values of a box, in any memory layout. The caller must not write to them."""
+
+    def __getitem__(self, key: slice | Box) -> np.ndarray:
+        parts = key if isinstance(key, tuple) else (key,)
+        given = (slice(*p.indices(n)[:2]) for p, n in zip(parts, self.shape, strict=False))
+        box = (*given, *whole(self.shape[len(parts) :]))
+        if any(part.start >= part.stop for part in box):
+            return np.empty([max(0, part.stop - part.start) for part in box], self.dtype)
+        return self.read(box)
+
+    def restrict(self, box: Box) -> "Grid":
+        """As `Source.restrict`; and likewise below."""
+        return self
+
+    def dependencies(self) -> dict[Any, Any]:
+        return {}
+
+    def resolve(self, results: dict[Any, Any]) -> "Grid":
+        return self
+
+    def notes(self) -> list[str]:
+        return []
+
+
+class SlicedGrid(Grid):
+    """Anything with a shape, a dtype and NumPy's slicing, such as an HDF5 dataset."""
+
+    def __init__(self, array: Any, chunk: tuple[int, ...] | None = None) -> None:
+        self.array, self.shape, self.dtype = array, tuple(array.shape), np.dtype(array.dtype)
+        self.starts = regular_starts(self.shape, chunk) if chunk else None
+
+    def read(self, box: Box) -> np.ndarray:
+        return np.asarray(self.array[box])
+
+
+class MemoryGrid(Grid):
+    """A NumPy array, masked or not. A worker is sent only its own part."""
+
+    in_memory = True
+
+    def __init__(self, array: Any, dtype: np.dtype | None = None) -> None:
+        self.array, self.shape = array, array.shape
+        self.dtype = array.dtype if dtype is None else dtype
+        self.held, self.masked = whole(self.shape), isinstance(array, np.ma.MaskedArray)
+
+    def read(self, box: Box) -> np.ndarray:
+        return self.cut(box)
+
+    def cut(self, box: Box) -> Any:
+        return self.array[(*within(box, self.held), ...)]
+
+    def restrict(self, box: Box) -> Self:
+        return changed(self, array=self.cut(box), held=box)
+
+
+def changed(original: Any, **attributes: Any) -> Any:
+    """A shallow copy with some attributes replaced."""
+    result = copy.copy(original)
+    vars(result).update(attributes)
+    return result

@@ -1,0 +1,92 @@
+"""A grid seen as rows: which of its axes are which, and how its values are packed."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from dkm.errors import InputError
+from dkm.storage.source import Box
+from dkm.storage.sources.grid import Grid
+
+
+@dataclass(frozen=True)
+class Layer:
+    grid: Grid
+    axes: tuple[int | None, ...]  # the row axis that each axis of the grid is; None for features
+    span: slice = field(default_factory=lambda: slice(0, 1))  # what to read of the feature axis
+    take: tuple[int, ...] | None = None  # which of that stretch are features, if not all in order
+    nodata: tuple[Any, ...] = ()  # stored values that mean "missing"
+    # Values are `stored * scale + offset`, computed in `scale`'s type. One of each per feature.
+    scale: np.ndarray | None = None
+    offset: np.ndarray | None = None
+    unsigned: bool = False  # stored as signed integers, for want of unsigned ones in NetCDF 3
+
+    @property
+    def width(self) -> int:
+        return len(self.take) if self.take else self.span.stop - self.span.start
+
+    @property
+    def dtype(self) -> np.dtype:
+        stored = self.grid.dtype
+        if self.scale is not None:
+            return self.scale.dtype
+        if stored.kind == "b" or self.unsigned:
+            return np.dtype(f"u{stored.itemsize}")
+        return np.dtype(np.float64) if stored.itemsize > 8 else stored.newbyteorder("=")
+
+    def grid_box(self, box: Box) -> Box:
+        return tuple(self.span if axis is None else box[axis] for axis in self.axes)
+
+    def read(self, box: Box) -> tuple[np.ndarray, np.ndarray | None]:
+        """Values of shape (*box, width), in any layout, and which rows lack one.
+
+        A row axis that the grid does not have is of length one.
+        """
+        stored = self._as_rows(self.grid.read(self.grid_box(box)), len(box))
+        if self.take:
+            stored = stored[..., self.take]
+        hits = [np.ma.getmaskarray(stored)] if np.ma.is_masked(stored) else []
+        values = np.asarray(stored)
+        hits += [values == value for value in self.nodata]
+        missing: Any = None
+        for hit in hits:
+            if hit.any():
+                missing = hit.any(axis=-1) if missing is None else missing | hit.any(axis=-1)
+        if self.unsigned:
+            values = values.view(values.dtype.str.replace("i", "u"))
+        if self.scale is not None:
+            values = np.multiply(values, self.scale, dtype=self.scale.dtype)
+            values += self.offset
+        return values, missing
+
+    def _as_rows(self, values: np.ndarray, n_axes: int) -> np.ndarray:
+        places = [n_axes if axis is None else axis for axis in self.axes]
+        ordered = values.transpose(sorted(range(len(places)), key=places.__getitem__))
+        return ordered[tuple(slice(None) if a in places else None for a in range(n_axes + 1))]
+
+    def restrict(self, box: Box) -> "Layer":
+        return replace(self, grid=self.grid.restrict(self.grid_box(box)))
+
+    def resolve(self, results: dict[Any, Any]) -> "Layer":
+        return replace(self, grid=self.grid.resolve(results))
+
+
+def storable(values: list[Any], dtype: np.dtype) -> tuple[Any, ...]:
+    """Those nodata values that an array of `dtype` can hold. NaN needs no declaring."""
+    numbers = {value for value in values if not math.isnan(value)}
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            rounded = {value: dtype.type(value) for value in numbers}
+        return tuple(r for value, r in rounded.items() if np.isfinite(r) or math.isinf(value))
+    limits = np.iinfo(np.uint8 if dtype.kind == "b" else dtype)
+    return tuple(int(v) for v in numbers if limits.min <= v <= limits.max and v == int(v))
+
+
+def check_numeric(dtype: np.dtype, name: str) -> None:
+    if dtype.kind == "c":
+        raise InputError(f"Complex data not supported: {name} holds {dtype} values.")
+    if dtype.kind not in "biuf":
+        held = "text" if dtype.kind in "OSTU" else f"values of type {dtype}"
+        raise InputError(f"{name} holds {held}, not numbers.")

@@ -1,0 +1,46 @@
+"""Arrays that the caller holds."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from dkm.errors import InputError
+from dkm.storage.sources.grid import Grid, MemoryGrid, SlicedGrid
+from dkm.storage.sources.request import Request
+
+
+class NotANumberError(InputError, TypeError):
+    """scikit-learn's users expect a TypeError where a value is neither a number nor text."""
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """Without importing the module: if nobody has, the value cannot be of its type."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def as_grid(array: Any, request: Request) -> Grid:
+    if isinstance(array, np.memmap) and array.nbytes > request.allowance:
+        from dkm.storage.sources.raw_file import from_memmap
+
+        return from_memmap(array)
+    if is_instance(array, "dask.array", "Array"):
+        from dkm.storage.sources.dask_array import DaskGrid
+
+        return DaskGrid(array)
+    if is_instance(array, "zarr", "Array"):
+        from dkm.storage.sources.zarr_array import ZarrGrid
+
+        return ZarrGrid(array)
+    if is_instance(array, "h5py", "Dataset"):
+        return SlicedGrid(array, array.chunks)
+    return MemoryGrid(_as_numbers(array, request.name))
+
+
+def _as_numbers(values: Any, name: str) -> np.ndarray:
+    try:
+        array = values if isinstance(values, np.ma.MaskedArray) else np.asarray(values)
+        return array.astype(np.float64) if array.dtype.kind == "O" else array
+    except (TypeError, ValueError) as error:
+        kind = NotANumberError if isinstance(error, TypeError) else InputError
+        raise kind(f"{name} is not an array of numbers: {error}") from None

@@ -1,0 +1,120 @@
+"""Uncompressed arrays in files: .npy, memory maps and spills."""
+
+import math
+import mmap
+from pathlib import Path
+
+import numpy as np
+
+from dkm.errors import InputError
+from dkm.storage.boxes import extent, regular_starts, tiles, within
+from dkm.storage.location import is_url, open_filesystem, redact
+from dkm.storage.source import Box
+from dkm.storage.sources.grid import Grid, MemoryGrid
+
+_MAPPED_BYTES = 2**22
+
+
+class RawFileGrid(Grid):
+    """Keeps no map open, because touched pages count against a worker's memory limit."""
+
+    missing_advice = "Every worker must be able to read it at that path."
+
+    def __init__(
+        self,
+        path: str,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        offset: int = 0,
+        strides: tuple[int, ...] | None = None,
+    ) -> None:
+        self.path, self.shape, self.dtype, self.offset = path, shape, dtype, offset
+        self.strides = strides or _strides(shape, dtype, fortran=False)
+
+    def read(self, box: Box) -> np.ndarray:
+        # In the file's own axis order, so that copying never transposes.
+        order = np.argsort([-abs(stride) for stride in self.strides], kind="stable")
+        values = np.empty([extent(box)[axis] for axis in order], self.dtype)
+        view = values.transpose(np.argsort(order))
+        try:
+            if all(
+                n == 1 or a == b
+                for n, a, b in zip(view.shape, view.strides, self.strides, strict=True)
+            ):
+                self._read_run(self._position(box), values.reshape(-1).view(np.uint8))
+            else:
+                self._read_strided(box, view, order)
+        except FileNotFoundError:
+            raise InputError(f"{redact(self.path)} is not there. {self.missing_advice}") from None
+        return view
+
+    def _position(self, box: Box) -> int:
+        return self.offset + sum(p.start * s for p, s in zip(box, self.strides, strict=True))
+
+    def _read_run(self, position: int, out: np.ndarray) -> None:
+        filesystem, path = open_filesystem(self.path)
+        with filesystem.open(path, "rb", cache_type="none") as file:
+            file.seek(position)
+            if file.readinto(out) != out.size:
+                raise InputError(f"{redact(self.path)} is cut short.")
+
+    def _read_strided(self, box: Box, out: np.ndarray, order: np.ndarray) -> None:
+        """Go through the file in order, holding a few megabytes of it at a time."""
+        stored = tuple(box[axis] for axis in order)
+        steps = [abs(self.strides[axis]) for axis in order]
+        lengths = tuple(max(1, _MAPPED_BYTES // max(1, step)) for step in steps)
+        starts = regular_starts([part.stop for part in stored], lengths)
+        for tile in tiles(stored, starts, 1):
+            part = tuple(tile[position] for position in np.argsort(order))
+            out[within(part, box)] = self._view(part)
+
+    def _view(self, box: Box) -> np.ndarray:
+        reach = [(n - 1) * stride for n, stride in zip(extent(box), self.strides, strict=True)]
+        before = -sum(min(0, step) for step in reach)
+        size = sum(map(abs, reach)) + self.dtype.itemsize
+        if is_url(self.path):
+            self._read_run(self._position(box) - before, raw := np.empty(size, np.uint8))
+        else:
+            raw = np.memmap(self.path, np.uint8, "r", self._position(box) - before, (size,))
+        return np.ndarray(extent(box), self.dtype, raw, before, self.strides)
+
+
+def open_npy(location: str) -> Grid:
+    filesystem, path = open_filesystem(location)
+    with filesystem.open(path, "rb", cache_type="none") as file:
+        try:
+            newer = np.lib.format.read_magic(file) > (1, 0)
+            shape, fortran, dtype = (
+                np.lib.format.read_array_header_2_0
+                if newer
+                else np.lib.format.read_array_header_1_0
+            )(file)
+        except ValueError as error:
+            raise InputError(f"{redact(location)} is not a .npy file: {error}") from None
+        offset = file.tell()
+    if dtype.hasobject:
+        raise InputError(f"{redact(location)} holds pickled Python objects, not numbers.")
+    expected, size = offset + math.prod(shape) * dtype.itemsize, filesystem.size(path)
+    if size < expected:
+        raise InputError(f"{redact(location)} is cut short: {size:,} of {expected:,} bytes.")
+    return RawFileGrid(location, shape, dtype, offset, _strides(shape, dtype, fortran=fortran))
+
+
+def from_memmap(array: np.memmap) -> Grid:
+    """The file behind a memory map, or behind a view of one."""
+    root: np.ndarray = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    mapped = isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)
+    # Changes to a copy-on-write map are not in its file.
+    if not mapped or array.mode == "c" or not (array.filename and Path(array.filename).exists()):
+        return MemoryGrid(np.asarray(array))
+    offset = array.offset + array.ctypes.data - root.ctypes.data
+    return RawFileGrid(str(array.filename), array.shape, array.dtype, offset, array.strides)
+
+
+def _strides(shape: tuple[int, ...], dtype: np.dtype, *, fortran: bool) -> tuple[int, ...]:
+    return tuple(
+        dtype.itemsize * math.prod(shape[:axis] if fortran else shape[axis + 1 :])
+        for axis in range(len(shape))
+    )

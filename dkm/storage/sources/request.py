@@ -1,0 +1,62 @@
+"""What the caller asked of an input, and the choice of its columns."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dkm.errors import InputError, suggestion
+from dkm.settings import Settings
+
+_MOST_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Request:
+    settings: Settings
+    features: tuple[str, ...] | None = None  # a model's
+    scratch: str | None = None
+    name: str = "The input"  # for messages
+
+    @property
+    def wanted(self) -> tuple[str, ...] | None:
+        return self.features or self.settings.columns
+
+    @property
+    def allowance(self) -> int:
+        """The bytes that one piece of an input may take."""
+        return self.settings.memory // 16 if self.settings.memory else 2**28
+
+    def find(self, wanted: Sequence[str], names: Sequence[str], kind: str = "column") -> list[int]:
+        """The positions of `wanted` among `names`."""
+        positions = {name: position for position, name in enumerate(names)}
+        if missing := [name for name in wanted if name not in positions]:
+            raise InputError(
+                f"{self.name} has no {kind} {listing(missing)}.{suggestion(missing[0], names)} "
+                f"It has {listing(names)}."
+            )
+        counts = Counter(names)
+        if repeated := [name for name in wanted if counts[name] > 1]:
+            raise InputError(f"{self.name} has more than one {kind} called {repeated[0]!r}.")
+        return [positions[name] for name in wanted]
+
+    def choose(
+        self, names: Sequence[str] | None, count: int
+    ) -> tuple[list[int] | None, tuple[str, ...] | None]:
+        """The features to use (None for all) and their names. Without names, positions serve."""
+        wanted = self.wanted
+        if wanted is None or (names is not None and tuple(names) == wanted):
+            return None, None if names is None else tuple(names)
+        if names is None:
+            positional = all(name.isdecimal() and int(name) < count for name in wanted)
+            if self.features and not (
+                positional and (self.settings.columns or len(wanted) < count)
+            ):
+                return None, None
+            names = [str(position) for position in range(count)]
+        return self.find(wanted, names, "feature" if self.features else "column"), wanted
+
+
+def listing(names: Sequence[str]) -> str:
+    rest = len(names) - _MOST_LISTED
+    shown = ", ".join(map(repr, names[:_MOST_LISTED])) or "none"
+    return f"{shown} and {rest:,} more" if rest > 0 else shown

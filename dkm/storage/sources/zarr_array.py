@@ -1,0 +1,179 @@
+"""One Zarr array, of version 2 or 3, sharded or not."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import zarr
+
+from dkm.errors import InputError
+from dkm.storage.boxes import extent, pieces, regular_starts, within
+from dkm.storage.location import redact
+from dkm.storage.source import Box
+from dkm.storage.sources.grid import Grid
+from dkm.storage.sources.zarr_codecs import Decoder
+from dkm.storage.sources.zarr_objects import Objects, Span
+
+_ABSENT = 2**64 - 1  # in a shard's index
+_CHUNK_KEY = re.compile(r"(c[./]?)?(\d+([./]\d+)*)?")
+
+
+class Piece(NamedTuple):
+    """The part of a box that lies in one chunk."""
+
+    span: Span | None  # None if a shard lacks the chunk
+    part: Box
+
+
+class ZarrGrid(Grid):
+    starts: tuple[range, ...]
+
+    def __init__(self, array: zarr.Array) -> None:
+        self.array, self.shape = array, array.shape
+        self.dtype = array.dtype.newbyteorder("=") if array.dtype.kind in "biuf" else array.dtype
+        self.chunk, self.shard = array.chunks, array.shards
+        self.starts = regular_starts(self.shape, self.chunk)  # type: ignore[assignment]
+        self.objects = Objects(array.store_path)
+        self.name = redact(str(self.objects.folder or _remote_name(array)))
+        self.fill = array.fill_value if array.fill_value is not None else 0
+        self.decoder: Decoder | None = None
+        self.index_decoder: Decoder | None = None
+        if self.dtype.kind in "biuf" and array.ndim:
+            self._find_decoders(array.metadata.to_dict())
+
+    def _find_decoders(self, metadata: dict[str, Any]) -> None:
+        if metadata["zarr_format"] == 2:
+            self.decoder = Decoder.of_version_2(self.array)
+        elif self.shard is None:
+            self.decoder = Decoder.of(metadata["codecs"], self.chunk, self.dtype)
+        else:
+            sharding = metadata["codecs"][0]["configuration"]
+            counts = tuple(a // b for a, b in zip(self.shard, self.chunk, strict=True))
+            self.decoder = Decoder.of(sharding["codecs"], self.chunk, self.dtype)
+            self.index_decoder = Decoder.of(sharding["index_codecs"], (*counts, 2), np.dtype("u8"))
+            self.index_first = sharding["index_location"] == "start"
+
+    def read(self, box: Box) -> np.ndarray:
+        out = np.empty(extent(box), self.dtype)
+        if self.decoder is None:
+            self._read_through_zarr(box, out)
+            return out
+        found = list(self._locate(box))
+        # Uncompressed local chunks go from the file to their place with no copy between.
+        direct = self.objects.folder is not None and not self.decoder.steps
+        fetched = self.objects.fetch(piece.span for piece in found if piece.span)
+        spare, absent = None, False
+        for span, part in found:
+            chunk = target = out[within(part, box)]
+            if not self.decoder.fits(target):
+                chunk = spare = self.decoder.empty() if spare is None else spare
+            raw = self.decoder.bytes_of(chunk) if direct else None
+            data = span and (self.objects.read_file(span, raw) if direct else next(fetched))
+            if span is None or data is None:
+                target[...], absent = self.fill, True
+                continue
+            if data is not raw:
+                self._decode(self.decoder, span, data, chunk)
+            if chunk is not target:
+                corner = tuple(
+                    slice(p.start - p.start % size, None)
+                    for p, size in zip(part, self.chunk, strict=True)
+                )
+                target[...] = chunk[within(part, corner)]
+        if absent:
+            self._check_still_there()
+        return out
+
+    def _locate(self, box: Box) -> Iterator[Piece]:
+        if self.shard is None:
+            for position, part in pieces(box, self.starts):
+                yield Piece(Span(self._key(position)), part)
+            return
+        shards = list(pieces(box, regular_starts(self.shape, self.shard)))
+        keys = [self._key(position) for position, _ in shards]
+        for key, index, (_, shard_part) in zip(keys, self._indexes(keys), shards, strict=True):
+            for position, part in pieces(shard_part, self.starts):
+                slot = tuple(p % n for p, n in zip(position, index.shape, strict=False))
+                start, size = index[slot].tolist()
+                yield Piece(None if start == size == _ABSENT else Span(key, start, size), part)
+
+    def _indexes(self, keys: list[str]) -> Iterator[np.ndarray]:
+        decoder = self.index_decoder
+        assert decoder is not None
+        size = 8 * math.prod(decoder.shape) + 4 * len(decoder.steps)  # steps can only be checksums
+        spans = [Span(key, 0 if self.index_first else -size, size) for key in keys]
+        for span, data in zip(spans, self.objects.fetch(spans), strict=True):
+            index = decoder.empty()
+            if data is None:
+                index[...] = _ABSENT
+            else:
+                self._decode(decoder, span, data, index)
+            yield index
+
+    def _decode(self, decoder: Decoder, span: Span, data: np.ndarray, out: np.ndarray) -> None:
+        with self._blaming(span.key):
+            if not data.size or data.size < (span.size or 0):
+                raise ValueError(
+                    "it is cut short" if data.size or span.start > 0 else "it is empty"
+                )
+            decoder.decode(data, out)
+
+    def _read_through_zarr(self, box: Box, out: np.ndarray) -> None:
+        stored = self.shard or self.chunk
+        for position, part in pieces(box, regular_starts(self.shape, stored)):
+            with self._blaming(key := self._key(position)):
+                # Zarr takes an empty shard for an absent one.
+                first = next(self.objects.fetch([Span(key, 0, 1)]))
+                if first is None:
+                    self._check_still_there()
+                elif not first.size:
+                    raise ValueError("it is empty")
+                out[within(part, box)] = self.array[part]
+
+    def _key(self, position: tuple[int, ...]) -> str:
+        return self.array.metadata.encode_chunk_key(position)
+
+    @contextmanager
+    def _blaming(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, InputError):
+            raise
+        except Exception as error:  # each codec has its own kinds
+            if isinstance(error, OSError) and error.errno:
+                raise
+            kind = "Shard" if self.shard else "Chunk"
+            raise InputError(f"{kind} {key} of {self.name} is damaged: {error}") from None
+
+    def _check_still_there(self) -> None:
+        """To a worker that cannot see the store, every chunk would look like the fill value."""
+        key = "zarr.json" if self.array.metadata.zarr_format == 3 else ".zarray"
+        if next(self.objects.fetch([Span(key)])) is None:
+            raise InputError(
+                f"{self.name} is not there. Every worker must be able to read it at that path."
+            )
+
+    def notes(self) -> list[str]:
+        store = self.array.store
+        if not store.supports_listing or self.name.startswith("http"):
+            return []
+        expected = math.prod(map(len, regular_starts(self.shape, self.shard or self.chunk)))
+        try:
+            present = sum(1 for key in self.objects.keys() if _CHUNK_KEY.fullmatch(key))  # noqa: SIM118
+        except PermissionError:  # a bucket may allow reading but not listing
+            return []
+        if present >= expected:
+            return []
+        return [
+            f"{expected - present:,} of the {expected:,} {'shards' if self.shard else 'chunks'} of "
+            f"{self.name} are absent, and read as its fill value, {self.fill}."
+        ]
+
+
+def _remote_name(array: zarr.Array) -> str:
+    store: Any = array.store
+    root = store.fs.unstrip_protocol(store.path) if hasattr(store, "fs") else str(store)
+    return f"{root.removeprefix('zip://')}/{array.path}".rstrip("/")

@@ -1,0 +1,81 @@
+"""Fetch the stored objects of a Zarr array, or ranges of them."""
+
+import asyncio
+import os
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from zarr.abc.store import RangeByteRequest, SuffixByteRequest
+from zarr.core.sync import sync
+from zarr.storage import LocalStore, StorePath
+
+_CONCURRENT_REQUESTS = 32
+
+
+class Span(NamedTuple):
+    key: str
+    start: int = 0  # from the end, if negative
+    size: int | None = None  # None reads to the end
+
+
+class Objects:
+    """An absent object comes back as None; one that is cut short, as what there is of it."""
+
+    def __init__(self, place: StorePath) -> None:
+        self.place = place
+        is_local = type(place.store) is LocalStore
+        self.folder = (place.store.root / place.path).absolute() if is_local else None  # type: ignore[attr-defined]
+
+    def fetch(self, spans: Iterable[Span]) -> Iterator[np.ndarray | None]:
+        if self.folder is not None:
+            yield from map(self.read_file, spans)
+            return
+        remaining = iter(spans)
+        while batch := list(islice(remaining, _CONCURRENT_REQUESTS)):
+            yield from sync(self._request(batch))
+
+    def read_file(self, span: Span, out: np.ndarray | None = None) -> np.ndarray | None:
+        """Read from a local store, into `out` if the span has just its size."""
+        try:
+            with open(f"{self.folder}/{span.key}", "rb") as file:  # noqa: PTH123
+                length = os.fstat(file.fileno()).st_size
+                start = max(0, length + span.start) if span.start < 0 else min(span.start, length)
+                size = length - start if span.size is None else min(span.size, length - start)
+                data = out if out is not None and out.size == size else np.empty(size, np.uint8)
+                file.seek(start)
+                return data if file.readinto(data.data) == size else data[:0]
+        except FileNotFoundError:
+            return None
+
+    def keys(self) -> Iterator[str]:
+        if self.folder is not None:
+            for folder, _, names in os.walk(self.folder, followlinks=True):
+                prefix = Path(folder).relative_to(self.folder).as_posix() + "/"
+                yield from (prefix.removeprefix("./") + name for name in names)
+            return
+        prefix = f"{self.place.path}/" if self.place.path else ""
+        listing = aiter(self.place.store.list_prefix(prefix))
+        while batch := sync(_take(listing, 10_000)):
+            yield from (key.lstrip("/").removeprefix(prefix) for key in batch)
+
+    async def _request(self, spans: list[Span]) -> list[np.ndarray | None]:
+        found = await asyncio.gather(
+            *((self.place / span.key).get(byte_range=_byte_range(span)) for span in spans)
+        )
+        return [None if data is None else data.as_numpy_array().view(np.uint8) for data in found]
+
+
+def _byte_range(span: Span) -> Any:
+    if span.start < 0:
+        return SuffixByteRequest(-span.start)
+    return None if span.size is None else RangeByteRequest(span.start, span.start + span.size)
+
+
+async def _take(listing: Any, count: int) -> list[str]:
+    keys: list[str] = []
+    while len(keys) < count and (key := await anext(listing, None)) is not None:
+        keys.append(key)
+    return keys
