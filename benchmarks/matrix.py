@@ -70,7 +70,7 @@ def run_case(number: int, case: Case, peers: list[str]) -> Result:
         start = forgy_start(rows[np.ptp(rows, axis=1) > 0] if case.n_features > 3 else rows, case.k)
         np.save(folder / "start.npy", start.astype(np.float64))
         if case.stored:
-            write_store(folder / "rows.zarr", [rows], rows.shape, rows.dtype)
+            write_store(folder / "rows.zarr", [rows], len(rows))
         del rows
         seconds = in_new_process(time_dkm, case, folder)
         others = {

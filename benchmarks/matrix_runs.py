@@ -17,7 +17,7 @@ import numpy as np
 from dask.system import CPU_COUNT
 
 from benchmarks.matrix_cases import FITS, Case
-from benchmarks.measure import read_once, timed
+from benchmarks.measure import read_once, timed, worker_processes
 from benchmarks.peers import PEERS, faiss_lloyd
 
 ONE_READ = "one read"
@@ -56,12 +56,7 @@ def time_dkm(case: Case, folder: Path) -> float:
     with ExitStack() as stack:
         address = None
         if case.front.endswith("cluster"):
-            from distributed import Client
-
-            from dkm.runtime.clusters import local_cluster
-
-            cluster = stack.enter_context(local_cluster(CPU_COUNT))
-            address = stack.enter_context(Client(cluster)).scheduler.address
+            address = stack.enter_context(worker_processes(CPU_COUNT)).scheduler.address
         on_command_line = case.front.startswith("cli")
         action = _command(case, folder, address) if on_command_line else _call(case, folder)
         action()  # compiles whatever this case needs

@@ -3,8 +3,9 @@
 import multiprocessing
 import platform
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,6 +33,17 @@ def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
         return pool.submit(function, *arguments).result()
 
 
+@contextmanager
+def worker_processes(workers: int) -> Iterator[Any]:
+    """An active client on single-threaded local workers."""
+    from distributed import Client
+
+    from dkm.runtime.clusters import local_cluster
+
+    with local_cluster(workers) as cluster, Client(cluster) as client:
+        yield client
+
+
 def wcss(rows: np.ndarray, centers: np.ndarray) -> float:
     """The within-cluster sum of squares in float64, whatever a library reports as its own."""
     origin = centers.mean(axis=0, dtype=np.float64)
@@ -47,17 +59,21 @@ def wcss(rows: np.ndarray, centers: np.ndarray) -> float:
 
 
 def write_store(
-    path: Path, batches: Iterable[np.ndarray], shape: tuple[int, ...], dtype: Any
+    path: Path, batches: Iterable[np.ndarray], n_rows: int, chunk_bytes: int = CHUNK_BYTES
 ) -> None:
     """Save rows with zarr-python's default codec, in chunks of whole rows."""
     import zarr
 
-    chunk_rows = min(shape[0], CHUNK_BYTES // (shape[1] * np.dtype(dtype).itemsize))
-    store = zarr.create_array(path, shape=shape, dtype=dtype, chunks=(chunk_rows, shape[1]))
-    first = 0
+    batches = iter(batches)
+    held, written = next(batches), 0
+    step = min(n_rows, chunk_bytes // held[0].nbytes)
+    shape = (n_rows, held.shape[1])
+    store = zarr.create_array(path, shape=shape, dtype=held.dtype, chunks=(step, shape[1]))
     for batch in batches:
-        store[first : first + len(batch)] = batch
-        first += len(batch)
+        whole = len(held) // step * step
+        store[written : written + whole] = held[:whole]
+        held, written = np.concatenate([held[whole:], batch]), written + whole
+    store[written:] = held
 
 
 def read_once(array: Any) -> None:
