@@ -142,6 +142,9 @@ class RunOptions(_Declared):
     table: str | None = _option(
         None, OUTPUT, values.File(), "also write the labels to a .parquet or .csv file"
     )
+    report: str | None = _option(
+        None, OUTPUT, values.File(), "also write the HTML report, as dkm report does"
+    )
     json: bool = _option(False, OUTPUT, values.Flag(), "print the summary as one JSON object")
 
 

@@ -1,14 +1,32 @@
-"""What the user asked for."""
+"""What the user asked for, and who hears how it goes."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+from dkm.runtime.cluster_spec import ClusterSpec
 from dkm.settings import RunOptions, Settings
+
+if TYPE_CHECKING:  # `dkm --help` must not wait for NumPy
+    from dkm.model import Progress
+
+COMPILING = "Compiling the kernels for this CPU. This is done once, and takes up to a minute."
 
 
 @dataclass(frozen=True)
 class Job:
     input: str
     output: str
-    ks: tuple[int, ...] = ()  # one value for a fit, several for a sweep, none otherwise
+    ks: tuple[int, ...] = ()  # one value for a fit, several for a sweep
     settings: Settings = field(default_factory=Settings)
     options: RunOptions = field(default_factory=RunOptions)
+    cluster: ClusterSpec | None = None
+
+
+class Monitor:
+    """Hears how a job goes. This one says nothing."""
+
+    def say(self, message: str) -> None:
+        pass
+
+    def advance(self, progress: "Progress") -> None:
+        pass

@@ -1,0 +1,287 @@
+"""The scikit-learn front."""
+
+import logging
+import os
+import time
+from contextlib import AbstractContextManager
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import (
+    BaseEstimator,
+    ClassNamePrefixFeaturesOutMixin,
+    ClusterMixin,
+    TransformerMixin,
+)
+from sklearn.utils.validation import check_array, check_is_fitted, check_random_state
+
+from dkm import engine, values
+from dkm.errors import InputError
+from dkm.jobs import summary
+from dkm.jobs.identity import settings_record
+from dkm.jobs.job import COMPILING
+from dkm.jobs.new_data import open_for_model
+from dkm.jobs.save import save_result
+from dkm.jobs.starts import drift, load_start, starts_from_result
+from dkm.model import Fit
+from dkm.selection import sample_size
+from dkm.settings import SEEDINGS, Settings, checked
+from dkm.storage.result import Result, read_result
+from dkm.storage.source import Description, Source
+from dkm.storage.sources import open_source
+
+_SAMPLE_BYTES = 2**21  # a fitted estimator gets copied and pickled
+_PARAMETERS = [name for name in Settings.names() if name not in ("seed", "weights")]
+
+
+class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
+    """Exact, repeatable k-means for data of any size.
+
+    `X` may be a NumPy, Dask, Zarr or xarray array, a data frame, a sparse matrix, or a path or
+    URL. With a `distributed.Client` active the work runs on its cluster.
+
+    Parameters
+    ----------
+    n_clusters : int
+    algorithm : "lloyd", "macqueen" or "hartigan-wong"
+    init : "auto", "forgy", "random-partition", "k-means++", "k-means||", a (k, d) array, or the
+        path of a .npy file or of a result. Cluster j is the one that started at `init[j]`.
+    metric : "euclidean", "cosine", "correlation" or "manhattan"
+    scale : None, "center" or "standardize"
+    missing : "error" or "skip". Skipped rows are labelled -1.
+    n_init : int. Starts to try; the best is kept.
+    max_iter : int
+    tol : float. Stop when an iteration lowers the objective by less than this fraction.
+    random_state : int, RandomState, Generator or None. An int acts as `--seed` does.
+    memory : int, str or None. The budget per process, such as "2GB".
+    sample : int, float or None. Train on this many rows, or this share of them, and label all.
+    columns, id_column, feature_dim, nodata : how to read `X`, as on the command line.
+
+    Attributes
+    ----------
+    cluster_centers_ : (k, d) float64, in the data's units; unit vectors for cosine and correlation
+    labels_ : shaped like `X` without its feature axis; NumPy for data in memory, otherwise Dask
+    inertia_ : the objective of the final centres on every row
+    n_iter_, converged_, n_features_in_, feature_names_in_
+    result_ : the per-cluster figures and the summary, which `save` stores
+    """
+
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        *,
+        algorithm: str = Settings.algorithm,
+        init: Any = Settings.init,
+        metric: str = Settings.metric,
+        scale: str | None = None,
+        missing: str = "error",
+        n_init: int = Settings.n_init,
+        max_iter: int = Settings.max_iter,
+        tol: float = Settings.tol,
+        random_state: Any = None,
+        memory: int | str | None = None,
+        sample: int | float | None = None,
+        columns: Any = None,
+        id_column: str | None = None,
+        feature_dim: str | int | None = None,
+        nodata: float | None = None,
+    ) -> None:
+        self.n_clusters = n_clusters
+        self.algorithm = algorithm
+        self.init = init
+        self.metric = metric
+        self.scale = scale
+        self.missing = missing
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.tol = tol
+        self.random_state = random_state
+        self.memory = memory
+        self.sample = sample
+        self.columns = columns
+        self.id_column = id_column
+        self.feature_dim = feature_dim
+        self.nodata = nodata
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Cluster `X`. `sample_weight` is one weight per row, or the name of a column of them."""
+        started = time.perf_counter()
+        k, given = self._k(), self._settings(sample_weight, _seed(self.random_state))
+        source = open_source(_as_data(X), given, weights=_weight_array(sample_weight))
+        settings = load_start(given, source, [k])
+        with _compile_notice(), engine.open_dataset(source, settings, [k]) as data:
+            (fit,) = engine.fit(data, settings, [k])
+            result = build_result(data, fit, given, started)
+        if starts_from_result(given.init):
+            result.summary["drift"] = drift(settings.init, fit.model)
+        return self._adopt(result, source.description)
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Move the centres towards one more batch. `labels_` and `inertia_` are that batch's."""
+        started = time.perf_counter()
+        k, earlier = self._k(), getattr(self, "result_", None)
+        if earlier is None:
+            given = self._settings(sample_weight, _seed(self.random_state))
+            source = open_source(_as_data(X), given, weights=_weight_array(sample_weight))
+            settings, model, seen, steps = load_start(given, source, [k]), None, None, 0
+        else:
+            source, given = self._open(X, sample_weight)
+            settings, model, steps = given, earlier.fit.model, earlier.fit.n_iter
+            seen = earlier.clusters.weights if earlier.seen is None else earlier.seen
+            if len(seen) != k:
+                raise InputError(f"n_clusters is {k}, but the model so far has {len(seen)}.")
+        with _compile_notice():
+            model, seen = engine.partial_fit(source, settings, k, model, seen)
+            with engine.open_dataset(source, settings, [k], space=model.space) as data:
+                fit = Fit(model, steps + 1, "max_iter", np.empty(0))
+                result = build_result(data, fit, given, started, seen)
+        return self._adopt(result, source.description)
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        return self.fit(X, sample_weight=sample_weight).labels_
+
+    def predict(self, X: Any) -> Any:
+        """The nearest centre of each row. Named features are matched by name."""
+        source, settings = self._open(X)
+        with _compile_notice():
+            return engine.predict(source, self.result_.fit.model, settings)
+
+    def transform(self, X: Any) -> Any:
+        """The distance from each row to every centre."""
+        source, settings = self._open(X)
+        with _compile_notice():
+            return engine.transform(source, self.result_.fit.model, settings)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The negative of the objective on `X`."""
+        source, settings = self._open(X, sample_weight)
+        with source, _compile_notice():
+            return -float(engine.label(source, self.result_.fit.model, settings, None).inertia)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write a result, which `load_model`, `dkm predict` and `dkm report` read."""
+        check_is_fitted(self)
+        save_result(self.result_, self._description, path, overwrite)
+
+    def plot(self, name: str) -> Any:
+        """One of the report's plots, by name."""
+        from dkm.report import plot
+
+        check_is_fitted(self)
+        return plot(self.result_, name)
+
+    def report(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write what `dkm report` writes."""
+        from dkm.report import write_report
+
+        check_is_fitted(self)
+        write_report(self.result_, path, overwrite=overwrite)
+
+    def _repr_html_inner(self) -> str:
+        """What scikit-learn shows in a notebook."""
+        if not self.__sklearn_is_fitted__():
+            return str(super()._repr_html_inner())
+        from dkm.report import notebook_html
+
+        return notebook_html(self.result_)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = self.missing == "skip"
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "result_")
+
+    def _k(self) -> int:
+        return int(checked(values.Count(), self.n_clusters, "n_clusters"))
+
+    def _settings(self, sample_weight: Any, seed: int) -> Settings:
+        named = sample_weight if _weight_array(sample_weight) is None else None
+        parameters = {name: getattr(self, name) for name in _PARAMETERS}
+        return Settings(**parameters, seed=seed, weights=named)
+
+    def _open(self, X: Any, sample_weight: Any = None) -> tuple[Source, Settings]:
+        """Open data for the fitted model, which knows its own features."""
+        check_is_fitted(self)
+        trained = self.result_.settings
+        settings = self._settings(sample_weight, trained["seed"])
+        reading = Settings(weights=settings.weights, nodata=settings.nodata, memory=settings.memory)
+        weights = _weight_array(sample_weight)
+        model = self.result_.fit.model
+        return open_for_model(_as_data(X), reading, model, trained, weights=weights), settings
+
+    def _adopt(self, result: Result, description: Description | None) -> Self:
+        model = result.fit.model
+        self.result_, self._description = result, description
+        self.cluster_centers_ = model.cluster_centers.copy()
+        self._n_features_out, self.n_features_in_ = model.centers.shape
+        self.labels_ = result.labels
+        self.inertia_ = float(result.clusters.inertia)
+        self.n_iter_, self.converged_ = int(result.fit.n_iter), result.fit.converged
+        self.__dict__.pop("feature_names_in_", None)
+        if model.feature_names is not None:
+            self.feature_names_in_ = np.array(model.feature_names, dtype=object)
+        return self
+
+
+def load_model(path: str | os.PathLike[str], k: int | None = None) -> KMeans:
+    """The fitted model in a result. Of a sweep's models, that for `k`, or else the best."""
+    return from_result(read_result(path, k))
+
+
+def from_result(result: Result, description: Description | None = None) -> KMeans:
+    """A fitted estimator. `description` is that of the labelled rows, unless they are stored."""
+    stored = result.settings
+    parameters = {name: stored[name] for name in _PARAMETERS if name in stored}
+    if parameters["init"] not in SEEDINGS:  # the start itself is not kept
+        parameters["init"] = result.fit.model.cluster_centers
+    if isinstance(parameters["nodata"], str):
+        parameters["nodata"] = float(parameters["nodata"])
+    estimator = KMeans(len(result.clusters.counts), random_state=stored["seed"], **parameters)
+    return estimator._adopt(result, description)
+
+
+def build_result(
+    data: "engine.Dataset",
+    fit: Fit,
+    settings: Settings,
+    started: float,
+    seen: np.ndarray | None = None,
+) -> Result:
+    source = data.source
+    clusters, labels = engine.describe_with_labels(data, fit.model)
+    rows = sample_size(len(clusters.counts), source.n_features)
+    sample = engine.sample(data, min(rows, 1 + _SAMPLE_BYTES // (8 * source.n_features)))
+    figures = summary.describe_fit(fit, clusters, data.n_skipped) | summary.describe_input(source)
+    figures |= summary.describe_run(time.perf_counter() - started, data.store_reads, None)
+    record, dims = settings_record(settings), source.description.dims
+    return Result(fit, clusters, figures, record, sample, labels=labels, dims=dims, seen=seen)
+
+
+def _seed(random_state: Any) -> int:
+    if isinstance(random_state, Integral):
+        return int(checked(values.Count(least=0), random_state, "random_state"))
+    if isinstance(random_state, np.random.Generator):
+        return int(random_state.integers(2**31))
+    return int(check_random_state(random_state).randint(2**31))
+
+
+def _as_data(X: Any) -> Any:
+    """Leave lists, and arrays that hold no rows of numbers, to scikit-learn's own checks."""
+    if isinstance(X, np.ndarray):
+        if X.dtype.names or (X.ndim > 1 and X.size and X.dtype.kind in "biuf"):
+            return X
+    elif not isinstance(X, list | tuple) and (hasattr(X, "shape") or not hasattr(X, "__array__")):
+        return X
+    return check_array(X, ensure_all_finite=False, allow_nd=True)
+
+
+def _weight_array(sample_weight: Any) -> Any:
+    return None if isinstance(sample_weight, str | os.PathLike) else sample_weight
+
+
+def _compile_notice() -> AbstractContextManager:
+    return engine.on_compile(lambda: logging.getLogger("dkm").warning(COMPILING))

@@ -1,0 +1,95 @@
+"""What makes two runs the same job: the data, k, and the Method and Data options."""
+
+import hashlib
+import math
+from typing import Any
+
+import numpy as np
+
+from dkm.settings import DATA, METHOD, OPTIONS, Settings
+from dkm.storage.location import redact
+from dkm.storage.source import Description, Source
+
+Identity = dict[str, Any]
+
+_CELLS_PER_READ = 2**18
+_CONTENTS = {
+    "model": "the model is another one",
+    "features": "the input has other features",
+    "coordinates": "the input has other IDs or coordinates",
+    "values": "the input has other values",
+}
+
+
+def settings_record(settings: Settings, groups: tuple[str, ...] = (METHOD, DATA)) -> dict[str, Any]:
+    """The options that decide a result, as strict JSON."""
+    options = (name for name in Settings.names() if OPTIONS[name].group in groups)
+    return {name: _plain(getattr(settings, name)) for name in options}
+
+
+def identify(command: str, record: dict[str, Any], source: Source) -> Identity:
+    """All but "values", which takes a read. Paths are left out: data may move."""
+    return record | {
+        "command": command,
+        "weights": source.weighted,
+        "shape": [*source.shape, source.n_features],
+        "features": digest(np.array(source.feature_names or (), dtype=object)),
+        "coordinates": _digest_coordinates(source.description),
+    }
+
+
+def differences(earlier: Identity, now: Identity) -> list[str]:
+    """How two jobs differ, as far as both are known."""
+    keys = [key for key in now if key in earlier and earlier[key] != now[key]]
+    if "command" in keys:
+        return [f"it came from {earlier['command']}"]
+    # An option such as --columns changes the contents too, and is the better explanation.
+    keys = [key for key in keys if key not in _CONTENTS] or keys
+    return [_CONTENTS.get(key) or _change(key, earlier[key], now[key]) for key in keys]
+
+
+def digest(*arrays: np.ndarray | None) -> str:
+    hashed = hashlib.sha256()
+    for array in arrays:
+        if array is not None and array.dtype.kind in "OSTU":
+            hashed.update(repr(array.tolist()).encode())
+        elif array is not None:
+            hashed.update(array.tobytes())
+        hashed.update(b"|")
+    return hashed.hexdigest()[:32]
+
+
+def _digest_coordinates(description: Description) -> str:
+    total = digest(np.array([*description.dims, *sorted(description.coordinates)]))
+    for _, coordinate in sorted(description.coordinates.items()):
+        values = coordinate.values
+        meaning = [str(coordinate.attrs.get(key)) for key in ("units", "calendar", "crs_wkt")]
+        total = digest(np.array([total, *meaning]))
+        step = max(1, _CELLS_PER_READ // max(1, math.prod(values.shape[1:])))
+        for start in range(0, values.shape[0] if values.shape else 0, step):
+            rows = slice(start, min(start + step, values.shape[0]))
+            box = (rows, *(slice(0, size) for size in values.shape[1:]))
+            total = digest(np.array(total), np.asarray(values[box]))
+    return total
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return f"centres {digest(value)[:16]}"
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if isinstance(value, tuple):
+        return list(value)
+    return redact(value) if isinstance(value, str) else value
+
+
+def _change(key: str, earlier: Any, now: Any) -> str:
+    def shown(value: Any) -> str:
+        if isinstance(value, list):
+            return (" x " if key == "shape" else ",").join(map(str, value))
+        if value is None or isinstance(value, bool):
+            return "set" if value else "unset"
+        return str(value)
+
+    name = {"k": "k", "shape": "the input's shape"}.get(key) or f"--{OPTIONS[key].key}"
+    return f"{name} was {shown(earlier)}, and is now {shown(now)}"

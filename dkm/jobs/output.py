@@ -1,0 +1,141 @@
+"""The rules for a job's outputs: when to resume, reuse, replace or refuse."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import zarr
+
+from dkm.errors import InputError, RunError
+from dkm.jobs.identity import Identity, differences
+from dkm.jobs.job import Job
+from dkm.storage.labels import LabelSink, lacks_chunks
+from dkm.storage.location import overlaps, redact
+from dkm.storage.place import Place
+from dkm.storage.result import get_array
+from dkm.storage.result_writer import key_names
+from dkm.storage.source import Source
+from dkm.storage.workspace import Workspace
+
+RESULT_KINDS = ("fit", "sweep", "labels")
+
+
+class Output:
+    def __init__(self, job: Job, *also_read: str | None, kinds: tuple[str, ...] = RESULT_KINDS):
+        """Check the paths, writing nothing. `also_read`: files of the job that must survive it."""
+        self.job = job
+        self.workspace = Workspace(job.output, kinds)
+        self._table: Any = None
+        if job.options.table is not None:
+            from dkm.storage.label_table import LabelTable
+
+            self._table = LabelTable(job.options.table)
+        self._check_overlaps([job.input, *filter(None, [job.settings.weights, *also_read])])
+        self.workspace.finished()
+
+    @contextmanager
+    def claimed(self) -> Iterator[str | None]:
+        """Lock the output. Gives a folder for temporary files that every worker can reach."""
+        with self.workspace.claimed():
+            scratch = self.workspace.temporary("scratch")
+            if scratch.local:
+                Path(scratch.path).mkdir()
+            yield scratch.path if scratch.local else None
+
+    def is_done(self, identity: Identity) -> bool:
+        """Whether this job's result is there. Raises if another job's work is in the way."""
+        workspace = self.workspace
+        if finished := workspace.finished():
+            objection = self._objection(finished, identity)
+            if objection is None:
+                return True
+            self._refuse(f"{workspace.output} {objection}", "replace it")
+            workspace.check_replaceable()
+        if changes := differences(workspace.unfinished() or {}, identity):
+            self._refuse(
+                f"{workspace.folder} holds an unfinished run of a different job: "
+                f"{'; '.join(changes)}",
+                "start afresh",
+            )
+        return False
+
+    def check(self, identity: Identity, source: Source) -> None:
+        """Refuse before any reading what can be refused then."""
+        done = self.is_done(identity)
+        if self._table is not None and self._table.place.exists():
+            finished = (self.workspace.finished() or {}).get("row_keys", {"columns": []})
+            earlier_keys = tuple(name for name, _ in finished["columns"])
+            self._table.check_replaceable(key_names(source.description), earlier_keys)
+            if not done and not self.job.options.overwrite:
+                raise self._table.refusal()
+
+    @contextmanager
+    def begun(self, identity: Identity) -> Iterator[None]:
+        """Note the job, if no other is noted. A failure that leaves no work drops it again."""
+        workspace = self.workspace
+        if workspace.unfinished() is None:
+            self.adopt(identity)
+        try:
+            yield
+        except Exception:
+            if not workspace.checkpoint.exists():
+                self._forget(identity)
+            raise
+
+    def adopt(self, identity: Identity) -> None:
+        """Make the workspace this job's. It keeps a checkpoint only of this very job."""
+        if self.workspace.unfinished() != identity:
+            self.workspace.forget()
+            self.workspace.record(identity)
+
+    def finish(self, identity: Identity) -> dict[str, Any]:
+        """Drop this job's checkpoint, write the table, and return the result's summary."""
+        self._forget(identity)
+        group, options = self.workspace.output.open_group(), self.job.options
+        if self._table is not None:
+            self._table.write(group, options.distances, options.overwrite, self.job.settings.memory)
+        summary: Any = group.attrs["summary"]
+        return dict(summary)
+
+    def lacks_distances(self) -> bool:
+        return self.job.options.distances and "distances" not in self.workspace.output.open_group()
+
+    def _forget(self, identity: Identity) -> None:
+        if not differences(self.workspace.unfinished() or {}, identity):
+            self.workspace.forget()
+
+    def _objection(self, finished: dict[str, Any], identity: Identity) -> str | None:
+        if changes := differences(finished["job"], identity):
+            return f"holds the result of a different job: {'; '.join(changes)}"
+        if "labels" in finished["dkm"]["members"] and _is_damaged(self.workspace.output):
+            return "is damaged: some of its labels are missing"
+        return None
+
+    def _refuse(self, reason: str, remedy: str) -> None:
+        if not self.job.options.overwrite:
+            raise InputError(f"{reason}. Add --overwrite to {remedy}, or choose another output.")
+
+    def _check_overlaps(self, read: list[str]) -> None:
+        options = self.job.options
+        written = [self.job.output, self.workspace.folder.url, *filter(None, [options.table])]
+        for number, target in enumerate(written):
+            for other in (*read, *written[:number]):
+                if overlaps(target, other):
+                    raise InputError(
+                        f"Writing {redact(target)} would change {redact(other)}, which this job "
+                        "needs. Choose another path."
+                    )
+
+
+def check_written(draft: Place, sink: LabelSink) -> None:
+    if any(lacks_chunks(draft, array) for array in sink.arrays):
+        raise RunError(
+            f"Some labels never reached {draft}. The output must be on a filesystem or in an "
+            "object store that all workers share."
+        )
+
+
+def _is_damaged(result: Place) -> bool:
+    group: zarr.Group = result.open_group()
+    return lacks_chunks(result, get_array(group, "labels"))

@@ -1,0 +1,79 @@
+"""Stored labels for new data, from a fitted model, in one read."""
+
+import dataclasses
+import time
+from typing import Any
+
+from dkm import engine
+from dkm.jobs import summary
+from dkm.jobs.fit import running
+from dkm.jobs.identity import Identity, digest, identify, settings_record
+from dkm.jobs.job import Job, Monitor
+from dkm.jobs.new_data import open_for_model
+from dkm.jobs.output import Output, check_written
+from dkm.model import Model
+from dkm.settings import DATA
+from dkm.storage.location import absolute, redact
+from dkm.storage.result import read_result
+from dkm.storage.result_writer import create_sink, write_attributes, write_counts
+from dkm.storage.source import Source
+
+
+def run_predict(job: Job, model_path: str, k: int | None, monitor: Monitor) -> dict[str, Any]:
+    """Label the job's input with a stored model. Returns the summary."""
+    started = time.perf_counter()
+    trained = read_result(model_path, k)
+    model, output = trained.fit.model, Output(job, model_path)
+    with (
+        output.claimed() as scratch,
+        open_for_model(job.input, job.settings, model, trained.settings, scratch=scratch) as source,
+    ):
+        identity = _identify(job, model, source)
+        output.check(identity, source)
+        # Only the labelling pass tells whether the values are those of a finished result.
+        draft = output.workspace.temporary("draft")
+        group = draft.open_group("w-")
+        with running(job, monitor):
+            monitor.say(f"Labelling {source.n_rows:,} rows.")
+            blocks = engine.plan(source, job.settings, [len(model.centers)]).block_shape
+            sink = create_sink(
+                group, source.description, source.shape, blocks, job.options.distances
+            )
+            labelled = engine.label(source, model, job.settings, sink)
+        check_written(draft, sink)
+        identity |= {"values": labelled.fingerprint}
+        if not output.is_done(identity):
+            figures = {
+                key: trained.summary[key] for key in ("k", "n_iter", "converged", "stop_reason")
+            }
+            figures |= _describe(labelled) | summary.describe_input(source)
+            figures |= summary.describe_run(
+                time.perf_counter() - started, labelled.store_reads, None
+            )
+            figures["model"] = redact(absolute(model_path))
+            settings = trained.settings | settings_record(job.settings, (DATA,))
+            write_counts(group, model, labelled.counts)
+            write_attributes(
+                group, {"kind": "labels", "job": identity, "settings": settings, "summary": figures}
+            )
+            output.workspace.publish(draft, "labels")
+        elif output.lacks_distances():
+            output.workspace.attach(draft, ["distances"])
+        else:
+            monitor.say(f"{output.workspace.output} already holds these labels.")
+        return output.finish(identity)
+
+
+def _identify(job: Job, model: Model, source: Source) -> Identity:
+    space = dataclasses.astuple(model.space)
+    record = {"model": f"{space[0]} {digest(model.centers, *space[1:])}"}
+    return identify("labels", record | settings_record(job.settings, (DATA,)), source)
+
+
+def _describe(labelled: "engine.Labelled") -> dict[str, Any]:
+    return {
+        "n_rows": int(labelled.n_rows),
+        "n_skipped": int(labelled.n_skipped),
+        "inertia": float(labelled.inertia),
+        "counts": labelled.counts.tolist(),
+    }

@@ -1,0 +1,169 @@
+"""A fitted model with all that is known about its clusters, and how to read one from a store."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import zarr
+
+from dkm.errors import InputError
+from dkm.model import Clusters, Fit, Model, Sample, Space
+from dkm.storage.place import UNFINISHED, Place
+
+FORMAT_VERSION = 1
+DETAILS = "details"  # the subgroup that holds the model's own units, which only dkm needs
+
+
+@dataclass(frozen=True)
+class Result:
+    fit: Fit
+    clusters: Clusters
+    summary: dict[str, Any]  # what `--json` prints
+    settings: dict[str, Any]  # the Method and Data options, as JSON
+    sample: Sample | None = None
+    exemplar_ids: np.ndarray | None = None  # (k, m) text, empty where `exemplars` is -1
+    labels: Any = None  # a NumPy or Dask array
+    dims: tuple[str, ...] = ("row",)  # of `labels`
+    group: zarr.Group | None = None  # holds the coordinates
+    sweep: dict[str, Any] | None = None  # a sweep's summary, if no single k was asked for
+    seen: np.ndarray | None = None  # (k,) the weight of all batches so far, after `partial_fit`
+    place: Place | None = None  # where `group` is
+
+
+def subgroup_name(k: int) -> str:
+    """Where a sweep keeps the result for one k."""
+    return f"k{k}"
+
+
+def read_model(path: str | os.PathLike[str], k: int | None = None) -> Model:
+    with _opened(path, k) as group:
+        return _model(group)
+
+
+def read_result(path: str | os.PathLike[str], k: int | None = None) -> Result:
+    """Read a fit's result, or a sweep's for `k` (by default its best)."""
+    import dask.array
+
+    with _opened(path, k) as group:
+        attributes: dict[str, Any] = group.attrs.asdict()
+        summary, sweep = attributes["summary"], None
+        if "best_k" in summary:
+            sweep, summary = summary, _summary_for(summary, summary["best_k"])
+        details = _group(group, DETAILS)
+        history = _read(details, "history")
+        labels = get_array(group, "labels") if "labels" in group else None
+        return Result(
+            Fit(_model(group), summary["n_iter"], summary["stop_reason"], history),
+            Clusters(summary["inertia"], **_read_fields(details, Clusters, "cluster")),
+            summary,
+            attributes["settings"],
+            _sample(details),
+            _read(group, "exemplar_ids").astype(object) if "exemplar_ids" in group else None,
+            # Named afresh, or Dask would take a replaced result's labels for the old ones.
+            None if labels is None else dask.array.from_array(labels, labels.chunks, name=False),
+            ("row",) if labels is None else dimension_names(labels),
+            group,
+            sweep,
+            _read(details, "seen") if "seen" in details else None,
+            Place.at(path) / group.path,
+        )
+
+
+def dimension_names(array: zarr.Array) -> tuple[str, ...]:
+    return tuple(getattr(array.metadata, "dimension_names", None) or ())
+
+
+def array_fields(record: Any) -> list[str]:
+    return [field.name for field in fields(record) if field.type is np.ndarray]
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str], k: int | None) -> Iterator[zarr.Group]:
+    place = Place.at(path)
+    _check_finished(place)
+    try:
+        group = place.open_group()
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{place} is not a result of dkm fit or dkm sweep.") from error
+    _check_format(place, group)
+    try:
+        yield _choose(place, group, k)
+    except InputError:
+        raise
+    except (KeyError, ValueError, RuntimeError) as error:
+        raise InputError(f"The result {place} is damaged: {error}") from error
+
+
+def _check_finished(place: Place) -> None:
+    if (place / "zarr.json").exists():
+        return
+    if place.suffixed(UNFINISHED).exists() or place.path.endswith(UNFINISHED):
+        raise InputError(f"{place} is not finished. Run its job again to resume it.")
+    if not place.exists():
+        raise InputError(f"There is no result at {place}.")
+
+
+def _check_format(place: Place, group: zarr.Group) -> None:
+    version = group.attrs.get("format_version")
+    if version is None or "summary" not in group.attrs:
+        raise InputError(f"{place} is not a result of dkm fit or dkm sweep.")
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"{place} has result format {version}, but this dkm reads format {FORMAT_VERSION}."
+        )
+    if group.attrs.get("kind") == "labels":
+        raise InputError(f"{place} holds only labels. Give the result that they came from.")
+
+
+def _choose(place: Place, group: zarr.Group, k: int | None) -> zarr.Group:
+    summary: Any = group.attrs["summary"]
+    held = [result["k"] for result in summary.get("results", [summary])]
+    if k is not None and k not in held:
+        raise InputError(f"{place} has no model for k={k}, only for {', '.join(map(str, held))}.")
+    return _group(group, subgroup_name(k)) if k and "results" in summary else group
+
+
+def _summary_for(sweep: dict[str, Any], k: int) -> dict[str, Any]:
+    return next(result for result in sweep["results"] if result["k"] == k)
+
+
+def _model(group: zarr.Group) -> Model:
+    details = _group(group, DETAILS)
+    offset, scale = (_read(details, n) if n in details else None for n in ("offset", "scale"))
+    settings: Any = group.attrs["settings"]
+    centers = _read(details if "centers" in details else group, "centers")
+    names = tuple(_read(group, "feature").tolist()) if "feature" in group else None
+    return Model(Space(settings["metric"], offset, scale), centers, names)
+
+
+def _sample(details: zarr.Group) -> Sample | None:
+    return Sample(**_read_fields(details, Sample, "sample")) if "sample_rows" in details else None
+
+
+def _read_fields(details: zarr.Group, record: type, prefix: str) -> dict[str, np.ndarray]:
+    return {name: _read(details, f"{prefix}_{name}") for name in array_fields(record)}
+
+
+def _read(group: zarr.Group, name: str) -> np.ndarray:
+    array = get_array(group, name)
+    # dkm writes every chunk, and Zarr would read a lost one as fill values.
+    if array.size and array.nchunks_initialized < array.nchunks:
+        raise ValueError(f"part of {array.path} is missing")
+    return np.asarray(array[...])
+
+
+def get_array(group: zarr.Group, name: str) -> zarr.Array:
+    array = group[name]
+    if not isinstance(array, zarr.Array):
+        raise KeyError(name)
+    return array
+
+
+def _group(parent: zarr.Group, name: str) -> zarr.Group:
+    group = parent[name]
+    if not isinstance(group, zarr.Group):
+        raise KeyError(name)
+    return group
