@@ -1,0 +1,9 @@
+"""Choosing k: quality indices, and the vote among them."""
+
+MAX_SAMPLE_BYTES = 32_000_000
+
+
+def sample_size(k: int, n_features: int) -> int:
+    """The rows that sampled indices and reports use: ten for each cluster, within bounds."""
+    wanted = min(max(2_000, 10 * k), 3_000)
+    return max(min(wanted, MAX_SAMPLE_BYTES // (8 * n_features)), 20)

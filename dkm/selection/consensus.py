@@ -1,0 +1,135 @@
+"""The vote among the indices, and what a reader should know about its outcome."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dkm.selection.catalogue import INDICES
+from dkm.selection.measure import Measurements
+
+ISOLATED = 6  # a cluster this many sums of radii from all others is real, however rare
+SHARP_ELBOW = 2  # the objective falls this many times faster before the elbow than after it
+
+
+def recommend(found: Measurements, ks: Sequence[int]) -> dict[str, Any]:
+    """Choose among `ks`, which are those measured, with or without the baseline. All is JSON."""
+    asked = slice(len(found.ks) - len(ks), None)
+    scores = _scores(found)
+    support = _support(scores, len(found.ks))
+    choices = {name: _choice(found.ks, score) for name, score in scores.items()}
+    has_clusters = _has_clusters(found)
+
+    leader = _choice(found.ks, support) or ks[0]
+    best_k = 1 if has_clusters is False and 1 in ks else leader
+    outcome: dict[str, Any] = {
+        "best_k": best_k,
+        "has_clusters": has_clusters,
+        "at_edge": best_k in (ks[0], ks[-1]),
+        "agreement": _share_choosing(choices, best_k),
+        "support": _listed(support[asked]),
+        "indices": {
+            name: _entry(found, name, choices.get(name), asked)
+            for name in INDICES
+            if name in found.curves
+        },
+    }
+    return outcome | {"cautions": _cautions(outcome, choices, ks)}
+
+
+def _scores(found: Measurements) -> dict[str, np.ndarray]:
+    """Each index's liking for each k: NaN where it cannot judge, -inf where it rejects."""
+    with np.errstate(all="ignore"):
+        return {
+            name: np.append(np.nan, index.rule.score(found.curves, name)[1:])
+            for name, index in INDICES.items()
+            if index.rule and name in found.curves
+        }
+
+
+def _choice(ks: Sequence[int], score: np.ndarray) -> int | None:
+    return ks[int(np.nanargmax(score))] if (score > -np.inf).any() else None
+
+
+def _support(scores: dict[str, np.ndarray], length: int) -> np.ndarray:
+    """Each k's share of the points that it could have had: 1 for a first place, then 1/2, 1/4..."""
+    points, possible = np.zeros((2, length))
+    for name, score in scores.items():
+        places = length - np.searchsorted(
+            np.sort(np.nan_to_num(score, nan=-np.inf)), score, "right"
+        )
+        points += INDICES[name].votes * np.where(score > -np.inf, 0.5**places, 0)
+        possible += INDICES[name].votes * ~np.isnan(score)
+    return np.divide(points, possible, out=np.full(length, np.nan), where=possible > 0)
+
+
+def _share_choosing(choices: dict[str, int | None], k: int) -> float:
+    cast = sum(INDICES[name].votes for name, choice in choices.items() if choice)
+    return sum(INDICES[name].votes for name, choice in choices.items() if choice == k) / (cast or 1)
+
+
+def _has_clusters(found: Measurements) -> bool | None:
+    if found.has_valleys or found.isolation > ISOLATED or _bends_beyond_chance(found):
+        return True
+    return found.has_valleys
+
+
+def _bends_beyond_chance(found: Measurements) -> bool:
+    """Clusters that overlap in many dimensions leave no valley, but do leave an elbow."""
+    curves = found.curves
+    if "gap" not in curves or np.isnan(curves["elbow"]).all():
+        return False
+    at = np.nanargmax(curves["elbow"])
+    rise = curves["gap"][at] - curves["gap"][0]
+    return curves["elbow_ratio"][at] > SHARP_ELBOW and rise > 0.1 + 2 * curves["gap_se"][at]
+
+
+def _entry(found: Measurements, name: str, choice: int | None, asked: slice) -> dict[str, Any]:
+    entry = {
+        "choice": choice,
+        "votes": INDICES[name].votes,
+        "sample_size": found.sample_sizes.get(name),
+        "values": _listed(found.curves[name][asked]),
+    }
+    if f"{name}_se" in found.curves:
+        entry["standard_errors"] = _listed(found.curves[f"{name}_se"][asked])
+    return entry
+
+
+def _listed(values: np.ndarray) -> list[float | None]:
+    return [value if math.isfinite(value) else None for value in values.tolist()]
+
+
+def _cautions(
+    outcome: dict[str, Any], choices: dict[str, int | None], ks: Sequence[int]
+) -> list[str]:
+    best_k = outcome["best_k"]
+    if outcome["has_clusters"] is False:
+        return [
+            f"The data shows no clusters for k from {ks[0]} to {ks[-1]}: the rows do not thin out "
+            "between the centres. Any such k only cuts one cloud into pieces."
+        ]
+    cautions = []
+    if outcome["has_clusters"] is None:
+        cautions.append("The sample is too small to tell whether clusters this many are real.")
+    if len(ks) > 1 and outcome["agreement"] < 0.5 and best_k != ks[-1]:
+        cautions.append(_disagreement(outcome, ks))
+    if best_k == ks[-1]:
+        cautions.append(f"k={best_k} is at the upper edge of the range. Try larger values too.")
+    elif _share_choosing(choices, ks[-1]) >= 0.25:
+        cautions.append(f"Several indices choose k={ks[-1]}, the last. Try larger values too.")
+    if best_k == ks[0]:
+        advice = "Try smaller values too." if best_k > 2 else "Only one cluster would be fewer."
+        cautions.append(f"k={best_k} is at the lower edge of the range. {advice}")
+    return cautions
+
+
+def _disagreement(outcome: dict[str, Any], ks: Sequence[int]) -> str:
+    others = {k: share or 0 for k, share in zip(ks, outcome["support"], strict=True)}
+    del others[outcome["best_k"]]
+    return (
+        f"The indices disagree: k={outcome['best_k']} is the first choice of only "
+        f"{outcome['agreement']:.0%} of the votes. Look at k={max(others, key=others.__getitem__)} "
+        "as well."
+    )

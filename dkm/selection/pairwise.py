@@ -1,0 +1,108 @@
+"""Indices made from the distances between all pairs of a sample's rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dkm.kernels.pairs import tally_pairs
+from dkm.model import Sample
+from dkm.selection.geometry import pair_distances
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The pairs of a sample under one labelling, whose clusters all have rows."""
+
+    labels: np.ndarray  # (m,)
+    weights: np.ndarray  # (m,)
+    sums: np.ndarray  # (k, m) weighted distance from each row to each cluster's rows
+    separation: float  # the least distance between clusters
+    diameter: float  # the greatest distance within one
+
+    @classmethod
+    def of(cls, distances: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> "Tally":
+        present, labels = np.unique(labels, return_inverse=True)
+        sums = np.zeros((len(present), len(labels)))
+        outside, inside = np.full(len(labels), np.inf), np.zeros(len(labels))
+        tally_pairs(distances, labels, weights, sums, outside, inside)
+        return cls(labels, weights, sums, outside.min(), inside.max())
+
+    @property
+    def own_sums(self) -> np.ndarray:
+        return self.sums[self.labels, np.arange(len(self.labels))]
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.bincount(self.labels, self.weights)
+
+    def pairs(self, weights: np.ndarray) -> float:
+        """The weight of the ordered pairs of distinct rows in groups of these weights."""
+        return np.square(weights).sum() - np.square(self.weights).sum()
+
+
+def silhouettes(tally: Tally) -> np.ndarray:
+    """Each row's (b - a) / max(a, b); 0 for a row alone in its cluster."""
+    means = tally.sums / tally.sizes[:, None]
+    means[tally.labels, np.arange(len(tally.labels))] = np.inf
+    other = means.min(axis=0)
+    with np.errstate(all="ignore"):
+        own = tally.own_sums / (tally.sizes[tally.labels] - tally.weights)
+        return np.nan_to_num((other - own) / np.maximum(own, other))
+
+
+def pairwise_indices(
+    sample: Sample, labellings: Sequence[np.ndarray], metric: str
+) -> dict[str, np.ndarray]:
+    """Each index for each labelling; NaN where fewer than two clusters are in the sample."""
+    distances = pair_distances(sample.rows, metric)
+    spread = _spread(distances, sample.weights)
+    with np.errstate(all="ignore"):
+        figures = [_figures(Tally.of(distances, one, sample.weights), spread) for one in labellings]
+        indices = {name: np.array([one[name] for one in figures]) for name in figures[0]}
+        within, count = indices.pop("within"), indices.pop("pairs_within")
+        if (sample.weights == sample.weights[0]).all():
+            unit = sample.weights[0] ** 2
+            indices["c_index"] = _c_index(distances, within / unit, np.rint(count / unit))
+    split = np.array([one.min() < one.max() for one in labellings])
+    return {name: np.where(split, values, np.nan) for name, values in indices.items()}
+
+
+def _spread(distances: np.ndarray, weights: np.ndarray) -> float:
+    """The standard deviation of the distances between distinct rows."""
+    pairs = weights.sum() ** 2 - np.square(weights).sum()
+    mean = (np.einsum("ij,j->i", distances, weights) * weights).sum() / pairs
+    square = (np.einsum("ij,ij,j->i", distances, distances, weights) * weights).sum() / pairs
+    return np.sqrt(max(square - mean**2, 0.0))
+
+
+def _figures(tally: Tally, spread: float) -> dict[str, float]:
+    weights, widths = tally.weights, silhouettes(tally)
+    shares, m = weights / weights.sum(), len(weights)
+    silhouette = (shares * widths).sum()
+    variance = np.square(shares * (widths - silhouette)).sum() * m / np.float64(m - 1)
+
+    pairs, pairs_within = tally.pairs(weights.sum()), tally.pairs(tally.sizes)
+    pairs_between = pairs - pairs_within
+    within = (tally.own_sums * weights).sum()
+    between = (tally.sums.sum(axis=0) * weights).sum() - within
+    contrast = between / pairs_between - within / pairs_within
+    return {
+        "silhouette": silhouette,
+        "silhouette_se": np.sqrt(variance),
+        "dunn": tally.separation / tally.diameter,
+        "point_biserial": contrast * np.sqrt(pairs_within * pairs_between) / (pairs * spread),
+        "within": within,
+        "pairs_within": pairs_within,
+    }
+
+
+def _c_index(distances: np.ndarray, within: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Place each within-cluster sum between the least and greatest sums of as many pairs."""
+    running = distances.reshape(-1)  # the matrix is not needed again, so work in its place
+    running.sort()
+    running = running[len(distances) - 1 :]  # keep one of the diagonal's zeros as the empty sum
+    np.cumsum(running, out=running)
+    counts = counts.astype(np.int64)
+    least, greatest = running[counts], running[-1] - running[-1 - counts]
+    return (within - least) / (greatest - least)
