@@ -9,6 +9,7 @@ import numpy as np
 from dkm.selection.catalogue import INDICES
 from dkm.selection.measure import Measurements
 
+AGREED = 0.6  # the share of first choices below which the indices are said to disagree
 ISOLATED = 6  # a cluster this many sums of radii from all others is real, however rare
 SHARP_ELBOW = 2  # the objective falls this many times faster before the elbow than after it
 
@@ -113,14 +114,16 @@ def _cautions(
     cautions = []
     if outcome["has_clusters"] is None:
         cautions.append("The sample is too small to tell whether clusters this many are real.")
-    if len(ks) > 1 and outcome["agreement"] < 0.5 and best_k != ks[-1]:
+    if len(ks) > 1 and outcome["agreement"] < AGREED and best_k != ks[-1]:
         cautions.append(_disagreement(outcome, ks))
     if best_k == ks[-1]:
         cautions.append(f"k={best_k} is at the upper edge of the range. Try larger values too.")
     elif _share_choosing(choices, ks[-1]) >= 0.25:
         cautions.append(f"Several indices choose k={ks[-1]}, the last. Try larger values too.")
     if best_k == ks[0]:
-        advice = "Try smaller values too." if best_k > 2 else "Only one cluster would be fewer."
+        advice = (
+            "Try smaller values too." if best_k > 2 else "The data does hold more than one cluster."
+        )
         cautions.append(f"k={best_k} is at the lower edge of the range. {advice}")
     return cautions
 

@@ -1,0 +1,147 @@
+"""Plots of a fit that cover all its rows. Each gives None where it has nothing to show."""
+
+import math
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import StrMethodFormatter
+
+from dkm.report import drawing
+from dkm.report.drawing import Panel
+from dkm.report.portrait import Portrait
+from dkm.report.words import number
+
+MOST_CLUSTERS = 40
+MOST_FEATURES = 30
+
+
+def objective_name(metric: str) -> str:
+    names = {"euclidean": "within-cluster sum of squares", "manhattan": "sum of L1 distances"}
+    return names.get(metric, "sum of 1 − similarity")
+
+
+def convergence(portrait: Portrait) -> Panel | None:
+    objectives = portrait.result.fit.objectives
+    if not len(objectives):
+        return None
+    figure, axes = drawing.chart("iteration", objective_name(portrait.model.space.metric))
+    marker = "o" if len(objectives) <= 50 else None
+    axes.plot(np.arange(len(objectives)) + 1, objectives, color=drawing.INK, marker=marker, ms=4)
+    drawing.count_along_x(axes)
+    if (axes.get_ylim()[1] - axes.get_ylim()[0]) > 1e-6 * abs(objectives[0]):
+        axes.ticklabel_format(axis="y", useOffset=False)
+    if len(objectives) == 1 or not objectives[0]:
+        return Panel("Convergence", figure, "The start was already settled.")
+    fall = 1 - objectives[-1] / objectives[0]
+    caption = f"The objective fell by {number(100 * fall)}% from the first iteration to the last."
+    return Panel("Convergence", figure, caption)
+
+
+def sizes(portrait: Portrait) -> Panel:
+    counts = portrait.clusters.counts
+    if portrait.k <= MOST_CLUSTERS:
+        figure, axes = drawing.chart("cluster", "rows")
+        axes.bar(range(portrait.k), counts, color=drawing.cluster_colours(portrait))
+        axes.set_xticks(range(0, portrait.k, 1 if portrait.k <= 20 else 5))
+    else:
+        figure, axes = drawing.chart("clusters, from largest to smallest", "rows")
+        axes.stairs(np.sort(counts)[::-1], fill=True, color=drawing.INK)
+    axes.locator_params(axis="y", integer=True)
+    if counts.max() > 20 * max(np.median(counts), 1):  # or one cluster would flatten the rest
+        axes.set(yscale="log", ylim=(0.7, None), ylabel="rows (log scale)")
+    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    median = number(float(np.median(counts)))
+    caption = f"From {counts.min():,} to {counts.max():,} rows; the median is {median}."
+    return Panel("Sizes", figure, caption)
+
+
+def centers(portrait: Portrait) -> Panel:
+    clusters = portrait.largest(MOST_CLUSTERS)
+    features = _telling_features(portrait.contrasts[clusters])
+    contrasts = portrait.contrasts[np.ix_(clusters, features)].T
+
+    width = drawing.HALF if len(clusters) <= 5 and len(features) <= 8 else drawing.FULL
+    height = max(1.1 + 0.24 * len(features), 3.6 if width == drawing.HALF else 2.4)
+    figure, axes = drawing.chart("cluster", "", width, height)
+    reach = float(np.clip(np.abs(contrasts).max(), 0.5, 3))
+    image = axes.pcolormesh(
+        range(len(clusters)),
+        range(len(features)),
+        contrasts,
+        cmap="RdBu_r",
+        vmin=-reach,
+        vmax=reach,
+    )
+    image.set_rasterized(True)
+    axes.invert_yaxis()
+    axes.set_xticks(range(len(clusters)), map(str, clusters))
+    axes.set_yticks(
+        range(len(features)), [drawing.literal(portrait.feature_name(one)) for one in features]
+    )
+    axes.tick_params(length=0, labelsize=9 if portrait.k <= 100 else 7.5)
+    axes.spines[:].set_visible(False)
+    figure.colorbar(image, label="standard deviations", aspect=8 * height, pad=0.02)
+
+    caption = "Red is above the mean of all rows, and blue is below."
+    if len(clusters) <= 16:
+        _write_values(axes, portrait, features, np.abs(contrasts) > 0.6 * reach)
+        units = "as unit vectors" if portrait.model.space.spherical else "in the data's units"
+        caption += f" The numbers are the centres, {units}."
+    if len(clusters) < portrait.k:
+        caption += f" These are the {len(clusters)} largest of {portrait.k:,} clusters."
+    if len(features) < portrait.n_features:
+        caption += (
+            f" Of {portrait.n_features:,} features, these {len(features)} set the clusters apart "
+            "most."
+        )
+    return Panel("Centres", figure, caption)
+
+
+def _telling_features(contrasts: np.ndarray) -> np.ndarray:
+    """Each cluster's most unusual feature, then each one's second, until the plot is full."""
+    ranked = np.argsort(-np.abs(contrasts), axis=1, kind="stable")[:, :MOST_FEATURES]
+    return np.sort(list(dict.fromkeys(ranked.T.ravel()))[:MOST_FEATURES])
+
+
+def _write_values(axes: Axes, portrait: Portrait, features: np.ndarray, dark: np.ndarray) -> None:
+    values = portrait.model.cluster_centers[:, features].T
+    steps = np.ptp(values, axis=1)
+    for (row, column), value in np.ndenumerate(values):
+        # Beside the feature's range, a value this small is noise, and its digits would not fit.
+        text = number(0 if abs(value) < 1e-3 * steps[row] else value, steps[row])
+        colour = "white" if dark[row, column] else "black"
+        axes.text(
+            column, row, text, ha="center", va="center", size=8, color=colour, in_layout=False
+        )
+
+
+def images(portrait: Portrait) -> Panel | None:
+    side = _image_side(portrait)
+    if side is None:
+        return None
+    clusters, values = portrait.largest(MOST_CLUSTERS), portrait.model.cluster_centers
+    rows = math.ceil(len(clusters) / 10)
+    figure = drawing.blank(drawing.FULL, 1.35 * rows)
+    for place, cluster in enumerate(clusters, 1):
+        axes = figure.add_subplot(rows, 10, place)
+        axes.imshow(values[cluster].reshape(side, side), cmap="gray_r", interpolation="none")
+        axes.set_title(str(cluster), size=10)
+        axes.set_axis_off()
+    caption = f"The features vary like the pixels of a {side} × {side} image, so are drawn as one."
+    if len(clusters) < portrait.k:
+        caption += f" These are the {len(clusters)} largest clusters."
+    return Panel("Centres as images", figure, caption)
+
+
+def _image_side(portrait: Portrait) -> int | None:
+    """The side of a square in which each feature resembles the one below it, as pixels do."""
+    side = math.isqrt(portrait.n_features)
+    if side < 8 or side**2 != portrait.n_features or portrait.sample is None:
+        return None
+    centred = portrait.sample.rows - portrait.sample.rows.mean(axis=0)
+    alone, below, across = (
+        np.einsum("ij,ij->", centred[:, lag:], centred[:, : side**2 - lag])
+        for lag in (0, side, side // 2)
+    )
+    # In a spectrum, features half a side apart would be the more alike.
+    return side if below > max(0.4 * alone, across) else None

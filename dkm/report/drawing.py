@@ -1,0 +1,90 @@
+"""The look that all plots share."""
+
+import io
+import warnings
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from dkm.report.portrait import Portrait
+from dkm.report.words import shortened
+
+INK, ACCENT, MUTED = "#1f4e79", "#c2410c", "#6b7280"
+HALF, FULL = 5.4, 11.2  # inches, for one column of the page and for both
+DISTINCT_COLOURS = 20
+
+STYLE: Any = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": MUTED,
+    "axes.formatter.use_mathtext": False,
+    "font.size": 10,
+    "legend.frameon": False,
+    "text.usetex": False,
+}
+
+
+class Plot(Figure):
+    """A figure that a notebook shows even if pyplot was never imported."""
+
+    def _repr_svg_(self) -> str:
+        text = io.StringIO()
+        # The browser draws the text, so it does not matter which letters this machine's fonts have.
+        options: Any = {"svg.fonttype": "none", "svg.hashsalt": "dkm", "svg.image_inline": True}
+        with matplotlib.rc_context(options), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            self.savefig(text, format="svg", dpi=130, metadata={"Date": None, "Creator": None})
+        return text.getvalue()
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    figure: Plot
+    caption: str
+
+    @property
+    def wide(self) -> bool:
+        return self.figure.get_figwidth() > HALF
+
+    @property
+    def uri(self) -> str:
+        return "data:image/svg+xml," + quote(self.figure._repr_svg_(), safe=" /+=:;,()")
+
+
+def blank(width: float = HALF, height: float = 3.6) -> Plot:
+    return Plot(figsize=(width, height), layout="constrained")
+
+
+def chart(x: str, y: str, width: float = HALF, height: float = 3.6) -> tuple[Plot, Axes]:
+    figure = blank(width, height)
+    return figure, figure.add_subplot(xlabel=x, ylabel=y)
+
+
+def count_along_x(axes: Axes) -> None:
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+
+
+def literal(name: str) -> str:
+    """A user's text as a label: Matplotlib would typeset whatever stands between dollar signs."""
+    return shortened(name, 28).replace("$", r"\$")
+
+
+def cluster_colours(portrait: Portrait) -> np.ndarray:
+    """(k, 3) distinct colours for a few clusters; for many, alike colours for nearby centres."""
+    if portrait.k <= DISTINCT_COLOURS:
+        paired = matplotlib.colormaps["tab20"](np.arange(20))[:, :3]
+        return np.concatenate([paired[::2], paired[1::2]])[: portrait.k]
+    (places,) = portrait.project(portrait.model.centers, count=3)
+    ranks = places.argsort(axis=0).argsort(axis=0) / (portrait.k - 1)
+    if ranks.shape[1] == 1:
+        return matplotlib.colormaps["viridis"](ranks[:, 0])[:, :3]
+    # The first axis sets the brightness, and the others the hue.
+    mixing = np.array([[0.5, 0.5, 0.5], [0.22, 0.0, -0.3], [-0.2, 0.25, -0.1]])
+    return np.clip(0.5 + (ranks - 0.5) @ (1.3 * mixing[: ranks.shape[1]]), 0.03, 0.92)
