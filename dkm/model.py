@@ -20,6 +20,11 @@ class Space:
     def spherical(self) -> bool:
         return self.metric in ("cosine", "correlation")
 
+    @property
+    def cost_scale(self) -> float:
+        """For unit vectors, 1 - similarity is half the squared distance."""
+        return 0.5 if self.spherical else 1.0
+
     def to_data_units(self, centers: np.ndarray) -> np.ndarray:
         """Undo the scaling. Spherical centres are directions, and stay unit vectors."""
         if self.spherical or self.offset is None:

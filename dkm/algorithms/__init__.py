@@ -1,0 +1,1 @@
+"""Lloyd, MacQueen and Hartigan-Wong, as generators of passes."""

@@ -1,0 +1,32 @@
+"""Lloyd's algorithm: give each row to its nearest centre, move each centre to its rows, repeat."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from dkm.algorithms.means import Means
+from dkm.algorithms.medians import Medians
+from dkm.algorithms.stopping import Course
+from dkm.passes.base import Run
+from dkm.passes.dataset import Dataset
+from dkm.passes.draws import Farthest
+
+
+def lloyd(data: Dataset, course: Course) -> Run[None]:
+    update = Medians(data) if data.space.metric == "manhattan" else Means(data, course)
+    while not course.stop_reason:
+        step, empty = yield from update.step(course.centers)
+        if empty.any():
+            refilled = yield from refill(data, course.centers, step.centers, empty)
+            step = replace(step, centers=refilled, telling=False)
+        # No row can change cluster once the centres stand still.
+        settled = np.array_equal(step.centers, course.centers)
+        course.record(step, "converged" if settled else None, **update.state)
+
+
+def refill(data: Dataset, old: np.ndarray, new: np.ndarray, empty: np.ndarray) -> Run[np.ndarray]:
+    """Move empty clusters, in order, to the distinct rows that were farthest from their centres."""
+    farthest = yield Farthest(int(empty.sum()), old)
+    centers = new.copy()
+    centers[np.flatnonzero(empty)[: len(farthest)]] = farthest.as_centers(data.space)
+    return centers

@@ -1,0 +1,29 @@
+"""The one engine behind every front: open a dataset, fit it, describe the clusters, label rows."""
+
+from dkm.engine.applying import Labelled, describe_with_labels, label, predict, transform
+from dkm.engine.describing import describe, sample
+from dkm.engine.fitting import fit
+from dkm.engine.opening import open_dataset, plan
+from dkm.engine.streaming import partial_fit
+from dkm.kernels.jit import on_compile
+from dkm.passes.dataset import Dataset
+from dkm.passes.labelling import Sink
+from dkm.runtime.plan import Plan
+
+__all__ = [
+    "Dataset",
+    "Labelled",
+    "Plan",
+    "Sink",
+    "describe",
+    "describe_with_labels",
+    "fit",
+    "label",
+    "on_compile",
+    "open_dataset",
+    "partial_fit",
+    "plan",
+    "predict",
+    "sample",
+    "transform",
+]

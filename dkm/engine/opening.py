@@ -1,0 +1,54 @@
+"""Plan a job, and make its first pass."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+from dkm.errors import InputError
+from dkm.passes.dataset import Dataset, demand_of, survey_source
+from dkm.runtime.budget import local_budget, worker_budget
+from dkm.runtime.executors import active_client, find_machines
+from dkm.runtime.plan import Machines, Plan, make_plan
+from dkm.seeding.request import sample_size
+from dkm.settings import Settings
+from dkm.storage.source import Source
+
+
+def _runs(source: Source, settings: Settings, ks: Sequence[int]) -> list[int]:
+    if max(ks) > source.n_rows:
+        raise InputError(
+            f"k={max(ks)} is more than the {source.n_rows} rows of the data "
+            f"(n_samples={source.n_rows}). Ask for fewer clusters."
+        )
+    return list(ks) * restarts(settings)
+
+
+def restarts(settings: Settings) -> int:
+    return settings.n_init if isinstance(settings.init, str) else 1
+
+
+def plan(
+    source: Source,
+    settings: Settings,
+    ks: Sequence[int],
+    *,
+    workers: int | None = None,
+    threads: int | None = None,
+    worker_memory: int | None = None,
+) -> Plan:
+    """How a fit would run here, or on a cluster of the given size. Reads nothing."""
+    if workers is None:
+        machines = find_machines(active_client(), settings.memory)
+    else:
+        budget = worker_budget(worker_memory, settings.memory) if worker_memory else settings.memory
+        machines = Machines(workers, threads or 1, budget or local_budget() // workers, remote=True)
+    demand = demand_of(source, _runs(source, settings, ks), sample_size(source, max(ks)))
+    return make_plan(demand, machines)
+
+
+def open_dataset(
+    source: Source, settings: Settings, ks: Sequence[int]
+) -> AbstractContextManager[Dataset]:
+    """Check and survey the rows. Everything that workers keep is freed on leaving."""
+    return survey_source(
+        source, settings, _runs(source, settings, ks), sample_size(source, max(ks))
+    )

@@ -1,0 +1,111 @@
+"""Sums with no rounding, which can therefore be merged in any order and undone without drift.
+
+A value is cut into pieces on a few fixed binary grids. Each piece is short enough that float64
+holds the sum of all rows' pieces exactly. A lone total, such as the objective, has no known range
+and is kept as integers instead, in bins that cover all of float64.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from dkm.kernels import simd
+from dkm.kernels.jit import inline
+from dkm.kernels.simd import floats, item, load, put, store
+
+SMALLEST_EXPONENT = -1074
+_BIN_EXPONENTS, _HALF_BITS = 8, 30
+
+
+def piece_bits(n_terms: int) -> int:
+    return min(50, 52 - n_terms.bit_length())
+
+
+def rounders_for(units: np.ndarray) -> np.ndarray:
+    """`(x + rounder) - rounder` is x rounded to a multiple of 2 ** unit."""
+    return np.ldexp(1.5, np.clip(units, SMALLEST_EXPONENT, 970) + 52)
+
+
+def make_grid(top: np.ndarray, low: np.ndarray, n_terms: int) -> np.ndarray:
+    """Rounders (pieces, columns), coarse to fine, for multiples of 2 ** low below 2 ** top."""
+    bits = piece_bits(n_terms)
+    pieces = max(1, -(-int((top - low).max()) // bits))
+    return rounders_for(low + bits * np.arange(pieces - 1, -1, -1)[:, None])
+
+
+@inline
+def add_vector(sums: np.ndarray, j: int, grid: np.ndarray, f: int, value: Any) -> None:
+    """Add to columns f and on of `sums[j]`, which is shaped like `grid`."""
+    for at in range(f, grid.size, grid.shape[1]):
+        rounder = load(grid, at)
+        piece = (value + rounder) - rounder
+        store(sums, j * grid.size + at, load(sums, j * grid.size + at) + piece)
+        value -= piece
+
+
+@inline
+def product_error(left: Any, right: Any) -> Any:
+    """What rounding takes from `left * right`."""
+    return simd.fused_multiply_add(left, right, left * right * -1.0)
+
+
+@inline
+def add_product(
+    sums: np.ndarray, j: int, grid: np.ndarray, f: int, value: Any, weight: float
+) -> None:
+    add_vector(sums, j, grid, f, value * weight)
+    if abs(weight) != 1.0:
+        add_vector(sums, j, grid, f, product_error(value, weight))
+
+
+@inline
+def round_sum(
+    sums: np.ndarray, j: int, grid: np.ndarray, f: int, spare: np.ndarray
+) -> tuple[Any, Any]:
+    """The nearest float64 to a sum, as `math.fsum` has it, and most of the remainder."""
+    pieces, columns = grid.shape
+    # Carry upwards, so that the pieces no longer overlap.
+    high = load(sums, (j + 1) * grid.size - columns + f)
+    for p in range(pieces - 1, 0, -1):
+        rounder = load(grid, (p - 1) * columns + f)
+        carry = (high + rounder) - rounder
+        store(spare, p * simd.LANES, high - carry)
+        high = load(sums, j * grid.size + (p - 1) * columns + f) + carry
+    low = beyond = floats(0.0)
+    for p in range(1, pieces):
+        piece = load(spare, p * simd.LANES)
+        total, exact = high + piece, low == 0.0
+        beyond = simd.where(exact | (beyond != 0.0), beyond, piece)
+        low = simd.where(exact, piece - (total - high), low)
+        high = simd.where(exact, total, high)
+    # A sum that seemed to lie halfway between two floats is tipped over by what comes after.
+    same_sign = ((low > 0.0) & (beyond > 0.0)) | ((low < 0.0) & (beyond < 0.0))
+    tipped = same_sign & ((high + low * 2.0) - high == low * 2.0)
+    return simd.where(tipped, high + low * 2.0, high), simd.where(tipped, low * -1.0, low)
+
+
+def new_bins() -> np.ndarray:
+    return np.zeros(2 * 2048 // _BIN_EXPONENTS, np.int64)
+
+
+@inline
+def add_to_bins(bins: np.ndarray, value: float, sign: int) -> None:
+    """Add or take away a value that is not negative. The bins hold 2 ** 33 of them."""
+    bits = simd.float_bits(value)
+    exponent = max(bits >> 52, 1) - 1
+    digits = (bits - (exponent << 52)) << (exponent & (_BIN_EXPONENTS - 1))
+    at = 2 * (exponent >> 3)
+    put(bins, at, item(bins, at) + sign * (digits & ((1 << _HALF_BITS) - 1)))
+    put(bins, at + 1, item(bins, at + 1) + sign * (digits >> _HALF_BITS))
+
+
+def drain_bins(bins: np.ndarray) -> int:
+    """Empty the bins, and return their total in units of the smallest float64."""
+    used = bins.nonzero()[0].tolist()
+    total = sum(int(bins[at]) << (at // 2 * _BIN_EXPONENTS + at % 2 * _HALF_BITS) for at in used)
+    bins.fill(0)
+    return total
+
+
+def to_float(total: int) -> float:
+    return total / (1 << -SMALLEST_EXPONENT)

@@ -1,0 +1,58 @@
+"""Centres in groups. The screen keeps one minimum, and one pruning bound, for each group."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dkm.kernels.instructions import PANEL
+from dkm.kernels.simd import TILE
+
+
+class Groups(NamedTuple):
+    size: int  # 1, or a power of two that is at least PANEL
+    number: int
+    members: np.ndarray  # (number * size,) centres, group after group, filled up with k
+    places: np.ndarray  # (k,) where each centre stands in `members`
+
+
+def group_size(k: int, d: int) -> int:
+    """Single centres prune best, but their bounds must stay small beside the rows' own work."""
+    most_groups = max(128, 4 * d)
+    if k <= most_groups and (d > 16 or k <= TILE):
+        return 1
+    return max(PANEL, 1 << (-(-k // most_groups) - 1).bit_length())
+
+
+def bounds_per_tile(k: int, d: int) -> int:
+    return -(-k // (group_size(k, d) * TILE)) * TILE
+
+
+def _neighbours_together(centers: np.ndarray, numbers: np.ndarray, size: int) -> np.ndarray:
+    """Order centres as the leaves of a k-d tree with `size` in each."""
+    if len(numbers) <= size:
+        return numbers
+    points = centers[numbers]
+    numbers = numbers[np.argsort(points[:, points.var(axis=0).argmax()])]
+    middle = -(-len(numbers) // (2 * size)) * size
+    halves = numbers[:middle], numbers[middle:]
+    return np.concatenate([_neighbours_together(centers, half, size) for half in halves])
+
+
+def group_centers(centers: np.ndarray, d: int, *, by_position: bool) -> Groups:
+    k = len(centers)
+    size = group_size(k, d)
+    number = -(-k // size)
+    order = np.arange(k, dtype=np.int32)
+    if by_position and size > 1:
+        order = _neighbours_together(centers, order, size)
+    members = np.full(number * size, k, np.int32)
+    members[:k] = order
+    places = np.empty(k, np.int32)
+    places[order] = np.arange(k)
+    return Groups(size, number, members, places)
+
+
+def per_group(groups: Groups, values: np.ndarray, reduce: np.ufunc) -> np.ndarray:
+    """Reduce a value of each centre to one for each group."""
+    ordered = values[groups.members[: len(values)]]
+    return reduce.reduceat(ordered, np.arange(0, len(values), groups.size))

@@ -1,0 +1,180 @@
+"""Rows and centres rounded to an int16 lattice, where distances are exact integers.
+
+A CPU multiplies int16 twice as fast as float32, and the rows take half the memory. Rounding moves
+a point by at most sqrt(d) / 2 steps, so a lattice distance is within sqrt(d) of the true one.
+The lattice covers a ball that holds nearly all rows. A row outside it is "wild" and is never
+screened. A centre outside it is pulled onto its surface, which keeps lower bounds valid.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dkm.kernels import simd
+from dkm.kernels.distance import squared_distance
+from dkm.kernels.instructions import store_pairs
+from dkm.kernels.jit import inline, kernel, routine
+from dkm.kernels.rows import (
+    NO_INT32,
+    Batch,
+    Rows,
+    aligned_empty,
+    load_listed,
+    load_run,
+    new_batch,
+)
+from dkm.kernels.simd import LANES, TILE, floats, load, store
+
+RADIUS = 31_500.0  # in steps; with rounding on top, scores fit in int32 up to MAX_FEATURES
+MAX_FEATURES = 1_000_000
+WILD = -1  # stands for the half norm of a wild row
+FAR = 1_600_000_000  # a score above that of any real centre
+_ROUNDER = 1.5 * 2.0**52  # adding it leaves the nearest integer in the low bits
+_PROBES = 256
+
+
+class Lattice(NamedTuple):
+    origin: np.ndarray  # (1, width)
+    density: float  # steps per unit
+    error: float  # of a distance, in steps
+
+
+class Tiles(NamedTuple):
+    """Lattice rows, TILE at a time, with a pair of features of each row side by side."""
+
+    words: np.ndarray  # per tile: (pairs, TILE) int32. One tile only, if packed on the fly
+    half_norms: np.ndarray  # per row
+    order: np.ndarray  # the row at each place; empty for the rows' own order
+    packed: bool
+
+
+class Targets(NamedTuple):
+    """Centres, both exact and on a lattice. Centre k is a filler that never wins."""
+
+    centers: np.ndarray  # (k, width)
+    words: np.ndarray  # (k + 1, width / 2) int32, negated
+    half_norms: np.ndarray  # (k + 1,)
+    pulled: np.ndarray  # (k + 1,) True where the centre lies outside the ball
+
+
+@inline
+def tile_words(rows: Rows) -> int:
+    return (rows.d + 1) // 2 * TILE
+
+
+@kernel
+def _probe(
+    rows: Rows, batch: Batch, probes: np.ndarray, origin: np.ndarray, out: np.ndarray
+) -> None:
+    """Put the mean of the probed rows in `origin`, and their squared distances to it in `out`."""
+    for first in range(0, len(probes), len(batch.picks)):
+        for i in range(load_listed(rows, batch, probes, first, len(probes))):
+            for f in range(0, rows.width, LANES):
+                share = load(batch.values, i * rows.width + f) * (1.0 / len(probes))
+                store(origin, f, load(origin, f) + share)
+    for first in range(0, len(probes), len(batch.picks)):
+        for i in range(load_listed(rows, batch, probes, first, len(probes))):
+            out[first + i] = squared_distance(batch.values, i, origin, 0)
+
+
+def fit_lattice(rows: Rows) -> Lattice:
+    """A lattice for these rows, from a few of them. A poor one costs time, never accuracy."""
+    batch = new_batch(rows)
+    count = min(rows.n, _PROBES)
+    probes = (np.arange(count) * 0.6180339887498949 % 1 * rows.n).astype(np.int32)
+    if count == rows.n:
+        probes = np.arange(count, dtype=np.int32)
+    while True:
+        origin, squares = np.zeros((1, rows.width)), np.empty(len(probes))
+        _probe(rows, batch, probes, origin, squares)
+        largest = squares.max(initial=0.0)
+        # A few stray rows must not coarsen the lattice for all the others.
+        usual = squares <= largest / 256
+        if not 0.98 * count <= np.count_nonzero(usual) < len(probes):
+            break
+        probes = probes[usual]
+    # Below the floor, squares lose bits to underflow, and only direct distances agree with NumPy.
+    radius = max(1.5 * np.sqrt(largest), 1e-140)
+    return Lattice(origin, RADIUS / radius, np.sqrt(rows.d) + 0.05)
+
+
+@inline
+def _round_point(
+    points: np.ndarray,
+    i: int,
+    origin: np.ndarray,
+    density: float,
+    words: np.ndarray,
+    at: int,
+    stride: int,
+) -> float:
+    """Write `points[i]` as lattice words, `stride` apart. Returns its squared lattice norm."""
+    width = points.shape[1]
+    total = floats(0.0)
+    for f in range(0, width, LANES):
+        shifted = (load(points, i * width + f) - load(origin, f)) * density + _ROUNDER
+        store_pairs(words, at + (f >> 1) * stride, stride, simd.bits_of(shifted))
+        steps = shifted - _ROUNDER
+        total = simd.multiply_add(steps, steps, total)
+    return simd.sum_lanes(total)
+
+
+@routine
+def pack_tile(
+    rows: Rows, batch: Batch, lattice: Lattice, tiles: Tiles, tile: int, slot: int
+) -> None:
+    """Round the rows of one tile into slot `slot` of `tiles`."""
+    inside = (RADIUS - lattice.error) ** 2
+    start, stop = tile * TILE, min((tile + 1) * TILE, rows.n)
+    for first in range(start, stop, len(batch.picks)):
+        if tiles.order.size:
+            count = load_listed(rows, batch, tiles.order, first, stop)
+        else:
+            count = load_run(rows, batch, first)
+        for i in range(count):
+            lane = first - start + i
+            at = slot * tile_words(rows) + lane
+            norm = _round_point(
+                batch.values, i, lattice.origin, lattice.density, tiles.words, at, TILE
+            )
+            tiles.half_norms[slot * TILE + lane] = int(norm) >> 1 if norm <= inside else WILD
+
+
+def new_tiles(rows: Rows, packed: bool) -> Tiles:
+    count = -(-rows.n // TILE) if packed else 1
+    # A row's zero padding spills into the next tile, which is packed later, or into this margin.
+    words = aligned_empty((count * ((rows.d + 1) // 2) + LANES) * TILE, np.int32)
+    return Tiles(words, aligned_empty(count * TILE, np.int32), NO_INT32, packed)
+
+
+@kernel
+def pack_tiles(rows: Rows, batch: Batch, lattice: Lattice, tiles: Tiles) -> None:
+    for tile in range(-(-rows.n // TILE)):
+        pack_tile(rows, batch, lattice, tiles, tile, tile)
+
+
+def new_targets(centers: np.ndarray) -> Targets:
+    k, width = centers.shape
+    words = np.empty((k + 1, width // 2), np.int32)
+    return Targets(centers, words, np.empty(k + 1, np.int32), np.empty(k + 1, np.bool_))
+
+
+@routine
+def aim(targets: Targets, lattice: Lattice) -> bool:
+    """Round `targets.centers` to the lattice. Returns whether any had to be pulled in."""
+    k, width = targets.centers.shape
+    reach = RADIUS / lattice.density
+    any_pulled = False
+    for j in range(k):
+        distance = np.sqrt(squared_distance(targets.centers, j, lattice.origin, 0))
+        targets.pulled[j] = distance > reach
+        any_pulled |= distance > reach
+        density = lattice.density * (reach / distance if distance > reach else 1.0)
+        norm = _round_point(
+            targets.centers, j, lattice.origin, -density, targets.words, j * width // 2, 1
+        )
+        targets.half_norms[j] = int(norm) >> 1
+    for pair in range(width // 2):
+        targets.words[k, pair] = 0
+    targets.half_norms[k], targets.pulled[k] = FAR, False
+    return any_pulled

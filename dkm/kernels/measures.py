@@ -1,0 +1,120 @@
+"""Figures for rows whose labels are known: their costs, and each cluster's profile."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dkm.kernels import simd
+from dkm.kernels.direct import distance
+from dkm.kernels.distance import squared_distance
+from dkm.kernels.exact import add_to_bins, add_vector, drain_bins, new_bins, round_sum
+from dkm.kernels.jit import inline, kernel
+from dkm.kernels.rows import NO_FLOATS, Batch, Rows, load_run, new_batch, weight_of
+from dkm.kernels.simd import LANES, floats, item, load, put, store
+from dkm.kernels.totals import Tally, add_row
+
+_LANE_NUMBERS = np.arange(LANES)
+
+
+@kernel
+def _costs(
+    rows: Rows,
+    batch: Batch,
+    labels: np.ndarray,
+    centers: np.ndarray,
+    manhattan: bool,
+    out: np.ndarray,
+) -> None:
+    for first in range(0, rows.n, len(batch.picks)):
+        for i in range(load_run(rows, batch, first)):
+            put(
+                out,
+                first + i,
+                distance(batch.values, i, centers, item(labels, first + i), manhattan),
+            )
+
+
+def costs_of(
+    rows: Rows, labels: np.ndarray, centers: np.ndarray, manhattan: bool = False
+) -> np.ndarray:
+    """Each row's squared, or Manhattan, distance to its centre."""
+    costs = np.empty(rows.n)
+    _costs(rows, new_batch(rows), labels, centers, manhattan, costs)
+    return costs
+
+
+@kernel
+def _add_all(values: np.ndarray, weights: np.ndarray, bins: np.ndarray) -> None:
+    for i in range(len(values)):
+        add_to_bins(bins, item(values, i) * (item(weights, i) if weights.size else 1.0), 1)
+
+
+def exact_total(values: np.ndarray, weights: np.ndarray = NO_FLOATS) -> int:
+    """The weighted sum of values that are not negative, for `exact.to_float`."""
+    bins = new_bins()
+    _add_all(values, weights, bins)
+    return drain_bins(bins)
+
+
+class Profile(NamedTuple):
+    # Squared differences for each feature, then a vector that starts with the cost and the distance.
+    grid: np.ndarray
+    sums: np.ndarray
+    exemplars: np.ndarray  # (k, m) row numbers, nearest first
+    exemplar_costs: np.ndarray
+
+
+@inline
+def _offer_exemplar(profile: Profile, j: int, number: int, cost: float) -> None:
+    numbers, costs = profile.exemplars[j], profile.exemplar_costs[j]
+    place = len(costs)
+    while place and (cost, number) < (costs[place - 1], numbers[place - 1]):
+        if place < len(costs):
+            costs[place], numbers[place] = costs[place - 1], numbers[place - 1]
+        place -= 1
+        costs[place], numbers[place] = cost, number
+
+
+@kernel
+def add_profiles(
+    rows: Rows,
+    batch: Batch,
+    index: np.ndarray,
+    labels: np.ndarray,
+    costs: np.ndarray,
+    centers: np.ndarray,
+    tally: Tally,
+    profile: Profile,
+) -> None:
+    """Add rows to their clusters' `tally`, and to a profile measured from `centers`."""
+    width, m = rows.width, profile.exemplars.shape[1]
+    for first in range(0, rows.n, len(batch.picks)):
+        for i in range(load_run(rows, batch, first)):
+            j, cost, weight = (
+                item(labels, first + i),
+                item(costs, first + i),
+                weight_of(rows, first + i),
+            )
+            add_row(tally, j, batch.values, i, weight)
+            for f in range(0, width, LANES):
+                difference = load(batch.values, i * width + f) - load(centers, j * width + f)
+                add_vector(profile.sums, j, profile.grid, f, difference * difference * weight)
+            length = np.sqrt(squared_distance(batch.values, i, centers, j))
+            pair = simd.where(load(_LANE_NUMBERS, 0) == 0, floats(cost), length)
+            add_vector(profile.sums, j, profile.grid, width, pair * weight)
+            if cost <= item(profile.exemplar_costs, j * m + m - 1):
+                _offer_exemplar(profile, j, item(index, first + i), cost)
+
+
+@kernel
+def _round_all(sums: np.ndarray, grid: np.ndarray, spare: np.ndarray, out: np.ndarray) -> None:
+    for j in range(len(sums)):
+        for f in range(0, grid.shape[1], LANES):
+            store(out, j * grid.shape[1] + f, round_sum(sums, j, grid, f, spare)[0])
+
+
+def rounded(sums: np.ndarray, grid: np.ndarray) -> np.ndarray:
+    """Sums in pieces, (k, pieces, columns), as the nearest float64, (k, columns)."""
+    out = np.empty((len(sums), grid.shape[1]))
+    _round_all(sums, grid, np.empty(len(grid) * LANES), out)
+    return out

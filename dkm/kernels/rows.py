@@ -1,0 +1,209 @@
+"""Rows as kernels see them: any stored type, decoded a batch at a time into the model's space."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dkm.kernels import simd
+from dkm.kernels.instructions import DTYPES, decode, decode_tail
+from dkm.kernels.jit import inline, kernel, routine
+from dkm.kernels.simd import LANES, TILE, floats, load, store
+from dkm.model import Space
+
+AS_STORED, UNIT, CENTRED_UNIT = range(3)
+NO_FLOATS, NO_INDEX, NO_INT32 = np.empty(0), np.empty(0, np.int64), np.empty(0, np.int32)
+_LANE_NUMBERS = np.arange(LANES)
+
+
+class Rows(NamedTuple):
+    data: np.ndarray  # the values' bytes
+    kind: int  # position of their type in DTYPES
+    itemsize: int
+    n: int
+    d: int
+    width: int  # d, padded with zeros to whole vectors
+    starts: np.ndarray  # CSR row starts; empty for dense rows
+    columns: np.ndarray  # CSR columns
+    weights: np.ndarray  # empty where every row weighs 1
+    offset: np.ndarray  # (width,), or empty for none
+    scale: np.ndarray  # likewise
+    norm: int  # AS_STORED, UNIT or CENTRED_UNIT
+
+
+class Batch(NamedTuple):
+    """Room for as many decoded rows as stay in the first-level cache."""
+
+    picks: np.ndarray
+    values: np.ndarray
+
+
+def padded_width(d: int) -> int:
+    return -(-d // LANES) * LANES
+
+
+def aligned_empty(size: int, dtype: Any) -> np.ndarray:
+    """A flat array that starts on a cache line: a vector across two lines costs two loads."""
+    spare = np.empty(size + 64 // np.dtype(dtype).itemsize, dtype)
+    skip = -spare.__array_interface__["data"][0] % 64 // spare.itemsize
+    return spare[skip : skip + size]
+
+
+def padded(values: np.ndarray, fill: float = 0.0) -> np.ndarray:
+    """A float64 copy whose last axis fills whole vectors."""
+    d = values.shape[-1]
+    out = np.empty((*values.shape[:-1], padded_width(d)))
+    out[..., :d] = values
+    out[..., d:] = fill
+    return out
+
+
+def as_rows(values: Any, weights: np.ndarray | None = None, space: Space = Space()) -> Rows:  # noqa: B008
+    """Describe a C-contiguous array or a CSR array. Nothing large is copied."""
+    n, d = values.shape
+    dense = isinstance(values, np.ndarray)
+    data = np.ascontiguousarray(values if dense else values.data).reshape(-1).view(np.uint8)
+    data.flags.writeable = False  # one type for Numba, whatever the caller's array allows
+    return Rows(
+        data,
+        DTYPES.index(values.dtype),
+        values.dtype.itemsize,
+        n,
+        d,
+        padded_width(d),
+        NO_INDEX if dense else np.require(values.indptr, np.int64, "CW"),
+        NO_INT32 if dense else np.require(values.indices, np.int32, "CW"),
+        NO_FLOATS if weights is None else np.require(weights, np.float64, "CWA"),
+        NO_FLOATS if space.offset is None else padded(space.offset),
+        NO_FLOATS if space.scale is None else padded(space.scale, 1.0),
+        {"cosine": UNIT, "correlation": CENTRED_UNIT}.get(space.metric, AS_STORED),
+    )
+
+
+def new_batch(rows: Rows, *, wide: bool = False) -> Batch:
+    """A wide batch fills the second-level cache instead, to share each trip through the centres."""
+    size = min(TILE, 1 << max(0, ((32768 if wide else 2048) // rows.width).bit_length() - 1))
+    values = aligned_empty(size * rows.width, np.float64).reshape(size, rows.width)
+    return Batch(np.empty(size, np.int64), values)
+
+
+@inline
+def weight_of(rows: Rows, row: int) -> float:
+    return simd.item(rows.weights, row) if rows.weights.size else 1.0
+
+
+@inline
+def _decode_dense(rows: Rows, row: int, out: np.ndarray, at: int) -> None:
+    whole = rows.d & -LANES
+    for f in range(0, whole, LANES):
+        store(out, at + f, decode(rows.data, rows.kind, row * rows.d + f, LANES))
+    if whole < rows.d:
+        tail = decode_tail(rows.data, rows.kind, row * rows.d + whole, rows.d - whole)
+        store(out, at + whole, tail)
+
+
+@inline
+def _decode_sparse(rows: Rows, row: int, out: np.ndarray) -> None:
+    for f in range(0, rows.width, LANES):
+        store(out, f, floats(0.0))
+    for entry in range(rows.starts[row], rows.starts[row + 1]):
+        out[rows.columns[entry]] = stored_value(rows, entry)
+
+
+@inline
+def stored_value(rows: Rows, entry: int) -> float:
+    return simd.first_lane(decode_tail(rows.data, rows.kind, entry, 1))
+
+
+@inline
+def _subtract_row_mean(row: np.ndarray, d: int) -> None:
+    # Measuring from the first value makes a constant row exactly zero.
+    first, total = row[0], floats(0.0)
+    for f in range(0, len(row), LANES):
+        total += simd.where(load(_LANE_NUMBERS, 0) < d - f, load(row, f) - first, 0.0)
+    mean = simd.sum_lanes(total) / d
+    for f in range(0, len(row), LANES):
+        centred = (load(row, f) - first) - mean
+        store(row, f, simd.where(load(_LANE_NUMBERS, 0) < d - f, centred, 0.0))
+
+
+@inline
+def length_of(row: np.ndarray) -> float:
+    total = floats(0.0)
+    for f in range(0, len(row), LANES):
+        total += load(row, f) * load(row, f)
+    return np.sqrt(simd.sum_lanes(total))
+
+
+@inline
+def normalize(row: np.ndarray) -> float:
+    """Scale a row to length 1, unless it is all zeros. Returns the length that it had."""
+    length = length_of(row)
+    if length > 0.0:
+        for f in range(0, len(row), LANES):
+            store(row, f, load(row, f) / length)
+    return length
+
+
+@routine
+def _embed(rows: Rows, out: np.ndarray, count: int) -> None:
+    for i in range(count):
+        row = out[i]
+        for f in range(0, rows.offset.size, LANES):
+            store(row, f, load(row, f) - load(rows.offset, f))
+        for f in range(0, rows.scale.size, LANES):
+            store(row, f, load(row, f) / load(rows.scale, f))
+        if rows.norm == CENTRED_UNIT:
+            _subtract_row_mean(row, rows.d)
+        if rows.norm != AS_STORED:
+            normalize(row)
+
+
+@routine
+def load_picks(rows: Rows, batch: Batch, count: int) -> None:
+    """Decode the rows `batch.picks[:count]` into `batch.values`."""
+    if rows.starts.size:
+        for i in range(count):
+            _decode_sparse(rows, batch.picks[i], batch.values[i])
+    else:
+        for i in range(count):
+            _decode_dense(rows, simd.item(batch.picks, i), batch.values, i * rows.width)
+    if rows.offset.size or rows.norm != AS_STORED:
+        _embed(rows, batch.values, count)
+
+
+@inline
+def load_run(rows: Rows, batch: Batch, first: int) -> int:
+    """Decode a batch of consecutive rows, and return how many there were."""
+    count = min(len(batch.picks), rows.n - first)
+    for i in range(count):
+        batch.picks[i] = first + i
+    load_picks(rows, batch, count)
+    return count
+
+
+@routine
+def load_listed(rows: Rows, batch: Batch, listed: np.ndarray, first: int, stop: int) -> int:
+    """Decode a batch of the rows in `listed[first:stop]`, and start fetching the next batch."""
+    count = min(len(batch.picks), stop - first)
+    row_bytes = 0 if rows.starts.size else rows.d * rows.itemsize
+    for i in range(first + count, min(first + 2 * count, len(listed))):
+        for at in range(0, min(row_bytes, 512), 64):
+            simd.prefetch(rows.data, simd.item(listed, i) * row_bytes + at)
+    for i in range(count):
+        batch.picks[i] = simd.item(listed, first + i)
+    load_picks(rows, batch, count)
+    return count
+
+
+@kernel
+def _decode_all(rows: Rows, batch: Batch, out: np.ndarray) -> None:
+    for first in range(0, rows.n, len(batch.picks)):
+        for at in range(0, load_run(rows, batch, first) * rows.width, LANES):
+            store(out, first * rows.width + at, load(batch.values, at))
+
+
+def embed(rows: Rows) -> np.ndarray:
+    """All the rows in their space, as float64 of shape (n, width)."""
+    out = np.empty((rows.n, rows.width))
+    _decode_all(rows, new_batch(rows), out)
+    return out

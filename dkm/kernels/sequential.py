@@ -1,0 +1,117 @@
+"""MacQueen's and Hartigan's rule: visit rows in order, and update two centres after each move."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dkm.kernels import simd
+from dkm.kernels.direct import Panels, closest, copy_sideways, fill_distances
+from dkm.kernels.distance import squared_distance
+from dkm.kernels.jit import inline, kernel
+from dkm.kernels.rows import AS_STORED, Batch, Rows, load_listed, weight_of
+from dkm.kernels.simd import LANES, load
+from dkm.kernels.totals import Tally, add_row, update_center
+
+# A smaller saving, as a fraction, may be rounding: taking it could send a row back and forth.
+_LEAST_SAVING = 1e-12
+
+
+class Leash(NamedTuple):
+    """How far the clusters may change before rows that were screened out might move."""
+
+    centers: np.ndarray
+    allowance: float
+    least_masses: np.ndarray
+
+
+@inline
+def _joining_cost(square: float, mass: float, weight: float, spherical: bool) -> float:
+    """The rise in the sum of squares, per unit of weight, when a row joins a cluster."""
+    after = mass + weight
+    if spherical:
+        # w - (|S + wx| - |S|), rearranged so that nothing cancels
+        after = 0.5 * (after + np.sqrt(max(after * after - mass * weight * square, 0.0)))
+    return mass / after * square
+
+
+@inline
+def _leaving_saving(square: float, mass: float, weight: float, spherical: bool) -> float:
+    after = mass - weight
+    if spherical:
+        length = np.sqrt(after * after + mass * weight * square)
+        if after <= 0.0:
+            return 2.0 * (length - after) / weight
+        after = 0.5 * (after + length)
+    return mass / after * square if after > 0.0 else 0.0
+
+
+@inline
+def _cheapest_home(
+    squares: np.ndarray, masses: np.ndarray, k: int, own: int, weight: float, spherical: bool
+) -> int:
+    """The cluster where a row lowers the objective most, or its own if none does."""
+    best = own
+    least = _leaving_saving(squares[own], masses[own], weight, spherical) * (1 - _LEAST_SAVING)
+    for first in range(0, k, LANES):
+        mass = load(masses, first)
+        hopeful = simd.lane_bits(
+            load(squares, first) * mass <= (mass + weight) * (least * 1.000001)
+        )
+        while hopeful:
+            j = first + simd.lowest_bit(hopeful)
+            cost = _joining_cost(squares[j], masses[j], weight, spherical)
+            if j != own and cost < least:
+                best, least = j, cost
+            hopeful &= hopeful - 1
+    return best
+
+
+@kernel
+def visit(
+    rows: Rows,
+    batch: Batch,
+    listed: np.ndarray,
+    labels: np.ndarray,
+    hartigan: bool,
+    tally: Tally,
+    panels: Panels,
+    masses: np.ndarray,
+    leash: Leash,
+    saved: float,
+) -> tuple[int, int, float, bool]:
+    """Visit the listed rows until they, or the leash, run out. `masses` is padded with ones.
+
+    Returns the rows visited, the moves, `saved` plus the fall in the sum of squares, and whether
+    the leash still holds.
+    """
+    centers, spherical, moves = panels.centers, rows.norm != AS_STORED, 0
+    for first in range(0, len(listed), len(batch.picks)):
+        count, fresh = load_listed(rows, batch, listed, first, len(listed)), 0
+        for i in range(count):
+            if i >= fresh:
+                fresh = min(i + 2, count)  # two rows cost no more than one
+                fill_distances(panels, batch.values, i, fresh)
+            row, squares = batch.picks[i], panels.distances[i]
+            old, weight = np.int64(labels[row]), weight_of(rows, row)
+            if weight == 0.0 or tally.counts[old] == 1:
+                continue
+            if hartigan:
+                new = _cheapest_home(squares, masses, len(centers), old, weight, spherical)
+            else:
+                new = closest(panels, batch.values, i)
+            if new == old:
+                continue
+            saved += weight * (
+                _leaving_saving(squares[old], masses[old], weight, spherical)
+                - _joining_cost(squares[new], masses[new], weight, spherical)
+            )
+            labels[row], moves, fresh, holds = new, moves + 1, 0, True
+            for j, change in ((old, -weight), (new, weight)):
+                add_row(tally, j, batch.values, i, change)
+                masses[j] = update_center(tally, j, spherical, centers)
+                copy_sideways(panels, j)
+                holds &= masses[j] >= leash.least_masses[j]
+                holds &= np.sqrt(squared_distance(centers, j, leash.centers, j)) <= leash.allowance
+            if not holds:
+                return first + i + 1, moves, saved, False
+    return len(listed), moves, saved, True

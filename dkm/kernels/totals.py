@@ -1,0 +1,134 @@
+"""Each cluster's exact sums: kept up as rows move, and turned into centres and an objective.
+
+Pruned rows are never visited, so the objective cannot be measured row by row. The totals hold the
+rows' squared distances to fixed "anchors" near the centres, and algebra gives the rest. Anchors at
+the origin would lose it to cancellation wherever groups lie far apart.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dkm.kernels import simd
+from dkm.kernels.distance import squared_distance
+from dkm.kernels.exact import add_product, add_to_bins, add_vector, new_bins, round_sum
+from dkm.kernels.jit import inline, kernel, routine
+from dkm.kernels.rows import Batch, Rows, load_listed, load_run, normalize, weight_of
+from dkm.kernels.scan import Moves
+from dkm.kernels.simd import LANES, floats, item, load, store
+
+
+class Tally(NamedTuple):
+    grid: (
+        np.ndarray
+    )  # (pieces, columns): the features, then a vector for the weight if there is one
+    sums: np.ndarray  # (k, pieces, columns)
+    counts: np.ndarray  # (k,) rows of positive weight
+    bins: np.ndarray  # squared distances to the anchors
+    spare: np.ndarray
+
+
+def new_tally(grid: np.ndarray, k: int) -> Tally:
+    return tally_of(grid, np.zeros((k, *grid.shape)), np.zeros(k, np.int64))
+
+
+def tally_of(grid: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> Tally:
+    return Tally(grid, sums, counts, new_bins(), np.empty(len(grid) * LANES))
+
+
+@inline
+def add_row(tally: Tally, j: int, values: np.ndarray, i: int, weight: float) -> None:
+    """Add `values[i]` to cluster j; a negative weight takes it out."""
+    width = values.shape[1]
+    for f in range(0, width, LANES):
+        value = load(values, i * width + f)
+        if simd.lane_bits(value != 0.0):
+            add_product(tally.sums, j, tally.grid, f, value, weight)
+    if tally.grid.shape[1] > width:
+        add_vector(tally.sums, j, tally.grid, width, floats(weight))
+    simd.put(tally.counts, j, item(tally.counts, j) + (weight > 0.0) - (weight < 0.0))
+
+
+@inline
+def _book(
+    tally: Tally, anchors: np.ndarray, j: int, values: np.ndarray, i: int, weight: float, sign: int
+) -> None:
+    add_row(tally, j, values, i, sign * weight)
+    if anchors.size:
+        add_to_bins(tally.bins, weight * squared_distance(values, i, anchors, j), sign)
+
+
+@kernel
+def transfer(
+    rows: Rows, batch: Batch, moves: Moves, count: int, anchors: np.ndarray, tally: Tally
+) -> None:
+    """Book the first `count` moves. With only `moves.new`, every row joins that cluster."""
+    for first in range(0, count, len(batch.picks)):
+        if moves.rows.size:
+            loaded = load_listed(rows, batch, moves.rows, first, count)
+        else:
+            loaded = load_run(rows, batch, first)
+        for i in range(loaded):
+            weight = weight_of(rows, item(batch.picks, i))
+            _book(tally, anchors, item(moves.new, first + i), batch.values, i, weight, 1)
+            if moves.old.size:
+                _book(tally, anchors, item(moves.old, first + i), batch.values, i, weight, -1)
+
+
+@inline
+def cluster_weight(tally: Tally, j: int, width: int) -> float:
+    if tally.grid.shape[1] == width:
+        return float(tally.counts[j])
+    return simd.first_lane(round_sum(tally.sums, j, tally.grid, width, tally.spare)[0])
+
+
+@routine
+def update_center(tally: Tally, j: int, spherical: bool, centers: np.ndarray) -> float:
+    """Move centre j to the best place for its rows, if it has one, and return the cluster's mass.
+
+    The mass is the total weight or, on the sphere, the length of the rows' weighted sum.
+    """
+    width = centers.shape[1]
+    weight = cluster_weight(tally, j, width)
+    if weight == 0.0 or (spherical and _sums_to_zero(tally, j, width)):
+        return 0.0
+    for f in range(0, width, LANES):
+        store(
+            centers, j * width + f, round_sum(tally.sums, j, tally.grid, f, tally.spare)[0] / weight
+        )
+    return weight * normalize(centers[j]) if spherical else weight
+
+
+@inline
+def _sums_to_zero(tally: Tally, j: int, width: int) -> bool:
+    for f in range(0, width, LANES):
+        if simd.lane_bits(round_sum(tally.sums, j, tally.grid, f, tally.spare)[0] != 0.0):
+            return False
+    return True
+
+
+@kernel
+def update_centers(tally: Tally, spherical: bool, centers: np.ndarray, masses: np.ndarray) -> None:
+    for j in range(len(centers)):
+        masses[j] = update_center(tally, j, spherical, centers)
+
+
+@inline
+def _excess(total: Any, remainder: Any, weight: float, anchor: Any, center: Any) -> Any:
+    # sum |x - c|^2 - sum |x - a|^2 = (c - a) . (n (c - a) - 2 (S - n a))
+    pull = simd.fused_multiply_add(anchor, -weight, total) + remainder
+    return (center - anchor) * ((center - anchor) * weight - pull * 2.0)
+
+
+@kernel
+def excess_over_anchors(tally: Tally, anchors: np.ndarray, centers: np.ndarray) -> float:
+    """The rows' squared distances to their centres, less those to the anchors."""
+    k, width = centers.shape
+    excess = floats(0.0)
+    for j in range(k):
+        weight = cluster_weight(tally, j, width)
+        for f in range(0, width, LANES):
+            total, remainder = round_sum(tally.sums, j, tally.grid, f, tally.spare)
+            at = j * width + f
+            excess += _excess(total, remainder, weight, load(anchors, at), load(centers, at))
+    return simd.sum_lanes(excess)

@@ -1,0 +1,130 @@
+"""Passes that choose rows: at random, by their distance from centres, or the farthest."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dkm.kernels.direct import add_gains, new_panels
+from dkm.kernels.exact import drain_bins, new_bins
+from dkm.kernels.inspection import uniform
+from dkm.kernels.rows import NO_FLOATS, new_batch
+from dkm.kernels.scan import Moves
+from dkm.kernels.totals import new_tally, transfer
+from dkm.passes.assign import Totals
+from dkm.passes.base import BlockPass, Memo, Pass, costs, label
+from dkm.passes.blocks import Block, span_of
+from dkm.passes.picks import Picks, pick
+
+_ALL_BUT_LAST_BITS = -1 << 20
+
+
+@dataclass
+class _KnownCosts:
+    """Each block's costs under the first so many of a growing list of centres."""
+
+    centers: np.ndarray
+    by_block: dict[int, tuple[int, np.ndarray]]
+
+
+def least_costs(memo: Memo, block: Block, centers: np.ndarray) -> np.ndarray:
+    """Each row's cost at its nearest centre. While centres are only added, only those are tried."""
+    known = memo.kept
+    if not isinstance(known, _KnownCosts) or not (
+        known.centers is centers or np.array_equal(known.centers, centers[: len(known.centers)])
+    ):
+        known = _KnownCosts(centers, {})
+    known.centers, key = centers, span_of(block.box, block.shape).start
+    done, least = known.by_block.get(key, (0, NO_FLOATS))
+    if done < len(centers):
+        new = centers[done:]
+        labels = label(block, new) if len(new) > 1 else np.zeros(len(block), np.int32)
+        found = costs(block, labels, new)
+        # The last bits may depend on which of two tied centres was tried first.
+        found.view(np.int64)[:] &= _ALL_BUT_LAST_BITS
+        least = np.minimum(least, found, out=found) if done else found
+    if 8 * memo.n_rows <= memo.allowance:
+        known.by_block[key] = len(centers), least
+        memo.keep(known, 8 * memo.n_rows)
+    return least
+
+
+@dataclass(frozen=True)
+class Draw(Pass[Picks]):
+    """Rows drawn one after another, without replacement, in proportion to weight times cost.
+
+    Without centres every cost is 1.
+    """
+
+    count: int
+    stream: int
+    centers: np.ndarray | None = None
+    distinct: bool = False
+
+    merge = staticmethod(Picks.merge)
+
+    def visit(self, memo: Memo, state: Picks | None, block: Block) -> Picks:
+        # Exponential clocks: the first to ring is row i with a chance in proportion to its rate.
+        keys = uniform(self.stream, block.index())
+        np.negative(np.log(keys, out=keys), out=keys)
+        with np.errstate(divide="ignore", over="ignore"):
+            if block.weights is not None:
+                keys /= block.weights
+            if self.centers is not None:
+                keys /= least_costs(memo, block, self.centers)
+        return pick(state, block, keys, self.count, distinct=self.distinct)
+
+
+@dataclass(frozen=True)
+class Farthest(Pass[Picks]):
+    """The distinct rows that are farthest from their nearest centres."""
+
+    count: int
+    centers: np.ndarray
+
+    merge = staticmethod(Picks.merge)
+
+    def visit(self, memo: Memo, state: Picks | None, block: Block) -> Picks:
+        keys = -costs(block, label(block, self.centers), self.centers)
+        return pick(state, block, keys, self.count, distinct=True)
+
+
+@dataclass(frozen=True)
+class Gains(Pass[list[int]]):
+    """Exactly how much each candidate would lower the objective if it joined the centres."""
+
+    centers: np.ndarray
+    candidates: np.ndarray
+
+    @staticmethod
+    def merge(left: list[int], right: list[int]) -> list[int]:
+        return [sum(pair) for pair in zip(left, right, strict=True)]
+
+    def visit(self, memo: Memo, state: Any, block: Block) -> np.ndarray:
+        bins = np.stack([new_bins() for _ in self.candidates]) if state is None else state
+        batch = new_batch(block.rows)
+        panels = new_panels(block.rows, batch, self.candidates, block.space.metric == "manhattan")
+        add_gains(block.rows, batch, panels, least_costs(memo, block, self.centers), bins)
+        return bins
+
+    def finish(self, memo: Memo, state: np.ndarray) -> list[int]:
+        return [drain_bins(bins) for bins in state]
+
+
+@dataclass(frozen=True)
+class Deal(BlockPass[Totals]):
+    """The totals of k clusters to which the rows are dealt at random."""
+
+    k: int
+    stream: int
+    grid: np.ndarray
+
+    merge = staticmethod(Totals.__add__)
+
+    def summarize(self, block: Block) -> Totals:
+        labels = (uniform(self.stream, block.index()) * self.k).astype(np.int32)
+        tally, no_anchors = new_tally(self.grid, self.k), np.empty((0, 0))
+        transfer(
+            block.rows, new_batch(block.rows), Moves(new=labels), len(block), no_anchors, tally
+        )
+        return Totals(tally.sums, tally.counts, 0, None)

@@ -1,0 +1,71 @@
+"""The binary grids on which sums are kept, chosen from what the first pass found."""
+
+import numpy as np
+
+from dkm.kernels.exact import make_grid
+from dkm.kernels.rows import padded
+from dkm.kernels.simd import LANES
+from dkm.model import Space
+from dkm.passes.statistics import Facts, exponents
+
+# Bits below a feature's largest value. Sums are exact for stored values, up to the first figure.
+_MOST_BITS = 400
+_DERIVED_BITS = 87  # for scaled or normalised values, which are rounded already
+_LEAST_SQUARE_BITS = 72
+
+
+def _value_exponents(facts: Facts, space: Space) -> tuple[np.ndarray, np.ndarray]:
+    top, low = exponents(facts.ranges)
+    if space.spherical:
+        top = np.ones_like(top)
+    elif space.offset is not None:
+        top = np.frexp(np.abs(value_range(facts, space)).max(axis=0))[1]
+    else:
+        return top, np.maximum(low, top - _MOST_BITS)
+    return top, top - _DERIVED_BITS
+
+
+def value_range(facts: Facts, space: Space) -> np.ndarray:
+    """The least and the greatest value of each feature, in a space that is not spherical."""
+    ends = np.stack([facts.ranges.minimum, facts.ranges.maximum])
+    if space.offset is not None:
+        ends -= padded(space.offset)
+    return ends if space.scale is None else ends / padded(space.scale, 1.0)
+
+
+def _weight_exponents(facts: Facts) -> tuple[int, int]:
+    top, low = exponents(facts.weight_ranges)
+    return int(top[0]), int(max(low[0], top[0] - _MOST_BITS))
+
+
+def sum_grid(facts: Facts, space: Space, weighted: bool) -> np.ndarray:
+    """For `kernels.totals.Tally`."""
+    top, low = _value_exponents(facts, space)
+    if not weighted:
+        return make_grid(top, low, facts.n_rows)
+    weight_top, weight_low = _weight_exponents(facts)
+    top, low = (np.append(each, np.zeros(LANES, int)) for each in (top, low))
+    return make_grid(top + weight_top, low + weight_low, 2 * facts.n_rows)
+
+
+def weight_grid(facts: Facts) -> np.ndarray:
+    top, low = _weight_exponents(facts)
+    return make_grid(np.array([top]), np.array([low]), facts.n_rows).ravel()
+
+
+def profile_grid(facts: Facts, space: Space, centers: np.ndarray) -> np.ndarray:
+    """For `kernels.measures.Profile`. Squares are rounded, so the grid need not reach their end."""
+    top, low = _value_exponents(facts, space)
+    least, greatest = (-1.0, 1.0) if space.spherical else value_range(facts, space)
+    reach = np.maximum(greatest - centers.min(axis=0), centers.max(axis=0) - least)
+    square_top = 2 * np.frexp(reach)[1]
+    square_low = np.minimum(2 * low + 48, square_top - _LEAST_SQUARE_BITS)
+    # The last vector takes whole squared distances, and plain ones.
+    total_top = int(square_top.max()) + len(top).bit_length()
+    plain_top = total_top // 2 + len(top).bit_length()
+    bits = max(total_top - int(square_low[square_top.argmax()]), _LEAST_SQUARE_BITS)
+    last_top = np.full(LANES, plain_top)
+    last_top[0] = plain_top if space.metric == "manhattan" else total_top
+    top, low = np.append(square_top, last_top), np.append(square_low, last_top - bits)
+    weight_top, weight_low = _weight_exponents(facts)
+    return make_grid(top + weight_top, low + min(weight_top, weight_low + 48), facts.n_rows)

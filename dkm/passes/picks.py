@@ -1,0 +1,114 @@
+"""The rows with the smallest keys. Every sample is of this kind, so chunking cannot change it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dkm.kernels.inspection import survey
+from dkm.kernels.rows import Rows, as_rows, embed
+from dkm.model import Space
+from dkm.passes.blocks import Block, take_rows
+
+
+def smallest(keys: np.ndarray, count: int, below: float = np.inf) -> np.ndarray:
+    """Positions of the smallest keys under `below`, in order, with ties going to the first."""
+    if len(keys) > 16 * count:
+        # The count-th smallest of a few keys is a cheap ceiling for that of all.
+        few = keys[:: int(np.sqrt(len(keys) / count))]
+        below = min(below, np.nextafter(np.partition(few, count - 1)[count - 1], np.inf))
+    places = np.flatnonzero(keys < below)
+    if len(places) > count:
+        near = keys[places]
+        places = places[near <= np.partition(near, count - 1)[count - 1]]
+    return places[_order(keys[places])[:count]]
+
+
+def _order(keys: np.ndarray) -> np.ndarray:
+    order = np.argsort(keys)  # much faster than a stable sort, which only ties call for
+    return np.argsort(keys, kind="stable") if (np.diff(keys[order]) == 0).any() else order
+
+
+def first_distinct(rows: Rows) -> np.ndarray:
+    """Positions of the rows whose values have not come before."""
+    return np.sort(np.unique(survey(rows)[1], return_index=True)[1])
+
+
+def stack(parts: list[Any]) -> Any:
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
+    from scipy import sparse
+
+    return sparse.vstack(parts, format="csr")
+
+
+@dataclass(frozen=True)
+class Picks:
+    """Up to `count` rows, as stored, in the order of their keys and then of their numbers."""
+
+    count: int
+    space: Space | None  # if given, rows that are equal in this space are picked once
+    keys: np.ndarray
+    index: np.ndarray
+    values: Any
+    weights: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def take(self, chosen: np.ndarray | slice) -> "Picks":
+        keys, index, weights = self.keys[chosen], self.index[chosen], self.weights[chosen]
+        return Picks(self.count, self.space, keys, index, take_rows(self.values, chosen), weights)
+
+    def rows(self, space: Space) -> Rows:
+        return as_rows(self.values, None, space)
+
+    def as_centers(self, space: Space) -> np.ndarray:
+        return embed(self.rows(space))
+
+    def merge(self, other: "Picks") -> "Picks":
+        both = Picks(
+            self.count,
+            self.space,
+            np.concatenate([self.keys, other.keys]),
+            np.concatenate([self.index, other.index]),
+            stack([self.values, other.values]),
+            np.concatenate([self.weights, other.weights]),
+        )
+        order = np.argsort(both.keys, kind="stable")
+        if (np.diff(both.keys[order]) == 0).any():
+            order = np.lexsort((both.index, both.keys))
+        if self.space is None:
+            return both.take(order[: self.count])
+        both = both.take(order)
+        return both.take(first_distinct(both.rows(self.space))[: self.count])
+
+
+def pick(
+    so_far: Picks | None, block: Block, keys: np.ndarray, count: int, *, distinct: bool = False
+) -> Picks:
+    """Add a block's rows to the picks. A row with an infinite key or no weight is never picked."""
+    if block.weights is not None:
+        keys = np.where(block.weights > 0, keys, np.inf)
+    full = so_far is not None and len(so_far) == count
+    below = np.nextafter(so_far.keys[-1], np.inf) if so_far is not None and full else np.inf
+    tried = count
+    while True:
+        places = smallest(keys, tried, below)
+        exhausted = len(places) < tried
+        if distinct:
+            places = places[first_distinct(block.take(places).rows)[:count]]
+        if exhausted or len(places) == count:
+            break
+        tried *= 8
+    chosen = block.take(places)
+    weights = np.ones(len(places)) if chosen.weights is None else chosen.weights
+    picks = Picks(
+        count,
+        block.space if distinct else None,
+        keys[places],
+        chosen.index(),
+        chosen.values,
+        weights,
+    )
+    return picks if so_far is None else so_far.merge(picks) if len(picks) else so_far

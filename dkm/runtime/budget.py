@@ -1,0 +1,47 @@
+"""How much memory a process may use for data when the user has not said."""
+
+import os
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+INTERPRETER = 350_000_000  # Python, its libraries, compiled kernels and small buffers
+_SMALLEST_DEFAULT = 32_000_000
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def cgroup_limits() -> list[int]:
+    """The limits of this process's control groups and their ancestors, in versions 1 and 2."""
+    files = []
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        group = PurePosixPath(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            if not controllers:
+                files.append(_CGROUPS / folder / "memory.max")
+            elif "memory" in controllers.split(","):
+                files.append(_CGROUPS / "memory" / folder / "memory.limit_in_bytes")
+    texts = (file.read_text().strip() for file in files if os.access(file, os.R_OK))
+    return [int(text) for text in texts if text.isdigit()]
+
+
+def slurm_limits() -> list[int]:
+    """Slurm gives megabytes, with 0 for all of the node."""
+    per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU", 0))
+    cpus = int(os.environ.get("SLURM_CPUS_ON_NODE", 1))
+    megabytes = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or per_cpu * cpus
+    return [megabytes << 20] if megabytes else []
+
+
+def local_budget() -> int:
+    """A share of what this process can still get, leaving room for the allocator's slack."""
+    used = max(psutil.Process().memory_info().rss, INTERPRETER)
+    rooms = [limit - used for limit in (*cgroup_limits(), *slurm_limits())]
+    return max(int(0.7 * min([psutil.virtual_memory().available, *rooms])), _SMALLEST_DEFAULT)
+
+
+def worker_budget(limit: int, asked: int | None) -> int:
+    """A Dask worker starts to spill at 70% of its limit, so no budget may take it past that."""
+    room = max(int(0.7 * limit) - INTERPRETER, _SMALLEST_DEFAULT)
+    return int(0.85 * room) if asked is None else min(asked, max(room, limit // 2))
