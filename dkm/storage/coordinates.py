@@ -20,7 +20,9 @@ def write_coordinates(group: zarr.Group, description: Description) -> dict[str, 
     """Copy each coordinate, a few chunks at a time. Returns the attributes that point to them."""
     for name, coordinate in description.coordinates.items():
         write_coordinate(group, name, coordinate)
-    auxiliary = [_key(name) for name in description.coordinates if name not in description.dims]
+    auxiliary = [
+        array_name(name) for name in description.coordinates if name not in description.dims
+    ]
     links = {"coordinates": " ".join(auxiliary), "grid_mapping": description.grid_mapping}
     return {key: value for key, value in links.items() if value}
 
@@ -31,7 +33,7 @@ def write_coordinate(group: zarr.Group, name: str, coordinate: Coordinate) -> No
     side = round(_CHUNK_CELLS ** (1 / max(1, len(values.shape))))
     chunks = tuple(max(1, min(size, side)) for size in values.shape)
     array = group.create_array(
-        _key(name),
+        array_name(name),
         shape=values.shape,
         dtype=str if is_text else values.dtype,
         chunks=chunks,
@@ -44,7 +46,7 @@ def write_coordinate(group: zarr.Group, name: str, coordinate: Coordinate) -> No
         array[box] = values[box].astype(np.dtypes.StringDType()) if is_text else values[box]
 
 
-def _key(name: str) -> str:
+def array_name(name: str) -> str:
     """A column's name as the name of an array that a CF `coordinates` attribute can list."""
     return "_".join(name.replace("/", " ").split()).lstrip(".") or "id"
 
@@ -53,11 +55,14 @@ def _attributes(coordinate: Coordinate) -> dict[str, Any]:
     attributes = {str(key): _plain(value) for key, value in coordinate.attrs.items()}
     attributes.pop("_FillValue", None)
     fill = coordinate.attrs.get("_FillValue")
-    if fill is not None and coordinate.values.dtype.kind in "iu":
-        attributes["_FillValue"] = int(fill)
-    elif fill is not None and coordinate.values.dtype.kind == "f":
-        attributes["_FillValue"] = base64.b64encode(struct.pack("<d", fill)).decode()
+    if fill is not None and coordinate.values.dtype.kind in "iuf":
+        attributes["_FillValue"] = fill_attribute(fill, coordinate.values.dtype)
     return attributes
+
+
+def fill_attribute(fill: Any, dtype: np.dtype) -> int | str:
+    """`_FillValue` as xarray writes it in Zarr version 3."""
+    return base64.b64encode(struct.pack("<d", fill)).decode() if dtype.kind == "f" else int(fill)
 
 
 def _plain(value: Any) -> Any:

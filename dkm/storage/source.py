@@ -60,6 +60,7 @@ class Source(ABC):
     in_memory: bool = False  # `read` returns views, or copies of data that the caller holds
     weighted: bool = False
     declares_nodata: bool = False  # missing rows are then skipped whatever the settings say
+    nodata_value: int | None = None  # the one integer that marks every row of `Values.nodata`
     sparse: bool = False  # `Values.rows` is CSR
     description: Description = Description()
 

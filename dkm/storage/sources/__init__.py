@@ -37,7 +37,9 @@ def open_source(
         settings, features and tuple(features), absolute(scratch) if scratch else None
     )
     if isinstance(data, str | os.PathLike):
-        source = _open_location(absolute(data), replace(request, name=redact(data)))
+        from dkm.storage.sources.files import open_location
+
+        source = open_location(absolute(data), replace(request, name=redact(data)))
         source.description = replace(source.description, location=redact(absolute(data)))
     else:
         source = _open_object(data, request)
@@ -45,28 +47,32 @@ def open_source(
         source.weigh(given_weights(weights, source, request))
     elif settings.weights is not None and not source.weighted:
         source.weigh(named_weights(settings.weights, source, request))
-    if settings.id_column not in (None, source.description.id_name):
+    found = source.description.id_name or ""
+    if settings.id_column and settings.id_column.strip().casefold() != found.casefold():
         raise InputError(f"The input has no column {settings.id_column!r} to take IDs from.")
     return source
 
 
-def _open_location(location: str, request: Request) -> LayeredSource:
-    from dkm.storage.sources.raw_file import open_npy
-    from dkm.storage.sources.zarr_store import open_node, open_zarr
-
-    try:
-        if location.lower().endswith(".npy"):
-            return cube.open_array(cube.Variable(open_npy(location)), request)
-        return open_zarr(open_node(location), request)
-    except FileNotFoundError:
-        raise InputError(f"{request.name} does not exist.") from None
-    except OSError as error:
-        raise InputError(f"Cannot read {request.name}: {redact(str(error))}") from None
-
-
 def _open_object(data: Any, request: Request) -> LayeredSource:
-    if is_instance(data, "zarr", "Array") or is_instance(data, "zarr", "Group"):
+    if is_instance(data, "zarr", "Array", "Group"):
         from dkm.storage.sources.zarr_store import open_zarr
 
         return open_zarr(data, request)
+    if is_instance(data, "xarray", "DataArray", "Dataset"):
+        from dkm.storage.sources.labelled import open_xarray
+
+        return open_xarray(data, request)
+    if is_instance(data, "anndata", "AnnData"):
+        from dkm.storage.sources.single_cell import open_object
+
+        return open_object(data, request)
+    if is_instance(data, "dask.dataframe", "DataFrame"):
+        from dkm.storage.sources.frames import open_dask_frame
+
+        return open_dask_frame(data, request)
+    is_arrow = is_instance(data, "pyarrow", "Table") or is_instance(data, "polars", "DataFrame")
+    if is_arrow or is_instance(data, "pandas", "DataFrame"):
+        from dkm.storage.sources.frames import open_pandas
+
+        return open_pandas(data.to_pandas() if is_arrow else data, request)
     return cube.open_array(cube.Variable(as_grid(data, request)), request)

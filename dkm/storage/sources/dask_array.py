@@ -25,7 +25,7 @@ _SHARED_BYTES = 2**26
 class DaskGrid(Grid):
     starts: tuple[list[int], ...]
 
-    def __init__(self, array: da.Array, *, row_axes: tuple[int, ...] | None = None) -> None:
+    def __init__(self, array: da.Array) -> None:
         if any(math.isnan(size) for size in array.shape):
             array = array.copy().compute_chunk_sizes()
         self.shape, self.dtype, self.name = tuple(map(int, array.shape)), array.dtype, array.name
@@ -41,14 +41,14 @@ class DaskGrid(Grid):
         self.graph = {key: task for key, task in graph.items() if key not in self.futures}
         graph.update(self.futures)  # the optimizer drops some
         self.needs = {key: get_dependencies(graph, key) for key in self.graph}
-        self._compute_shared(keys, row_axes or tuple(range(max(1, array.ndim - 1))))
+        self._compute_shared(keys)
 
-    def _compute_shared(self, keys: list[Any], row_axes: tuple[int, ...]) -> None:
+    def _compute_shared(self, keys: list[Any]) -> None:
         """Compute once what many blocks need, as in `x - x.mean(0)`, so that a pass is linear."""
         users: dict[Any, set[Any]] = {key: set() for key in [*self.graph, *self.futures]}
         for key in keys:
-            users[key].add(tuple(key[1:][axis : axis + 1] for axis in row_axes))
-        many = min(_MOST_REPEATS + 1, len(set().union(*(users[key] for key in keys))))
+            users[key].add(key)
+        many = min(_MOST_REPEATS + 1, len(keys))
         if many < 2:
             return
         needs = {key: self.needs.get(key, set()) for key in users}
@@ -98,11 +98,14 @@ class DaskGrid(Grid):
         for key in graph.keys() - self.graph.keys():
             graph[key] = DataNode(key, self.futures[key].result())
         parts, blocks = [], get_sync(graph, keys, callbacks=[])  # not the caller's progress bar
-        for (position, part), block in zip(found, blocks, strict=True):
+        for (position, part), block in zip(found, map(self._as_block, blocks), strict=True):
             place = self._block_box(position)
             self._check(block, extent(place))
             parts.append((part, block if part == place else block[within(part, place)]))
         return parts
+
+    def _as_block(self, block: Any) -> Any:
+        return np.asanyarray(block)
 
     def _check(self, block: Any, shape: tuple[int, ...]) -> None:
         if block.shape != shape or not np.can_cast(block.dtype, self.dtype):

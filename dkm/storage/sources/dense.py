@@ -23,13 +23,17 @@ class DenseSource(LayeredSource):
         self.shape, self.layers, self.order = shape, layers, order
         self.n_features = sum(layer.width for layer in layers)
         self.dtype = np.result_type(*{layer.dtype for layer in layers})
+        marks = {layer.nodata for layer in layers}
+        plain = not any(layer.unsigned or layer.grid.masked for layer in layers)
+        if self.dtype.kind != "f" and plain and len(marks) == len(layers[0].nodata) == 1:
+            self.nodata_value = layers[0].nodata[0]
         self.in_memory = all(layer.grid.in_memory for layer in layers)
 
     def read(self, box: Box) -> Values:
         if self._is_stored_as_rows():
             values, missing = self.layers[0].read(box)
             if not (values.flags.c_contiguous and values.flags.aligned):
-                values = _gathered([values], np.empty(values.shape, self.dtype))
+                values = gathered([values], np.empty(values.shape, self.dtype))
         else:
             values, missing = self._read_tiles(box)
         rows = values.reshape(-1, self.n_features)
@@ -51,7 +55,7 @@ class DenseSource(LayeredSource):
         for tile in tiles(box, self.starts, max(1, _TILE_BYTES // (stored * out.itemsize))):
             place = within(tile, box)
             parts, gaps = zip(*(layer.read(tile) for layer in self.layers), strict=True)
-            _gathered(list(parts), out[place], self.order)
+            gathered(list(parts), out[place], self.order)
             for missing in gaps:
                 if missing is not None:
                     nodata = np.zeros(extent(box), bool) if nodata is None else nodata
@@ -76,7 +80,7 @@ class DenseSource(LayeredSource):
         ]
 
 
-def _gathered(
+def gathered(
     parts: list[np.ndarray], out: np.ndarray, order: list[int] | None = None
 ) -> np.ndarray:
     """Put the parts' columns side by side in `out`, a cacheful of rows at a time."""

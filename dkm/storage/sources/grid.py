@@ -16,6 +16,7 @@ class Grid(ABC):
     starts: Starts | None = None  # None if any box is as cheap as any other
     in_memory: bool = False
     masked: bool = False  # `read` may return a masked array
+    sparse: bool = False  # `read` returns whole rows as a CSR array; `per_row` is their mean size
 
     @abstractmethod
     def read(self, box: Box) -> np.ndarray:
@@ -27,7 +28,8 @@ class Grid(ABC):
         box = (*given, *whole(self.shape[len(parts) :]))
         if any(part.start >= part.stop for part in box):
             return np.empty([max(0, part.stop - part.start) for part in box], self.dtype)
-        return self.read(box)
+        values = np.asarray(self.read(box))
+        return _as_text(values) if values.dtype.kind in "OSTU" else values
 
     def restrict(self, box: Box) -> "Grid":
         """As `Source.restrict`; and likewise below."""
@@ -41,6 +43,9 @@ class Grid(ABC):
 
     def notes(self) -> list[str]:
         return []
+
+    def close(self) -> None:  # noqa: B027
+        pass
 
 
 class SlicedGrid(Grid):
@@ -72,6 +77,11 @@ class MemoryGrid(Grid):
 
     def restrict(self, box: Box) -> Self:
         return changed(self, array=self.cut(box), held=box)
+
+
+def _as_text(values: np.ndarray) -> np.ndarray:
+    text = [v.decode() if isinstance(v, bytes) else str(v) for v in values.ravel().tolist()]
+    return np.array(text, object).reshape(values.shape)
 
 
 def changed(original: Any, **attributes: Any) -> Any:

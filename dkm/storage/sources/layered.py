@@ -18,7 +18,6 @@ class LayeredSource(Source):
     layers: list[Layer]
     weights: Layer | None = None
     remarks: tuple[str, ...] = ()
-    spills: tuple[Any, ...] = ()  # temporary files, each with a `close`
 
     def weigh(self, weights: Layer) -> None:
         self.weights, self.weighted = weights, True
@@ -60,7 +59,7 @@ class LayeredSource(Source):
         )
 
     def dependencies(self) -> dict[Any, Any]:
-        layers = [*self.layers, self.weights] if self.weights else self.layers
+        layers = self._all_layers()
         return {key: f for layer in layers for key, f in layer.grid.dependencies().items()}
 
     def resolve(self, results: dict[Any, Any]) -> Self:
@@ -75,8 +74,13 @@ class LayeredSource(Source):
         return [*self.remarks, *(note for grid in grids for note in grid.notes())]
 
     def close(self) -> None:
-        for spill in self.spills:
-            spill.close()
+        for layer in self._all_layers():
+            layer.grid.close()
+        if self.description.ids is not None:
+            self.description.ids.close()
+
+    def _all_layers(self) -> list[Layer]:
+        return [*self.layers, self.weights] if self.weights else self.layers
 
 
 def check_size(shape: tuple[int, ...], n_features: int, name: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dkm.errors import InputError
-from dkm.storage.sources.grid import Grid, MemoryGrid, SlicedGrid
+from dkm.storage.sources.grid import Grid, MemoryGrid
 from dkm.storage.sources.request import Request
 
 
@@ -14,9 +14,15 @@ class NotANumberError(InputError, TypeError):
     """scikit-learn's users expect a TypeError where a value is neither a number nor text."""
 
 
-def is_instance(value: Any, module: str, name: str) -> bool:
-    """Without importing the module: if nobody has, the value cannot be of its type."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+def is_instance(value: Any, module: str, *names: str) -> bool:
+    """Without importing the module: if nobody has, the value cannot be of its types."""
+    return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for name in names)
+
+
+def _is_sparse(value: Any) -> bool:
+    return is_instance(value, "scipy.sparse", "sparray", "spmatrix") or is_instance(
+        value, "sparse", "SparseArray"
+    )
 
 
 def as_grid(array: Any, request: Request) -> Grid:
@@ -24,6 +30,14 @@ def as_grid(array: Any, request: Request) -> Grid:
         from dkm.storage.sources.raw_file import from_memmap
 
         return from_memmap(array)
+    if _is_sparse(array):
+        from dkm.storage.sources.sparse import MemoryCsr
+
+        return MemoryCsr(array)
+    if is_instance(array, "dask.array", "Array") and _is_sparse(array._meta):
+        from dkm.storage.sources.sparse import DaskCsr
+
+        return DaskCsr(array)
     if is_instance(array, "dask.array", "Array"):
         from dkm.storage.sources.dask_array import DaskGrid
 
@@ -33,7 +47,9 @@ def as_grid(array: Any, request: Request) -> Grid:
 
         return ZarrGrid(array)
     if is_instance(array, "h5py", "Dataset"):
-        return SlicedGrid(array, array.chunks)
+        from dkm.storage.sources.hdf5 import Hdf5Grid
+
+        return Hdf5Grid(array)
     return MemoryGrid(_as_numbers(array, request.name))
 
 

@@ -66,4 +66,4 @@ def as_names(values: np.ndarray, attrs: dict[str, Any]) -> list[str]:
         if times.dtype.kind == "M":
             return np.datetime_as_string(times, unit="auto").tolist()
         values = times
-    return [value.decode() if isinstance(value, bytes) else str(value) for value in values]
+    return [str(value) for value in values]

@@ -1,7 +1,7 @@
 """What the caller asked of an input, and the choice of its columns."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from dkm.errors import InputError, suggestion
@@ -16,6 +16,9 @@ class Request:
     features: tuple[str, ...] | None = None  # a model's
     scratch: str | None = None
     name: str = "The input"  # for messages
+    file: str | None = None  # the HDF5 file that holds the input
+    any_case: bool = False  # names were typed by hand, so their letter case need not match
+    unnamed: bool = False  # a table's columns have only positions for names
 
     @property
     def wanted(self) -> tuple[str, ...] | None:
@@ -26,9 +29,25 @@ class Request:
         """The bytes that one piece of an input may take."""
         return self.settings.memory // 16 if self.settings.memory else 2**28
 
+    def holds(self, size: int) -> bool:
+        """Whether the passes can take a piece of `size` bytes as one block."""
+        if self.settings.memory or size <= self.allowance:
+            return size <= self.allowance
+        from distributed.system import MEMORY_LIMIT
+
+        return size <= MEMORY_LIMIT // 16
+
+    def spelling(self, name: str, names: Collection[str]) -> str:
+        """A name as the input writes it."""
+        if not self.any_case or name in names:
+            return name
+        alike = [other for other in names if other.casefold() == name.strip().casefold()]
+        return alike[0] if len(alike) == 1 else name
+
     def find(self, wanted: Sequence[str], names: Sequence[str], kind: str = "column") -> list[int]:
         """The positions of `wanted` among `names`."""
         positions = {name: position for position, name in enumerate(names)}
+        wanted = [self.spelling(name, positions) for name in wanted]
         if missing := [name for name in wanted if name not in positions]:
             raise InputError(
                 f"{self.name} has no {kind} {listing(missing)}.{suggestion(missing[0], names)} "

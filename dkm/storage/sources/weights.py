@@ -41,7 +41,7 @@ def named_weights(name: str, source: LayeredSource, request: Request) -> Layer:
 def _open_grid(location: str) -> Grid:
     from dkm.storage.sources.raw_file import open_npy
     from dkm.storage.sources.zarr_array import ZarrGrid
-    from dkm.storage.sources.zarr_store import open_node
+    from dkm.storage.sources.zarr_nodes import open_node
 
     if location.lower().endswith(".npy"):
         return open_npy(location)

@@ -1,0 +1,103 @@
+"""Arrow tables, and Arrow's columns as NumPy rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dkm.errors import InputError
+from dkm.storage.sources import numerals
+from dkm.storage.sources.dense import gathered
+from dkm.storage.sources.request import Request
+from dkm.storage.sources.table import NUMBER, OTHER, VECTOR, Roles
+
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+def kind_of(column: pa.DataType) -> str:
+    if isinstance(column, pa.BaseExtensionType):  # such as a tensor
+        column = column.storage_type
+    if isinstance(column, _LISTS):
+        return VECTOR if kind_of(column.value_type) == NUMBER else OTHER
+    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
+    return NUMBER if any(test(column) for test in tests) else OTHER
+
+
+def is_text(column: pa.DataType) -> bool:
+    return pa.types.is_string(column) or pa.types.is_large_string(column)
+
+
+def dtype_of(column: pa.DataType) -> np.dtype:
+    """The type that holds the numbers of a column of numbers or of lists."""
+    while isinstance(column, (pa.BaseExtensionType, *_LISTS)):
+        column = column.value_type if isinstance(column, _LISTS) else column.storage_type
+    if pa.types.is_decimal(column):
+        return np.dtype(np.float64)
+    return np.dtype(np.uint8 if pa.types.is_boolean(column) else column.to_pandas_dtype())
+
+
+def first_length(column: pa.Array) -> int | None:
+    """That of the first list that has any values."""
+    lengths = pc.list_value_length(getattr(column, "storage", column)).to_pylist()
+    return next(filter(None, lengths), None)
+
+
+def fill_rows(
+    out: np.ndarray, batch: pa.RecordBatch, columns: dict[str, int | None], first: int, name: str
+) -> None:
+    """`columns` gives the length of each list column. `first` numbers the batch's first row."""
+    parts = []
+    for key, length in columns.items():
+        column = batch.column(key)
+        if length is None:
+            parts.append(_numbers(column)[:, None])
+            continue
+        column = getattr(column, "storage", column)
+        values = _numbers(column.flatten())
+        lengths = np.nan_to_num(_numbers(pc.list_value_length(column)))
+        full = lengths == length
+        if (wrong := ~full & ((lengths > 0) | (out.dtype.kind != "f"))).any():
+            raise InputError(
+                f"In {name}, row {first + wrong.argmax()} (from 0) of column {key!r} has "
+                f"{lengths[wrong.argmax()]:.0f} values where the others have {length}."
+            )
+        if full.all():
+            parts.append(values.reshape(-1, length))
+        else:  # a null or empty list is a missing row
+            parts.append(np.full((len(column), length), np.nan, out.dtype))
+            parts[-1][full] = values.reshape(-1, length)
+    gathered(parts, out)
+
+
+def _numbers(column: pa.Array) -> np.ndarray:
+    """NaN for a null. `to_numpy` would import pandas on every worker."""
+    dtype = dtype_of(column.type)
+    if pa.types.is_decimal(column.type):
+        column = column.cast(pa.string())  # a direct cast is not correctly rounded
+    column = column.cast(pa.from_numpy_dtype(dtype))
+    stored = column.buffers()[1] or b""
+    values = np.frombuffer(stored, dtype, len(column), column.offset * dtype.itemsize)
+    if not column.null_count:
+        return values
+    return np.where(numerals.as_numpy(column.is_null()), np.nan, values)
+
+
+def as_ids(column: Any) -> np.ndarray:
+    """Whole numbers as they are; anything else as text, with an empty ID for a null."""
+    if pa.types.is_integer(column.type) and not column.null_count:
+        return _numbers(column)
+    return np.array(["" if value is None else str(value) for value in column.to_pylist()], object)
+
+
+def check_left_out(roles: Roles, texts: dict[int, Sequence[str | None]], request: Request) -> None:
+    """A stray word makes a writer type a whole column as text. Do not drop it in silence."""
+    for position, cells in texts.items():
+        row = numerals.stray_word(numerals.strings(cell or "" for cell in cells))
+        if row is not None:
+            raise InputError(
+                f"{request.name} has numbers stored as text in column {roles.names[position]!r}: "
+                f"row {row} (from 0) is {cells[row]!r}. Convert the column, or pick the features "
+                "with --columns."
+            )

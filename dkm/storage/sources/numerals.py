@@ -1,0 +1,138 @@
+"""Numbers as people and spreadsheets write them. Cells are PyArrow string arrays."""
+
+import unicodedata
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+MISSING = ("", "na", "n/a", "nan", "-nan", "null", "none", "<na>", "#n/a")
+
+_GAP = "[ '’]"  # between thousands, in any convention
+_EXPONENT = r"(e[+-]?\d+)?"
+
+
+def _pattern(mark: str, group: str) -> str:
+    whole = rf"(\d+|[1-9]\d{{0,2}}(({group}|{_GAP})\d{{3}})+|[1-9]\d?({group}\d\d)+{group}\d{{3}})"
+    return rf"^[+-]?(({whole}({mark}\d*)?|{mark}\d+){_EXPONENT}%?|inf|infinity)$"
+
+
+_NUMBER = {".": _pattern(r"\.", ","), ",": _pattern(",", r"\.")}
+
+
+def strings(values: Any) -> pa.Array:
+    """From Python strings. `pa.array` would import pandas, which takes longer than a small fit."""
+    encoded = [value.encode() for value in values]
+    ends = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    return pa.StringArray.from_buffers(
+        len(encoded), pa.py_buffer(ends), pa.py_buffer(b"".join(encoded))
+    )
+
+
+def as_numpy(array: pa.Array) -> np.ndarray:
+    """Flags or doubles; whatever lies under a null. As above, without pandas."""
+    if pa.types.is_boolean(array.type):
+        return np.frombuffer(array.cast(pa.uint8()).buffers()[1] or b"", bool, len(array))
+    return np.frombuffer(array.buffers()[1] or b"", np.float64, len(array), 8 * array.offset)
+
+
+def matches(cells: pa.Array, pattern: str) -> np.ndarray:
+    return as_numpy(pc.match_substring_regex(cells, pattern))
+
+
+def tidy(cells: pa.Array) -> pa.Array:
+    """Lower case, with one way to write a sign, no currency, and "nan" for any missing value."""
+    if not as_numpy(pc.string_is_ascii(cells)).all():
+        cells = pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "−", "-")
+    cells = pc.utf8_lower(pc.utf8_trim_whitespace(cells))
+    for pattern, replacement in (
+        (f"^({'|'.join(MISSING)})$", "nan"),
+        ("^true$", "1"),
+        ("^false$", "0"),
+        (r"^([(+-]?)\p{Sc} ?|(\d) ?\p{Sc}$", r"\1\2"),
+        (r"^\(([\d.,' ]+)\)$|^([\d.,' ]+)-$", r"-\1\2"),
+        (" %$", "%"),
+    ):
+        if matches(cells, pattern).any():
+            cells = pc.replace_substring_regex(cells, pattern, replacement)
+    return cells
+
+
+class Survey:
+    """What a sample of cells, of shape (columns, rows), looks like."""
+
+    def __init__(self, cells: pa.Array, n_columns: int) -> None:
+        self.cells, self.shape = tidy(cells), (n_columns, -1)
+        self.missing = self.where("^nan$")
+        self.point, self.comma = self.where(_NUMBER["."]), self.where(_NUMBER[","])
+        self.number = self.point | self.comma
+        self.word = ~self.number & ~self.missing
+
+    def where(self, pattern: str) -> np.ndarray:
+        found = matches(self.cells, pattern)
+        return found.reshape(self.shape[0], len(found) // self.shape[0])
+
+    def numeric(self, rows: slice = slice(None)) -> np.ndarray:
+        """Which columns are mostly numbers."""
+        numbers = self.number[:, rows].sum(axis=1)
+        return (numbers > 0) & (numbers >= self.word[:, rows].sum(axis=1))
+
+    def decimal_marks(self, columns: list[int], separator: str) -> list[str | None]:
+        """Each column's decimal mark, or None where 1,234 could be read either way."""
+        points = (self.point & ~self.comma)[columns].sum(axis=1)
+        commas = (self.comma & ~self.point)[columns].sum(axis=1)
+        patterns = (r"^[+-]?\d+$", r"\.", ",")
+        whole, with_point, with_comma = (self.where(p)[columns].sum(axis=1) for p in patterns)
+        in_file = {mark for mark, n in ((".", points), (",", commas)) if n.any()}
+        marks: list[str | None] = []
+        for n in range(len(columns)):
+            if points[n] or commas[n]:
+                marks.append("." if points[n] >= commas[n] else ",")
+            elif len(in_file) == 1:
+                marks.append(*in_file)
+            elif with_comma[n]:
+                marks.append({",": ".", ";": ","}.get(separator))
+            else:
+                marks.append(None if with_point[n] and whole[n] and separator == ";" else ".")
+        return marks
+
+
+def parse(cells: pa.Array, mark: str) -> tuple[np.ndarray, int | None]:
+    """The cells' values, and the position of the first that is no number, if there is one."""
+    if mark == "." or not matches(cells, r"\.").any():
+        plain = cells if mark == "." else pc.replace_substring(cells, ",", ".")
+        try:
+            return as_numpy(_blanks_as_nan(plain).cast(pa.float64())), None
+        except pa.ArrowInvalid:
+            pass
+    cells = tidy(cells)
+    wrong = ~matches(cells, f"{_NUMBER[mark]}|^nan$")
+    if wrong.any():
+        return np.empty(0), int(wrong.argmax())
+    group = "," if mark == "." else r"\."
+    digits = pc.replace_substring(
+        pc.replace_substring_regex(cells, f"{group}|{_GAP}|%", ""), ",", "."
+    )
+    return as_numpy(digits.cast(pa.float64())) / np.where(matches(cells, "%"), 100, 1), None
+
+
+def _blanks_as_nan(cells: pa.Array) -> pa.Array:
+    usual = pc.is_in(cells, strings(["", "NA"]))
+    return pc.if_else(usual, strings(["nan"])[0], cells) if as_numpy(usual).any() else cells
+
+
+def stray_word(cells: pa.Array) -> int | None:
+    """In a column typed as text: the first sign that it was meant to hold measurements.
+
+    Whole numbers alone are no such sign, since they are how IDs and postcodes are written.
+    """
+    survey = Survey(cells, 1)
+    if not survey.numeric()[0]:
+        return None
+    odd = survey.word[0] if survey.word.any() else survey.where("[.,]")[0]
+    return int(odd.argmax()) if odd.any() else None
+
+
+def clean_name(name: str) -> str:
+    return unicodedata.normalize("NFC", name.strip())

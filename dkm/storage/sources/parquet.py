@@ -1,0 +1,239 @@
+"""Parquet files, alone or as a folder. Workers read their own row groups."""
+
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dkm.errors import InputError
+from dkm.storage.boxes import extent, pieces, touched
+from dkm.storage.location import is_url, open_filesystem, redact
+from dkm.storage.source import Box
+from dkm.storage.sources import arrow
+from dkm.storage.sources.dense import DenseSource
+from dkm.storage.sources.grid import Grid, changed
+from dkm.storage.sources.request import Request
+from dkm.storage.sources.spill import Spill
+from dkm.storage.sources.table import VECTOR, Roles, assign_roles, common_dtype, table_source
+
+_BATCH_VALUES = 2**18
+_BUFFER_BYTES = 2**22  # over all columns
+_PEEKED_ROWS = 1000
+
+
+class RowGroup(NamedTuple):
+    location: str
+    number: int
+    first: int  # the number of its first row within its file
+
+
+@dataclass(frozen=True)
+class Footer:
+    location: str
+    sizes: list[int]
+    types: dict[str, pa.DataType]
+    nullable: set[str]  # columns that have nulls, or do not say
+
+
+@contextmanager
+def _opened(location: str, n_columns: int = 1) -> Iterator[pq.ParquetFile]:
+    filesystem, path = open_filesystem(location)
+    try:
+        # Buffered, so that a large column is not read into memory whole.
+        buffer = max(2**14, _BUFFER_BYTES // n_columns)
+        with (
+            filesystem.open(path, "rb") if is_url(location) else pa.OSFile(path) as raw,
+            pq.ParquetFile(
+                raw, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True
+            ) as file,
+        ):
+            yield file
+    except FileNotFoundError:
+        raise InputError(f"{redact(location)} does not exist.") from None
+    except (pa.ArrowException, OSError) as error:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+            raise
+        raise InputError(f"{redact(location)} is not sound Parquet: {error}") from None
+
+
+class Columns(Grid):
+    """Some columns of a run of row groups: rows of features, or one column of IDs or weights."""
+
+    starts: tuple[Any, ...]
+
+    def __init__(
+        self, footers: list[Footer], columns: dict[str, int | None], dtype: np.dtype, *, flat: bool
+    ) -> None:
+        groups = [
+            (RowGroup(footer.location, n, sum(footer.sizes[:n])), size)
+            for footer in footers
+            for n, size in enumerate(footer.sizes)
+            if size
+        ]
+        *starts, count = accumulate((size for _, size in groups), initial=0)
+        self.groups, self.columns, self.dtype = [group for group, _ in groups], columns, dtype
+        self.width = sum(length or 1 for length in columns.values())
+        self.shape = (count,) if flat else (count, self.width)
+        self.starts = (starts,) if flat else (starts, [0])
+
+    def batches(self, rows: slice) -> Iterator[tuple[int, pa.RecordBatch, RowGroup]]:
+        """Each batch with the number of its first row, and the file's number for that row."""
+        size = max(_BATCH_VALUES // self.width, 16 if len(self.columns) < 16 else 2048)
+        for (n,), (part,) in pieces((rows,), self.starts[:1]):
+            group, row = self.groups[n], self.starts[0][n]
+            with _opened(group.location, len(self.columns)) as file:
+                for batch in file.iter_batches(size, [group.number], list(self.columns), False):
+                    start = max(row, part.start)
+                    if start < row + len(batch):
+                        place = group._replace(first=group.first + start - self.starts[0][n])
+                        yield start, batch[start - row : part.stop - row], place
+                    if (row := row + len(batch)) >= part.stop:
+                        break
+
+    def fill(self, out: np.ndarray, batch: pa.RecordBatch, place: RowGroup) -> np.ndarray:
+        if self.dtype.kind == "O":
+            out[:, 0] = arrow.as_ids(batch.column(0)).astype(str)
+        else:
+            arrow.fill_rows(out, batch, self.columns, place.first, redact(place.location))
+        return out
+
+    def read(self, box: Box) -> np.ndarray:
+        out = np.empty((extent(box)[0], self.width), self.dtype)
+        for start, batch, place in self.batches(box[0]):
+            self.fill(out[start - box[0].start :][: len(batch)], batch, place)
+        return out[:, 0] if len(box) == 1 else out[:, box[1]]
+
+    def restrict(self, box: Box) -> Self:
+        span = touched(self.starts[0], box[0])
+        kept = slice(span.start, span.stop)
+        return changed(
+            self, groups=self.groups[kept], starts=(self.starts[0][kept], *self.starts[1:])
+        )
+
+
+def find_files(location: str) -> list[str]:
+    """The Parquet files in a folder or matching a pattern, with part.2 before part.10."""
+    filesystem, path = open_filesystem(location)
+    is_pattern = "*" in path and not filesystem.exists(path)
+    if not is_pattern and not filesystem.isdir(path):
+        return [location]
+    root = path.partition("*")[0].rpartition("/")[0] if is_pattern else path
+    found = [
+        file
+        for file in (filesystem.glob(path) if is_pattern else filesystem.find(path))
+        if not re.search("/[._]", file[len(root) :])  # _SUCCESS, _metadata, checksums
+    ]
+    named = [file for file in found if file.lower().endswith((".parquet", ".parq", ".pq"))]
+    files = named or (found if path.lower().endswith(".parquet") else [])
+    files.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(30), file))
+    return [filesystem.unstrip_protocol(file) if is_url(location) else file for file in files]
+
+
+def open_parquet(files: list[str], request: Request) -> DenseSource:
+    if not files:
+        raise InputError(f"{request.name} holds no Parquet files.")
+    with ThreadPoolExecutor(16 if is_url(files[0]) else 1) as pool:
+        footers = [footer for footer in pool.map(_read_footer, files) if any(footer.sizes)]
+    if not footers:
+        raise InputError(f"{request.name} has no rows.")
+    roles = _roles(footers, request)
+    lengths = {
+        position: _length(footers, roles.names[position])
+        for position in roles.features
+        if arrow.kind_of(footers[0].types[roles.names[position]]) == VECTOR
+    }
+    columns = {roles.names[position]: lengths.get(position) for position in roles.features}
+    rows: Grid = Columns(footers, columns, _dtype(footers, list(columns)), flat=False)
+    ids: Grid | None = None
+    weights: Grid | None = None
+    if roles.id is not None:
+        ids = _ids(footers, roles.names[roles.id])
+    if roles.weights is not None:
+        name = roles.names[roles.weights]
+        weights = Columns(footers, {name: None}, _dtype(footers, [name]), flat=True)
+    if not request.holds(max(max(f.sizes) for f in footers) * rows.shape[1] * rows.dtype.itemsize):
+        rows, weights = _spilled(rows, request), weights and _spilled(weights, request)
+    return table_source(roles, request, rows, lengths=lengths, ids=ids, weights=weights)
+
+
+def _read_footer(location: str) -> Footer:
+    with _opened(location) as file:
+        groups = [file.metadata.row_group(n) for n in range(file.num_row_groups)]
+        leaves = [file.schema.column(n) for n in range(len(file.schema))]
+        whole = [n for n, leaf in enumerate(leaves) if leaf.physical_type[:3] in ("INT", "BOO")]
+        nullable = {
+            re.sub(r"\.list\.\w+$", "", leaves[n].path)
+            for n in whole
+            for group in groups
+            if leaves[n].max_definition_level
+            and getattr(group.column(n).statistics, "null_count", None) != 0
+        }
+        types = {column.name: column.type for column in file.schema_arrow}
+        return Footer(location, [group.num_rows for group in groups], types, nullable)
+
+
+def _roles(footers: list[Footer], request: Request) -> Roles:
+    types = footers[0].types
+    names = list(types)
+    with _opened(footers[0].location) as file:
+        saved = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+        index = [names.index(name) for name in saved if isinstance(name, str) and name in types]
+        roles = assign_roles(names, [arrow.kind_of(t) for t in types.values()], request, index)
+        texts = [n for n in roles.left_out if arrow.is_text(types[names[n]]) and n not in index]
+        if texts and not roles.chosen and arrow.kind_of(types[names[roles.features[0]]]) != VECTOR:
+            head = next(file.iter_batches(_PEEKED_ROWS, columns=[names[n] for n in texts]))
+            arrow.check_left_out(roles, {n: head[names[n]].to_pylist() for n in texts}, request)
+    return roles
+
+
+def _types(footers: list[Footer], name: str) -> list[pa.DataType]:
+    for footer in footers:
+        if name not in footer.types:
+            raise InputError(f"{redact(footer.location)} lacks the column {name!r}.")
+    return [footer.types[name] for footer in footers]
+
+
+def _dtype(footers: list[Footer], names: list[str]) -> np.dtype:
+    found = set()
+    for name in names:
+        types = _types(footers, name)
+        for footer, column in zip(footers, types, strict=True):
+            if column != types[0] and arrow.kind_of(column) != arrow.kind_of(types[0]):
+                raise InputError(
+                    f"Column {name!r} is {column} in {redact(footer.location)}, but {types[0]} in "
+                    f"{redact(footers[0].location)}."
+                )
+        found.update(types)
+    nullable = any(not footer.nullable.isdisjoint(names) for footer in footers)
+    return common_dtype([arrow.dtype_of(column) for column in found], nullable=nullable)
+
+
+def _ids(footers: list[Footer], name: str) -> Columns:
+    types = set(_types(footers, name))
+    whole = all(map(pa.types.is_integer, types)) and not any(name in f.nullable for f in footers)
+    dtype = _dtype(footers, [name]) if whole else np.dtype(object)
+    return Columns(footers, {name: None}, dtype, flat=True)
+
+
+def _length(footers: list[Footer], name: str) -> int:
+    for footer in footers:
+        with _opened(footer.location) as file:
+            for batch in file.iter_batches(16, columns=[name]):
+                if length := arrow.first_length(batch.column(0)):
+                    return length
+    raise InputError(f"Every list in column {name!r} is empty.")
+
+
+def _spilled(grid: Any, request: Request) -> Grid:
+    """A row group can only be read from its start, so one that is too large is copied."""
+    spill = Spill(request, grid.dtype, grid.shape[1:])
+    for _, batch, place in grid.batches(slice(0, grid.shape[0])):
+        spill.append(grid.fill(np.empty((len(batch), grid.width), grid.dtype), batch, place))
+    return spill.finish()

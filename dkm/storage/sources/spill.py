@@ -1,0 +1,149 @@
+"""Values that are costly to parse, parsed once and kept as raw bytes for the passes."""
+
+import errno
+import shutil
+import socket
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+import dask.config
+import numpy as np
+import psutil
+
+from dkm.errors import InputError, RunError
+from dkm.storage.source import Box
+from dkm.storage.sources.grid import Grid, MemoryGrid
+from dkm.storage.sources.raw_file import RawFileGrid
+from dkm.storage.sources.request import Request
+
+_ADVICE = (
+    "Set DASK_TEMPORARY_DIRECTORY to a folder that all workers share and that has room, or turn "
+    "the input into Zarr with `dkm convert`."
+)
+
+
+class Folder:
+    """A temporary folder that goes with its last reference, or when closed."""
+
+    def __init__(self, scratch: str | None) -> None:
+        parent = Path(
+            dask.config.get("temporary-directory", None) or scratch or tempfile.gettempdir()
+        )
+        prefix = f"dkm-spill-{socket.gethostname()}-{_process_namespace()}-"
+        try:
+            parent.mkdir(parents=True, exist_ok=True)
+            _remove_abandoned(parent, prefix)
+            self.path = Path(
+                tempfile.mkdtemp(prefix=f"{prefix}{psutil.Process().pid}-", dir=parent)
+            )
+        except OSError as error:
+            raise InputError(f"Cannot make a temporary folder in {parent}: {error}") from None
+        self.close = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a worker's copy must not delete it
+
+
+def _process_namespace() -> int:
+    """Containers can share a host name and a disk, and not see each other's processes."""
+    link = Path("/proc/self/ns/pid")
+    return link.stat().st_ino if link.exists() else 0
+
+
+def _remove_abandoned(parent: Path, prefix: str) -> None:
+    """Those of killed processes."""
+    for folder in parent.glob(f"{prefix}*"):
+        owner = folder.name.removeprefix(prefix).partition("-")[0]
+        if owner.isdecimal() and not psutil.pid_exists(int(owner)):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+class SpilledGrid(RawFileGrid):
+    missing_advice = f"It is a temporary copy of the input. {_ADVICE}"
+
+    def __init__(self, folder: Folder, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        super().__init__(str(folder.path / "values"), shape, dtype)
+        self.folder = folder
+
+    def close(self) -> None:
+        if self.folder:
+            self.folder.close()
+
+
+class Spill:
+    """Rows appended in order. While few, they stay in memory and travel with the tasks."""
+
+    def __init__(
+        self, request: Request, dtype: Any, row: tuple[int, ...] = (), share: int = 1
+    ) -> None:
+        self.dtype, self.row, self.count = np.dtype(dtype), row, 0
+        self.scratch, self.limit = request.scratch, request.allowance // share
+        self.held = bytearray()
+        self.folder: Folder | None = None
+
+    def append(self, rows: np.ndarray) -> None:
+        data = np.ascontiguousarray(rows, self.dtype).reshape(-1).view(np.uint8).data
+        self.count += len(rows)
+        if self.folder is None and len(self.held) + len(data) <= self.limit:
+            self.held += data
+            return
+        self.folder = self.folder or Folder(self.scratch)
+        try:
+            with (self.folder.path / "values").open("ab") as file:
+                file.writelines([self.held, data])
+        except OSError as error:
+            self.folder.close()
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise RunError(
+                f"{self.folder.path.parent} has no room for a copy of the input. {_ADVICE}"
+            ) from None
+        self.held = bytearray()
+
+    def finish(self) -> Grid:
+        shape = (self.count, *self.row)
+        if self.folder is not None:
+            return SpilledGrid(self.folder, shape, self.dtype)
+        grid = MemoryGrid(np.frombuffer(self.held, self.dtype).reshape(shape))
+        grid.in_memory = False  # a file gives the same kind of result whatever its size
+        return grid
+
+
+class TextSpill:
+    def __init__(self, request: Request) -> None:
+        self.text, self.ends = Spill(request, np.uint8, share=4), Spill(request, np.int64, share=4)
+        self.ends.append(np.zeros(1))
+
+    def append(self, strings: Any) -> None:
+        """Add a PyArrow string array that has no nulls."""
+        _, offsets, text = strings.buffers()
+        ends = np.frombuffer(offsets, np.int32)[strings.offset :][: len(strings) + 1].astype(
+            np.int64
+        )
+        self.ends.append(ends[1:] - ends[0] + self.text.count)
+        self.text.append(np.frombuffer(text or b"", np.uint8)[ends[0] : ends[-1]])
+
+    def finish(self) -> Grid:
+        return TextGrid(self.text.finish(), self.ends.finish())
+
+
+class TextGrid(Grid):
+    dtype = np.dtype(object)
+
+    def __init__(self, text: Grid, ends: Grid) -> None:
+        self.text, self.ends, self.shape = text, ends, (ends.shape[0] - 1,)
+
+    def read(self, box: Box) -> np.ndarray:
+        import pyarrow as pa
+
+        ends = self.ends[box[0].start : box[0].stop + 1]
+        buffers = map(pa.py_buffer, (ends - ends[0], self.text[ends[0] : ends[-1]]))
+        return np.array(
+            pa.LargeStringArray.from_buffers(len(ends) - 1, *buffers).to_pylist(), object
+        )
+
+    def close(self) -> None:
+        self.text.close()
+        self.ends.close()

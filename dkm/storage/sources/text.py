@@ -1,0 +1,267 @@
+"""CSV and TSV files, parsed once into a spill."""
+
+import csv
+import io
+import lzma
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from dkm.errors import InputError
+from dkm.storage.location import open_filesystem
+from dkm.storage.sources import numerals
+from dkm.storage.sources.dense import DenseSource
+from dkm.storage.sources.numerals import Survey, matches
+from dkm.storage.sources.request import Request
+from dkm.storage.sources.spill import Spill, TextSpill
+from dkm.storage.sources.table import NUMBER, OTHER, Roles, assign_roles, table_source
+from dkm.storage.sources.text_layout import find_layout
+
+_BLOCK_BYTES = 2**20
+_SURVEYED_CELLS = 2**17
+_RECOUNTED_ROWS = 10**6  # to name the line of an error
+_TOTAL = r"(?i)^\W*(grand )?(totals?|totale|totaal|sum|summe|somme|gesamt)\W*$"
+
+
+class TextFile:
+    def __init__(self, location: str, request: Request) -> None:
+        self.location, self.name = location, request.name
+        with self._open() as file:
+            head = list(_first_lines(file))
+        self.block = max(_BLOCK_BYTES, 16 * max(map(len, head), default=0))
+        separators = ",;\t| " if ".txt" in location[-8:].lower() else ",;\t|"
+        self.layout = find_layout("".join(head), separators, request)
+
+    def _open(self) -> io.TextIOWrapper:
+        return io.TextIOWrapper(self._bytes(), "utf-8-sig", newline="")
+
+    def _bytes(self) -> BinaryIO:
+        filesystem, path = open_filesystem(self.location)
+        return filesystem.open(path, "rb", compression="infer")
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """The rows of data, as text."""
+        layout, ragged = self.layout, []
+        keys = [str(n) for n in range(len(layout.names))]
+
+        def on_ragged(row: Any) -> str:
+            if row.text.strip(f"{layout.separator} \t`\x1a"):
+                ragged.append(row)
+            return "error" if ragged else "skip"
+
+        with self._bytes() as file:
+            try:
+                yield from pyarrow.csv.open_csv(
+                    file,
+                    pyarrow.csv.ReadOptions(
+                        use_threads=False,
+                        block_size=self.block,
+                        skip_rows=layout.skipped_lines,
+                        column_names=keys,
+                    ),
+                    pyarrow.csv.ParseOptions(
+                        delimiter=layout.separator,
+                        newlines_in_values=True,
+                        invalid_row_handler=on_ragged,
+                    ),
+                    pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
+                )
+            except pa.ArrowInvalid as error:
+                if not ragged:
+                    raise InputError(f"Cannot read {self.name}: {error}") from None
+                row = ragged[0]
+                raise InputError(
+                    f"Row {row.number} of {self.name} has {row.actual_columns} field(s) where the "
+                    f"others have {row.expected_columns}: {row.text[:80]!r}."
+                ) from None
+
+    def place(self, row: int) -> str:
+        """A row of data, counted from 0, in words that let a user find it."""
+        with self._open() as file:
+            skipped = self.layout.skipped_lines
+            reader = csv.reader(islice(file, skipped, None), delimiter=self.layout.separator)
+            lines = (reader.line_num for cells in reader if len(cells) == len(self.layout.names))
+            line = next(islice(lines, row, None), None) if row < _RECOUNTED_ROWS else None
+        return f"data row {row + 1}" + ("" if line is None else f" (line {line + skipped})")
+
+
+def _first_lines(file: io.TextIOWrapper) -> Iterator[str]:
+    size = 0
+    for count, line in enumerate(file):
+        yield line
+        size += len(line)
+        if size > 2**16 and count > 20:
+            return
+
+
+class Parser:
+    """Turns batches of text into spills of features, weights and IDs."""
+
+    def __init__(self, file: TextFile, roles: Roles, survey: Survey, request: Request) -> None:
+        self.file, self.roles, self.request = file, roles, request
+        self.columns = roles.features + ([] if roles.weights is None else [roles.weights])
+        self.marks = survey.decimal_marks(self.columns, file.layout.separator)
+        for column, mark in zip(self.columns, self.marks, strict=True):
+            if mark is None:
+                row = int(survey.where("[.,]")[column].argmax())
+                cell = survey.cells[column * survey.word.shape[1] + row]
+                raise InputError(
+                    f"{self._cell(row, column)} is {cell}, "
+                    "and nothing in the file tells a decimal mark from a thousands separator. Save "
+                    "it with decimal points and no thousands separators."
+                )
+        self.rows = Spill(request, np.float64, (len(roles.features),))
+        self.weights = Spill(request, np.float64, share=4)
+        self.ids = TextSpill(request)
+        self.seen, self.sums = 0, np.zeros(len(roles.features))
+        self.remarks: list[str] = []
+
+    def add(self, batch: pa.RecordBatch, *, last: bool) -> None:
+        values = self._numbers(batch)
+        self.seen += batch.num_rows
+        kept = self._records(batch, values)
+        features = values[: len(self.sums)]
+        with np.errstate(all="ignore"):
+            self.sums += np.nansum(features, axis=1)
+        if last and kept.any() and self._is_total(batch, features, row := np.flatnonzero(kept)[-1]):
+            kept[row] = False
+        if not kept.all():
+            values = values[:, kept]
+            batch = batch.filter(pa.array(kept))
+        self.rows.append(values[: len(self.sums)].T)
+        if self.roles.weights is not None:
+            self.weights.append(values[-1])
+        if self.roles.id is not None:
+            self.ids.append(pc.utf8_trim_whitespace(batch.column(self.roles.id)))
+
+    def _numbers(self, batch: pa.RecordBatch) -> np.ndarray:
+        """(columns, rows). Columns that share a decimal mark are parsed in one go."""
+        values = np.empty((len(self.columns), batch.num_rows))
+        for mark in {str(mark) for mark in self.marks}:
+            group = [n for n, other in enumerate(self.marks) if other == mark]
+            cells = pa.concat_arrays([batch.column(self.columns[n]) for n in group])
+            parsed, wrong = numerals.parse(cells, mark)
+            if wrong is not None:
+                n, row = divmod(wrong, batch.num_rows)
+                raise InputError(
+                    f"{self._cell(self.seen + row, self.columns[group[n]])} is "
+                    f"{cells[wrong].as_py()[:60]!r}, which is not a number like the rest. Correct "
+                    "or empty it, or pick other columns with --columns."
+                )
+            values[group] = parsed.reshape(len(group), -1)
+        return values
+
+    def _records(self, batch: pa.RecordBatch, values: np.ndarray) -> np.ndarray:
+        """Bare separators are an empty row. Among numbers alone, they are a row of gaps."""
+        empty = np.isnan(values).all(axis=0)
+        if len(self.columns) == batch.num_columns or not empty.any():
+            return np.ones(batch.num_rows, bool)
+        for column in batch.columns:
+            empty &= matches(column, r"^\s*$")
+        return ~empty
+
+    def _is_total(self, batch: pa.RecordBatch, features: np.ndarray, row: int) -> bool:
+        values = features[:, row]
+        with np.errstate(all="ignore"):
+            sums = np.isclose(2 * values, self.sums, rtol=1e-4, atol=0) & (values != 0)
+        if sums.any() and any(
+            matches(column[row : row + 1], _TOTAL)[0] for column in batch.columns
+        ):
+            self.remarks.append("The last row holds totals, and is left out.")
+            return True
+        if sums.all() and len(sums) > 1 and self.seen > 10:
+            raise InputError(
+                f"The last row of {self.request.name} is the sum of the rows above it. If it holds "
+                "totals, delete it; if it is data, move it up."
+            )
+        return False
+
+    def _cell(self, row: int, column: int) -> str:
+        return (
+            f"In {self.request.name}, {self.file.place(row)} of column {self.roles.names[column]!r}"
+        )
+
+    def finish(self) -> DenseSource:
+        weights = None if self.roles.weights is None else self.weights.finish()
+        source = table_source(
+            self.roles, self.request, self.rows.finish(), ids=self.ids.finish(), weights=weights
+        )
+        layout = self.file.layout
+        if layout.titles:
+            self.remarks.append(f"{layout.titles} line(s) above the header are left out.")
+        if not layout.has_header:
+            self.remarks.append("The first row is read as data, not as a header.")
+        elif all(name.isdecimal() for name in source.feature_names or ()):
+            self.remarks.append("The first row is read as a header, not as data.")
+        source.remarks = tuple(self.remarks)
+        return source
+
+
+def open_text(location: str, request: Request) -> DenseSource:
+    try:
+        file = TextFile(location, request)
+        request = replace(request, any_case=True, unnamed=not file.layout.has_header)
+        late: dict[int, pa.Array] = {}
+        while (source := _parse(file, request, late)) is None:
+            pass
+    except UnicodeDecodeError:
+        raise InputError(f"{request.name} is not UTF-8 text. Save it as CSV UTF-8.") from None
+    except (EOFError, zlib.error, lzma.LZMAError, csv.Error) as error:
+        raise InputError(f"{request.name} is damaged: {error}") from None
+    return source
+
+
+def _parse(file: TextFile, request: Request, late: dict[int, pa.Array]) -> DenseSource | None:
+    """None if a column that began empty has numbers further down: `late` then has some of them."""
+    batches = (batch for batch in file.batches() if batch.num_rows)
+    if (first := next(batches, None)) is None:
+        raise InputError(f"{request.name} has a header and no rows.")
+    survey = _survey(first, late)
+    roles = _roles(file.layout.names, survey, request)
+    blank = [] if roles.chosen else [n for n in roles.left_out if survey.missing[n].all()]
+    parser = Parser(file, roles, survey, request)
+    batch = first
+    for following in chain(batches, [None]):
+        for column in list(blank):
+            cells = batch.column(column)
+            filled = cells.filter(
+                pc.invert(pc.match_substring_regex(numerals.tidy(cells), "^nan$"))
+            )
+            if len(filled) and Survey(filled, 1).numeric()[0]:
+                late[column] = filled
+            elif len(filled):
+                blank.remove(column)
+        if late.keys() & set(blank):
+            return None
+        parser.add(batch, last=following is None)
+        batch = following
+    return parser.finish()
+
+
+def _survey(batch: pa.RecordBatch, late: dict[int, pa.Array]) -> Survey:
+    count = min(batch.num_rows, max(100, _SURVEYED_CELLS // batch.num_columns))
+    columns = [
+        pa.concat_arrays([late[n], column])[:count] if n in late else column[:count]
+        for n, column in enumerate(batch.columns)
+    ]
+    return Survey(pa.concat_arrays(columns), batch.num_columns)
+
+
+def _roles(names: list[str], survey: Survey, request: Request) -> Roles:
+    # pandas and R leave the column of row labels without a name.
+    index = [0] if not names[0] and len(names) > 1 and not survey.missing[0].all() else []
+    names = [
+        name or ("index" if [n] == index else f"column {n + 1}") for n, name in enumerate(names)
+    ]
+    numeric = survey.numeric()
+    asked = {request.spelling(name, names) for name in request.wanted or ()}
+    # A column that is asked for is parsed, so that an error can name the cell at fault.
+    kinds = [NUMBER if numeric[n] or name in asked else OTHER for n, name in enumerate(names)]
+    return assign_roles(names, kinds, request, index)

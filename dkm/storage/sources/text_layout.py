@@ -1,0 +1,111 @@
+"""How a CSV or TSV file is laid out: its separator, its header, and where its rows begin."""
+
+import csv
+import io
+from collections import Counter
+from dataclasses import dataclass
+from itertools import islice, pairwise
+
+import clevercsv
+import numpy as np
+
+from dkm.errors import InputError
+from dkm.storage.sources.numerals import Survey, clean_name, strings
+from dkm.storage.sources.request import Request
+
+_SNIFFED_CHARACTERS = 2**13
+_SURVEYED_CELLS = 2**15
+_YEARS = range(1800, 2200)
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    names: list[str]  # positions, if there is no header
+    has_header: bool
+    skipped_lines: int  # those above the first row of data, the header's included
+    titles: int  # lines with text above the header
+
+
+def find_layout(head: str, separators: str, request: Request) -> Layout:
+    """From the first whole lines of a file."""
+    head = head.replace("\0", "")
+    lines = [line for line in head.splitlines()[:200] if line.strip()]
+    if not lines:
+        raise InputError(f"{request.name} is empty.")
+    few = max(10, _SNIFFED_CHARACTERS // max(map(len, lines)))
+    dialect = clevercsv.Sniffer().sniff("\n".join(lines[:few]), delimiters=list(separators))
+    separator = dialect.delimiter if dialect and dialect.delimiter else ","
+    reader = csv.reader(io.StringIO(head, newline=""), delimiter=separator)
+    csv.field_size_limit(max(csv.field_size_limit(), len(head)))
+    records = ((reader.line_num, row) for row in reader if "".join(row).strip())
+    most = max(50, _SURVEYED_CELLS // (lines[-1].count(separator) + 1))
+    found = list(islice(records, most))
+    if not found:
+        raise InputError(f"{request.name} has separators and nothing between them.")
+    ends, rows = zip(*found, strict=True)
+    width = Counter(map(len, rows)).most_common(1)[0][0]
+    at = _header_row(list(rows), width, request)
+    if at is None:
+        return Layout(separator, [str(n) for n in range(width)], False, 0, 0)
+    names = [""] * (width - len(rows[at])) + [clean_name(name) for name in rows[at]]
+    return Layout(separator, names, True, ends[at], at)
+
+
+def _header_row(rows: list[list[str]], width: int, request: Request) -> int | None:
+    """The fullest row above the data that has words where the data has numbers."""
+    full = [n for n, row in enumerate(rows) if len(row) == width]
+    survey = Survey(strings(rows[n][j] for j in range(width) for n in full), width)
+    numeric = survey.numeric(slice(len(full) // 2, None)) | survey.numeric()
+    if not numeric.any():
+        return full[0]
+    worded = survey.word[numeric].any(axis=0)
+    is_data = survey.number[numeric].mean(axis=0) > 0.5
+    is_data[0] &= ~worded[0]
+    start = int(is_data.argmax()) if is_data.any() else len(full)
+    above = [full[n] for n in range(start) if worded[n]]
+    filled = {n: sum(bool(cell.strip()) for cell in rows[n]) for n in [*above, *full[start:][:1]]}
+    best = max(above, key=filled.__getitem__, default=None)
+    if start == len(full):
+        return best
+    first = full[start]
+    table = [[rows[n][j].strip() for j in np.flatnonzero(numeric)] for n in full[start:]]
+    if (best is None or filled[best] < filled[first]) and _is_numbered(rows[first], table, request):
+        return first
+    # R writes no name for the column of row names.
+    if (
+        best is None
+        and first
+        and len(rows[first - 1]) == width - 1
+        and (width > 2 or not numeric[0])
+    ):
+        return first - 1
+    return best
+
+
+def _is_numbered(row: list[str], table: list[list[str]], request: Request) -> bool:
+    """Whether a first row of numbers holds names: positions, years or wavelengths."""
+    settings = request.settings
+    asked = {settings.id_column, settings.weights, *(request.wanted or ())}
+    if any(name and not name.isdecimal() for name in asked & {cell.strip() for cell in row}):
+        return True
+    if not _are_labels(table[0]) or any(map(_are_labels, table[1:])):
+        return False
+    if len(table[0]) < 3 and table[0][0] == "0" and all(c.isdecimal() for r in table for c in r):
+        raise InputError(
+            f"The first row of {request.name}, {','.join(row)}, could be a header or data. Give "
+            "the columns names that are not numbers."
+        )
+    return True
+
+
+def _are_labels(cells: list[str]) -> bool:
+    cells = cells[1:] if not cells[0] else cells
+    if cells == [str(n) for n in range(len(cells))]:
+        return bool(cells)
+    try:
+        values = [float(cell.replace(",", ".")) for cell in cells]
+    except ValueError:
+        return False
+    years = len(cells) > 1 and all(cell.isdecimal() and int(cell) in _YEARS for cell in cells)
+    return (years or len(cells) >= 12) and all(a < b for a, b in pairwise(values))

@@ -1,0 +1,68 @@
+import anndata
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import xarray as xr
+import zarr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reading import assert_reads, read_all
+
+from dkm.errors import InputError
+from dkm.settings import Settings
+from dkm.storage.convert import write_source
+from dkm.storage.sources import open_source
+
+X = np.random.default_rng(0).normal(size=(5000, 4))
+SMALL = Settings(memory=2**20)
+
+
+def converted(source, path, settings=SMALL):
+    write_source(source, zarr.create_group(path, overwrite=True), settings)
+    return open_source(path)
+
+
+@settings(max_examples=12)
+@given(st.integers(1, 50), st.integers(5, 100), st.sampled_from(["u1", "f4"]))
+def test_a_band_first_cube_keeps_its_values_nodata_and_coordinates(tmp_path, height, width, dtype):
+    image = (np.abs(X.T.reshape(4, 50, 100)) * 20).astype(dtype)
+    coordinates = {"band": list("rgbn"), "y": np.arange(50) * 30.0}
+    cube = xr.DataArray(da.from_array(image, (1, height, width)), coordinates, ("band", "y", "x"))
+    source = open_source(cube, Settings(nodata=0))
+    again = converted(source, tmp_path)
+    assert (again.dtype, again.feature_names, again.declares_nodata) == (dtype, tuple("rgbn"), True)
+    assert_reads(again, read_all(source)[0])
+    stored = xr.open_zarr(tmp_path, consolidated=False).X
+    assert stored.dims == ("y", "x", "feature")
+    assert stored.y.equals(cube.y)
+
+
+def test_a_table_keeps_its_ids_names_and_weights(tmp_path):
+    frame = pd.DataFrame(X, columns=["a", "b", "c", "w"])
+    frame["X"] = [f"{n:05}" for n in range(5000)]
+    source = open_source(frame, Settings(id_column="X", weights="w"))
+    again = converted(source, tmp_path)
+    assert again.description.ids[7:8].tolist() == ["00007"]
+    assert len(again.chunks[0]) > 1
+    weighted = open_source(tmp_path, Settings(weights="weights", columns=("c", "a")))
+    assert_reads(weighted, X[:, [2, 0]], X[:, 3])
+
+
+def test_sparse_input_stays_sparse(tmp_path):
+    matrix = scipy.sparse.random_array((900, 50), density=0.1, rng=0, format="csr")
+    again = converted(open_source(anndata.AnnData(matrix)), tmp_path)
+    assert again.sparse
+    assert again.description.ids[3:4].tolist() == ["3"]
+    assert_reads(again, matrix.toarray())
+    assert (anndata.io.read_elem(zarr.open_group(tmp_path / "X")) != matrix).nnz == 0
+
+
+def test_workers_write_the_chunks(client, tmp_path):
+    assert_reads(converted(open_source(da.from_array(X, (700, 4)).persist()), tmp_path), X)
+
+
+def test_a_budget_too_small_for_a_stored_chunk(tmp_path):
+    with pytest.raises(InputError, match=r"\d+MB would do"):
+        converted(open_source(da.ones((10**6, 4), chunks=-1)), tmp_path)

@@ -1,0 +1,163 @@
+import gc
+import gzip
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from reading import assert_reads
+
+from dkm.errors import InputError
+from dkm.settings import Settings
+from dkm.storage.sources import open_source
+
+CLEAN = "id,name,x,y\n007,Zoë,1234.5,-2\n008,Al,0.25,3000\n010,Bo,7,4\n"
+ROWS = [[1234.5, -2], [0.25, 3000], [7, 4]]
+EXCEL = CLEAN.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def opened(text, name="t.csv", **settings):
+        data = text if isinstance(text, bytes) else text.encode()
+        (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+        return open_source(tmp_path / name, Settings(**settings), scratch=tmp_path / "scratch")
+
+    return opened
+
+
+SAME = {
+    "clean": CLEAN,
+    "mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN.strip(),
+    "tabs": CLEAN.replace(",", "\t"),
+    "spaces": CLEAN.replace(",", ", "),
+    "decimal commas": EXCEL,
+    "thousands points": EXCEL.replace("1234", "1.234").replace("3000", "3.000"),
+    "thousands spaces": EXCEL.replace("1234", "1\xa0234"),
+    "thousands commas": CLEAN.replace("1234.5", '"1,234.5"').replace("3000", '"3,000"'),
+    "signs": CLEAN.replace("-2", "−2").replace(",7,", ",+７,"),
+    "accounts": CLEAN.replace("-2", "($2)").replace("0.25", "25%"),
+    "line break in text": CLEAN.replace("Al", '"A,\n""l"""'),
+    "hash in text": CLEAN.replace("Al", "#1"),
+    "blank rows": CLEAN.replace("008", "\n  \n,,,\n008") + ",,,\n\n",
+    "title": "Report,,,\n,,,\n" + CLEAN,
+    "comments": "# made today\n# by us\n" + CLEAN,
+    "sep line": "sep=;\n" + EXCEL,
+    "group names": "Who,,What,\n" + CLEAN,
+    "trailing separator": CLEAN.replace("\n", ",\n"),
+    "totals": CLEAN + "Total,,1241.75,3002\n",
+    "capitals": CLEAN.replace("id,", "ID ,"),
+}
+
+
+@pytest.mark.parametrize("variant", SAME)
+def test_the_same_table_saved_in_other_ways(read, variant):
+    source = read(SAME[variant], id_column="id")
+    assert source.feature_names == ("x", "y")
+    assert_reads(source, ROWS)
+    assert source.description.ids[:].tolist() == ["007", "008", "010"]
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "rows"),
+    [
+        ("a;b\n1,5;2,5\n3,5;4,5\n", ("a", "b"), [[1.5, 2.5], [3.5, 4.5]]),
+        ("1,5;2,5\n3,5;4,5\n", None, [[1.5, 2.5], [3.5, 4.5]]),
+        ("1,2\n3,4\n", None, [[1, 2], [3, 4]]),
+        ("5.1,3.5,setosa\n4.9,3,setosa\n", ("0", "1"), [[5.1, 3.5], [4.9, 3]]),
+        ("0,1\n0.5,2\n3,4\n", ("0", "1"), [[0.5, 2], [3, 4]]),
+        (",a,b\n0,1.5,2\n1,3,4\n", ("a", "b"), [[1.5, 2], [3, 4]]),
+        (",0,1\n0,1.5,2\n1,3,4\n", ("0", "1"), [[1.5, 2], [3, 4]]),
+        ('"a"\t"b"\n"p"\t1\t2\n"q"\t3\t4\n', ("a", "b"), [[1, 2], [3, 4]]),
+        ("land,2019,2020\nA,1,2\nB,3,4\n", ("2019", "2020"), [[1, 2], [3, 4]]),
+        ("x\n1\n2\n", ("x",), [[1], [2]]),
+        ("x,y\n1,NA\n#N/A,2\n,\n3,TRUE\n", ("x", "y"), [[np.nan] * 2] * 3 + [[3, 1]]),
+        ("x,y\n1,2\n", ("x", "y"), [[1, 2]]),
+    ],
+)
+def test_headers(read, text, names, rows):
+    source = read(text)
+    assert source.feature_names == names
+    assert_reads(source, rows)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace(",7,", ",seven,"), r"data row 3 \(line 4\) of column 'x' is 'seven'"),
+        (CLEAN.replace("1234.5", "#DIV/0!"), r"data row 1 \(line 2\) of column 'x'"),
+        (CLEAN.replace("007", ",,cm,kg\n007"), "'cm'"),
+        (CLEAN.replace("0.25", '"0,25"'), "'0,25', which is not a number like the rest"),
+        (CLEAN + "011,Cy,1,2,3\n", r"5 field\(s\) where the others have 4: '011,Cy"),
+        (CLEAN + "011,Cy,1", r"3 field\(s\) where the others have 4"),
+        ("a;b\n1.234;1\n950;2\n", "decimal mark from a thousands separator"),
+        ("0,1\n5,7\n6,2\n", "could be a header or data"),
+        ("x,y\n" + "1,2\n" * 12 + "12,24\n", "is the sum of the rows above"),
+        ("x,x\n1,2\n", "more than one column called 'x'"),
+        ("a,b\nc,d\n", "no column of numbers"),
+        ("a,b\n", "a header and no rows"),
+        ("\n", "is empty"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_refusals(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text)
+
+
+@given(st.lists(st.floats(allow_nan=False), min_size=1, max_size=8), st.sampled_from(",;"))
+def test_every_bit_of_a_number_is_kept(read, values, separator):
+    text = "name,x\n" + "".join(f"a,{value!r}\n" for value in values)
+    source = read(text if separator == "," else text.replace(",", ";").replace(".", ","))
+    assert_reads(source, np.array(values)[:, None])
+
+
+def test_compressed_files_and_other_suffixes(read, tmp_path):
+    assert_reads(read(CLEAN.replace(",", "\t"), "t.TSV.gz", columns=("x", "y")), ROWS)
+    assert_reads(read("1.5 2\n3 4\n", "t.txt"), [[1.5, 2], [3, 4]])
+    path = tmp_path / "t.TSV.gz"
+    path.write_bytes(path.read_bytes()[:-10])
+    with pytest.raises(InputError, match="damaged"):
+        open_source(path)
+
+
+def test_an_id_left_among_the_features_is_flagged(read):
+    source = read("id,x\n" + "".join(f"{n},{n % 3}\n" for n in range(20)))
+    assert "Feature 'id' is unique and counts up" in source.notes()[0]
+
+
+LONG = "id,x,late\n" + "".join(f"r{n},{n % 7}.5,\n" for n in range(200_000))
+
+
+def test_a_long_file_is_spilled_and_cleaned_up(read, tmp_path):
+    source = read(LONG, id_column="id", memory=2**20)
+    (tmp_path / "t.csv").unlink()
+    assert_reads(source, np.arange(200_000)[:, None] % 7 + 0.5)
+    assert source.description.ids[199_998:].tolist() == ["r199998", "r199999"]
+    assert list((tmp_path / "scratch").iterdir())
+    del source
+    gc.collect()
+    assert not list((tmp_path / "scratch").iterdir())
+
+
+def test_what_appears_far_down_a_file(read):
+    assert read(LONG + "z,1,2.5\n").feature_names == ("x", "late")
+    with pytest.raises(InputError, match=r"data row 200001 \(line 200002\) of column 'x'"):
+        read(LONG + "z,one,\n")
+
+
+def test_the_spill_of_a_killed_process_is_removed_by_the_next(read, tmp_path):
+    read(LONG)
+    script = (
+        "import os, sys; from dkm.settings import Settings; from dkm.storage.sources import *;"
+        "s = open_source('t.csv', Settings(memory=2**20), scratch='scratch');"
+        "os._exit(int('pandas' in sys.modules))"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    (abandoned,) = (tmp_path / "scratch").iterdir()
+    read(LONG, memory=2**20)
+    assert not abandoned.exists()
