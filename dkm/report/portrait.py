@@ -9,6 +9,7 @@ from dkm.model import Sample
 from dkm.selection.geometry import nearest_centers, pair_distances, principal_axes, serial_blas
 from dkm.selection.measure import ROWS_PER_CLUSTER, weighty_rows
 from dkm.selection.pairwise import Tally, silhouettes
+from dkm.selection.summaries import pooled
 from dkm.storage.result import Result
 
 MOST_SAMPLED = 10_000
@@ -18,7 +19,7 @@ class Portrait:
     def __init__(self, result: Result) -> None:
         self.result, self.model, self.clusters = result, result.fit.model, result.clusters
         self.k, self.n_features = self.model.centers.shape
-        self.shares = self.clusters.weights / self.clusters.weights.sum()
+        self.whole = pooled(self.clusters, self.model.space.spherical)
 
     def feature_name(self, feature: int) -> str:
         names = self.model.feature_names
@@ -28,29 +29,20 @@ class Portrait:
         """The numbers of the largest clusters, in order of number."""
         return np.sort(np.argsort(-self.clusters.weights, kind="stable")[:count])
 
-    @cached_property
-    def grand_mean(self) -> np.ndarray:
-        first = self.clusters.means[0]  # relative to it, so that a constant feature stays exact
-        return first + np.einsum("k,kd->d", self.shares, self.clusters.means - first)
-
-    @cached_property
-    def between(self) -> np.ndarray:
-        """(d,) each feature's variance among the clusters' means."""
-        return np.einsum("k,kd->d", self.shares, np.square(self.clusters.means - self.grand_mean))
-
-    @cached_property
-    def variances(self) -> np.ndarray:
-        return self.between + self.clusters.scatter.sum(axis=0) / self.clusters.weights.sum()
-
     @property
     def explained(self) -> float:
-        return float(self.between.sum() / (self.variances.sum() or 1))
+        total = self.whole.scatter.sum()
+        return float(1 - self.clusters.scatter.sum() / total) if total else 0.0
 
     @cached_property
     def contrasts(self) -> np.ndarray:
         """(k, d) how far each cluster's mean is from that of all rows, in standard deviations."""
-        spreads = np.sqrt(np.where(self.variances > 0, self.variances, np.inf))
-        return (self.clusters.means - self.grand_mean) / spreads
+        variances = self.whole.scatter / self.whole.weights
+        # A constant feature has at most the rounding of its means for a spread.
+        varying = variances > np.square(1e-14 * self.whole.means)
+        return (self.clusters.means - self.whole.means) / np.sqrt(
+            np.where(varying, variances, np.inf)
+        )
 
     @cached_property
     def sample(self) -> Sample | None:

@@ -45,7 +45,7 @@ def traits(portrait: Portrait, cluster: int) -> list[Trait]:
     """The features whose means in a cluster are farthest from those of all rows."""
     contrasts, space = portrait.contrasts[cluster], portrait.model.space
     means, overall = space.to_data_units(
-        np.array([portrait.clusters.means[cluster], portrait.grand_mean])
+        np.array([portrait.clusters.means[cluster], portrait.whole.means[0]])
     )
     found = []
     for feature in np.argsort(-np.abs(contrasts), kind="stable")[:MOST_TRAITS]:

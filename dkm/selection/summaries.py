@@ -15,6 +15,29 @@ def effective_rows(clusters: Clusters) -> float:
     return float(max(clusters.weights.sum(), clusters.counts.sum()))
 
 
+def pooled(clusters: Clusters, spherical: bool) -> Clusters:
+    """The same rows as one cluster. Its sum of distances takes another read, and is left NaN."""
+    total = clusters.weights.sum(keepdims=True)
+    # From one of the means, so that data far from the origin loses no digits.
+    origin = clusters.means[np.argmax(clusters.weights)]
+    shift = np.einsum("k,kd->d", clusters.weights / total, clusters.means - origin)
+    between = np.einsum("k,kd->d", clusters.weights, np.square(clusters.means - origin - shift))
+    mean, scatter = origin + shift, clusters.scatter.sum(axis=0) + between
+    # On the sphere the objective is total * (1 - |mean|), and the scatter total * (1 - |mean|²).
+    inertia = scatter.sum() / (1 + np.sqrt(np.square(mean).sum()) if spherical else 1)
+    return Clusters(
+        inertia=float(inertia),
+        counts=clusters.counts.sum(keepdims=True),
+        weights=total,
+        objectives=np.array([inertia]),
+        distances=np.array([np.nan]),
+        means=mean[None],
+        scatter=scatter[None],
+        exemplars=np.empty((1, 0), np.int64),
+        exemplar_distances=np.empty((1, 0)),
+    )
+
+
 def variance_indices(clusters: Clusters, whole: Clusters) -> dict[str, float]:
     """The indices of one model. `whole` describes the same rows as a single cluster."""
     n, used = effective_rows(clusters), clusters.weights > 0

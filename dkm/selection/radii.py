@@ -1,0 +1,53 @@
+"""Distances to the clusters' means, which are known only once every row has been labelled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from dkm.kernels.measures import costs_of
+from dkm.kernels.radii import add_distances
+from dkm.kernels.rows import padded
+from dkm.model import Clusters, Model
+from dkm.passes.base import Memo
+from dkm.passes.blocks import Block
+from dkm.passes.dataset import Dataset
+from dkm.passes.labelling import Label
+
+_STEPS = 2.0**60  # in the greatest possible sum, which leaves room in an int64
+
+
+@dataclass(frozen=True)
+class _Radii(Label):
+    """Labels rows by `centers`, and sums their distances to `means`."""
+
+    means: np.ndarray = field(kw_only=True)
+    per_unit: np.ndarray = field(kw_only=True)
+
+    merge = staticmethod(np.add)  # type: ignore[assignment]
+
+    def visit(self, memo: Memo, state: Any, block: Block) -> Any:
+        sums = np.zeros(len(self.means), np.int64) if state is None else state
+        alone = len(self.means) == 1
+        labels = np.zeros(len(block), np.int32) if alone else self._labels(memo, block)
+        squares = costs_of(block.rows, labels, self.means)
+        add_distances(squares, labels, block.rows.weights, self.per_unit, sums)
+        return sums
+
+
+def about_means(
+    data: Dataset, models: Sequence[Model], clusters: Sequence[Clusters]
+) -> list[Clusters]:
+    """The clusters with `distances` measured to their means, in one read for all models."""
+    passes = []
+    for model, one in zip(models, clusters, strict=True):
+        # By Cauchy-Schwarz. The second term covers the means' own rounding.
+        greatest = np.sqrt(one.weights * one.scatter.sum(axis=1))
+        greatest += one.weights * np.abs(one.means).sum(axis=1) * 2.0**-44
+        per_unit = _STEPS / np.maximum(greatest, 1e-280)
+        passes.append(_Radii(padded(model.centers), means=padded(one.means), per_unit=per_unit))
+    return [
+        replace(one, distances=sums / each.per_unit)
+        for one, each, sums in zip(clusters, passes, data.run_passes(passes), strict=True)
+    ]

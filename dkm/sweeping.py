@@ -1,0 +1,146 @@
+"""`dkm.sweep`: the Python front for choosing k."""
+
+import dataclasses
+import os
+import time
+from typing import Any
+
+import numpy as np
+
+from dkm import engine, values
+from dkm.errors import InputError
+from dkm.estimator import KMeans, _as_data, _compile_notice, _seed, _weight_array, from_result
+from dkm.jobs import summary
+from dkm.jobs.identity import settings_record
+from dkm.jobs.starts import load_start
+from dkm.selection import sample_size
+from dkm.selection.choice import choose_k
+from dkm.settings import Settings, checked
+from dkm.storage.result import Result
+from dkm.storage.source import Source
+from dkm.storage.sources import open_source
+
+MOST_INDEX_ROWS = 10_000
+
+
+class Sweep:
+    """A model for each k, and the choice among them.
+
+    Attributes
+    ----------
+    ks : the values of k, rising
+    best_k : the k with the most support
+    has_clusters : False if any k only cuts one cloud into pieces; None if that cannot be told
+    cautions : sentences on whatever makes `best_k` doubtful
+    indices : each index's value for each of `ks`, by name; NaN where it is undefined
+    choices : each index's own choice of k, by name
+    summary : what `dkm sweep --json` prints
+    """
+
+    def __init__(
+        self, results: list[Result], whole: dict[str, Any], source: Source, settings: Settings
+    ) -> None:
+        self._results = {result.summary["k"]: result for result in results}
+        self._source, self._settings = source, settings
+        self.summary, self.ks = whole, tuple(self._results)
+        self.best_k: int = whole["best_k"]
+        self.has_clusters: bool | None = whole["has_clusters"]
+        self.cautions: list[str] = whole["cautions"]
+        indices = whole["indices"].items()
+        self.indices = {name: np.array(index["values"], float) for name, index in indices}
+        self.choices = {name: index["choice"] for name, index in indices if index["choice"]}
+
+    def model(self, k: int | None = None) -> KMeans:
+        """The fitted estimator for `k`, by default the best. Its `labels_` are found now."""
+        result = self._results.get(self.best_k if k is None else k)
+        if result is None:
+            raise InputError(
+                f"There is no model for k={k}, only for {', '.join(map(str, self.ks))}."
+            )
+        labels = engine.predict(self._source, result.fit.model, self._settings)
+        description = self._source.description
+        return from_result(
+            dataclasses.replace(result, labels=labels, dims=description.dims), description
+        )
+
+    @property
+    def result_(self) -> Result:
+        """The best model's result, together with the vote: what a report shows."""
+        return dataclasses.replace(self.model().result_, sweep=self.summary)
+
+    def plot(self, name: str, k: int | None = None) -> Any:
+        """One of the report's plots, by name. With `k`, a plot of that model."""
+        from dkm.report import plot
+
+        return plot(self, name, k=k)
+
+    def report(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write what `dkm report` writes."""
+        from dkm.report import write_report
+
+        write_report(self, path, overwrite=overwrite)
+
+    def __repr__(self) -> str:
+        figures = f"best_k={self.best_k}, has_clusters={self.has_clusters}"
+        return "\n".join([f"Sweep({figures})", *self.cautions])
+
+    def _repr_html_(self) -> str:
+        from dkm.report import notebook_html
+
+        return notebook_html(dataclasses.replace(self._results[self.best_k], sweep=self.summary))
+
+
+def sweep(
+    X: Any,
+    k: Any = range(2, 11),
+    *,
+    sample_weight: Any = None,
+    random_state: Any = 0,
+    index_rows: int | None = None,
+    **parameters: Any,
+) -> Sweep:
+    """Fit several values of k, which share their reads of `X`, and recommend one.
+
+    Parameters
+    ----------
+    X, sample_weight : as for `KMeans.fit`
+    k : integers, or text as on the command line: "2:10" (both ends), "2:50:4" or "4,8,16"
+    index_rows : the sample for the silhouette and the other pairwise indices, by default about
+        2,000 rows and at most 10,000. It takes 8 bytes for each pair.
+    random_state, **parameters : those of `KMeans`, but for `n_clusters`
+    """
+    started, ks = time.perf_counter(), checked(values.Counts(), k, "k")
+    if "n_clusters" in parameters:
+        raise InputError("A sweep takes its numbers of clusters as k, not as n_clusters.")
+    given = KMeans(**parameters)._settings(sample_weight, _seed(random_state))
+    index_rows = _checked_rows(index_rows, given.memory)
+    source = open_source(_as_data(X), given, weights=_weight_array(sample_weight))
+    settings = load_start(given, source, ks)
+    with _compile_notice(), engine.open_dataset(source, settings, ks) as data:
+        fits = engine.fit(data, settings, ks)
+        clusters = engine.describe(data, [fit.model for fit in fits])
+        outcome = choose_k(data, fits, clusters, settings.seed, index_rows)
+        sample = engine.sample(data, index_rows or sample_size(ks[-1], source.n_features))
+        run = summary.describe_run(time.perf_counter() - started, data.store_reads, None)
+        shared, record = summary.describe_input(source) | run, settings_record(given)
+        results = [
+            Result(
+                fit, one, summary.describe_fit(fit, one, data.n_skipped) | shared, record, sample
+            )
+            for fit, one in zip(fits, clusters, strict=True)
+        ]
+    whole = outcome | run | {"results": [result.summary for result in results]}
+    return Sweep(results, whole, source, settings)
+
+
+def _checked_rows(rows: int | None, memory: int | None) -> int | None:
+    if rows is None:
+        return None
+    rows = checked(values.Count(least=2), rows, "index_rows")
+    if rows > MOST_INDEX_ROWS:
+        raise InputError(f"index_rows must be at most {MOST_INDEX_ROWS:,}, not {rows:,}.")
+    if memory is not None and 8 * rows**2 > memory:
+        raise InputError(
+            f"index_rows={rows:,} needs {8 * rows**2 / 1e6:,.0f} MB, which is over memory."
+        )
+    return rows
