@@ -45,11 +45,15 @@ def _mix(value: int) -> int:
     return value ^ (value >> 31 & 0x1FFFFFFFF)
 
 
+@inline
+def uniform_at(stream: int, number: int) -> float:
+    return ((_mix(stream + number * _GOLDEN) >> 12 & (1 << 52) - 1) + 0.5) * 2.0**-52
+
+
 @kernel
 def _uniform(stream: int, index: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(index)):
-        bits = _mix(stream + item(index, i) * _GOLDEN) >> 12 & (1 << 52) - 1
-        put(out, i, (bits + 0.5) * 2.0**-52)
+        put(out, i, uniform_at(stream, item(index, i)))
 
 
 def uniform(stream: int, index: np.ndarray) -> np.ndarray:

@@ -10,7 +10,9 @@ from numba.extending import intrinsic
 
 from dkm.kernels.simd import I32, LANES, REGISTER, TILE, Vector, address, call, shuffle, splat
 
-DTYPES = tuple(np.dtype(code) for code in ["f4", "f8", "f2", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8"])
+DTYPES = tuple(
+    np.dtype(code) for code in ["f4", "f8", "f2", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8"]
+)
 PANEL = 4  # centres multiplied with a tile at a time
 
 _I16, _I64 = ir.IntType(16), ir.IntType(64)

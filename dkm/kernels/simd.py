@@ -152,6 +152,7 @@ def _conversion(instruction: str, element: Any, llvm_element: Any) -> Any:
 
 to_float32 = _conversion("sitofp", types.float32, ir.FloatType())
 to_int32 = _conversion("fptosi", types.int32, I32)
+to_float64 = _conversion("fpext", types.float64, ir.DoubleType())
 bits_of = _conversion("bitcast", types.int64, ir.IntType(64))
 from_bits = _conversion("bitcast", types.float64, ir.DoubleType())
 

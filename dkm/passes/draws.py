@@ -128,3 +128,22 @@ class Deal(BlockPass[Totals]):
             block.rows, new_batch(block.rows), Moves(new=labels), len(block), no_anchors, tally
         )
         return Totals(tally.sums, tally.counts, 0, None)
+
+
+@dataclass(frozen=True)
+class Shares(BlockPass[np.ndarray]):
+    """The weight of the rows nearest to each centre, in exact pieces: (pieces, k)."""
+
+    centers: np.ndarray
+    weight_grid: np.ndarray
+
+    merge = staticmethod(np.add)
+
+    def summarize(self, block: Block) -> np.ndarray:
+        labels, pieces = label(block, self.centers), []
+        rest = np.ones(len(block)) if block.weights is None else block.weights
+        for rounder in self.weight_grid:
+            piece = (rest + rounder) - rounder
+            pieces.append(np.bincount(labels, piece, len(self.centers)))
+            rest = rest - piece
+        return np.array(pieces)

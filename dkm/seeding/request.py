@@ -12,13 +12,13 @@ from dkm.storage.source import Source
 
 _LEAST_SAMPLE, _USUAL_SAMPLE = 10_000, 50_000
 _SAMPLE_VALUES = 4_000_000
-_ROWS_PER_CLUSTER = 16
+ROWS_PER_CLUSTER = 16
 
 
 def sample_size(source: Source, k: int) -> int:
     """Rows to draw in the first pass. Neither the budget nor the stored type may affect this."""
     fitting = _SAMPLE_VALUES // source.n_features
-    return max(_ROWS_PER_CLUSTER * k, min(_USUAL_SAMPLE, fitting), min(_LEAST_SAMPLE, 2 * fitting))
+    return max(ROWS_PER_CLUSTER * k, min(_USUAL_SAMPLE, fitting), min(_LEAST_SAMPLE, 2 * fitting))
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,3 @@ class Request:
     def sample(self) -> Picks:
         """The same rows whatever other k share this dataset."""
         return self.data.sample.take(slice(sample_size(self.data.source, self.k)))
-
-    @property
-    def sample_is_all(self) -> bool:
-        return self.data.sample_is_all and len(self.sample) == len(self.data.sample)

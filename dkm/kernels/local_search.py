@@ -1,0 +1,224 @@
+"""A fast, rough Hartigan descent on a sample, which costs only as much as its clusters change.
+
+Each row remembers one rival cluster. After a sweep, only the clusters that changed are measured
+again, and a row is only ever offered to its rival. This is not exact, and need not be, as it only
+finds a start. It does give the same bits on every CPU.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from dkm.kernels import simd
+from dkm.kernels.jit import inline, routine
+from dkm.kernels.rows import aligned_empty
+from dkm.kernels.simd import LANES, TILE, floats, item, load, load_tile, put, store
+
+_COLUMNS = 4  # clusters measured at a time
+_LEAST_SAVING = 1e-9
+_FARTHEST = 1e12  # in usual sizes of a row; its square still fits in float32
+
+
+class Points(NamedTuple):
+    rows: np.ndarray  # (n, width) float32
+    sideways: np.ndarray  # (tiles, d, TILE) the same rows
+    weights: np.ndarray  # of mean 1
+
+
+class Solution(NamedTuple):
+    """Views of one buffer, so that a copy is quick. There are more slots than clusters."""
+
+    buffer: np.ndarray
+    sums: np.ndarray  # (slots, width)
+    centers: np.ndarray  # (slots, width)
+    masses: np.ndarray
+    counts: np.ndarray  # 0 for a free slot
+    objective: np.ndarray  # (1,)
+    labels: np.ndarray
+    rivals: np.ndarray
+    staying: np.ndarray  # what each row would save by leaving its cluster
+    joining: np.ndarray  # what it would cost in its rival
+
+
+class Desk(NamedTuple):
+    changed: np.ndarray  # (slots,) bool
+    listed: np.ndarray  # (slots + _COLUMNS,)
+    rounded: np.ndarray  # (slots, width) float32 centres
+    factors: np.ndarray  # (slots, 2) float32: Hartigan's, for leaving and for joining
+    work: np.ndarray  # (1,) cycles spent, roughly
+    budget: float
+
+
+def new_points(values: np.ndarray, d: int, weights: np.ndarray) -> Points:
+    """Centre and scale float64 rows so that float32 suits most of them. Changes `values`."""
+    probes = values[:: 1 + len(values) // 256]
+    values -= np.partition(probes, len(probes) // 2, axis=0)[len(probes) // 2]
+    sizes = np.sort(np.abs(probes).max(axis=1))
+    usual = sizes[3 * len(sizes) // 4] or np.abs(values).max()
+    # A power of two changes no digit, so the units of the data cannot matter.
+    values *= np.ldexp(1.0, -max(np.frexp(usual)[1], -400))
+    filled = np.zeros((-(-len(values) // TILE) * TILE, values.shape[1]), np.float32)
+    np.clip(values, -_FARTHEST, _FARTHEST, out=filled[: len(values)], casting="same_kind")
+    sideways = aligned_empty(len(filled) * d, np.float32).reshape(-1, d, TILE)
+    sideways[:] = filled.reshape(len(sideways), TILE, -1)[:, :, :d].transpose(0, 2, 1)
+    return Points(filled[: len(values)], sideways, weights * (len(weights) / math.fsum(weights)))
+
+
+def new_solution(points: Points, slots: int) -> Solution:
+    width, places = points.rows.shape[1], len(points.sideways) * TILE
+    sizes = [slots * width] * 2 + [slots, slots, 1] + [places // 2] * 4
+    buffer = np.zeros(sum(sizes) + LANES)
+    ends = np.cumsum(sizes).tolist()
+    parts = [buffer[end - size : end] for size, end in zip(sizes, ends, strict=True)]
+    return Solution(
+        buffer,
+        parts[0].reshape(slots, width),
+        parts[1].reshape(slots, width),
+        parts[2],
+        parts[3].view(np.int64),
+        parts[4],
+        *(part.view(np.int32) for part in parts[5:7]),
+        *(part.view(np.float32) for part in parts[7:]),
+    )
+
+
+def new_desk(points: Points, slots: int, budget: float) -> Desk:
+    return Desk(
+        np.zeros(slots, np.bool_),
+        np.empty(slots + _COLUMNS, np.int32),
+        np.empty((slots, points.rows.shape[1]), np.float32),
+        np.empty((slots, 2), np.float32),
+        np.zeros(1),
+        float(budget),
+    )
+
+
+@inline
+def square_to(points: Points, row: int, centers: np.ndarray, j: int) -> float:
+    width = points.rows.shape[1]
+    total = floats(0.0)
+    for f in range(0, width, LANES):
+        difference = simd.to_float64(load(points.rows, row * width + f)) - load(
+            centers, j * width + f
+        )
+        total += difference * difference
+    return simd.sum_lanes(total)
+
+
+@inline
+def book(points: Points, now: Solution, row: int, j: int, sign: int) -> None:
+    width, weight = points.rows.shape[1], sign * item(points.weights, row)
+    count = item(now.counts, j) + sign
+    mass = max(item(now.masses, j) + weight, 1e-300) if count else 0.0
+    put(now.counts, j, count)
+    put(now.masses, j, mass)
+    keep, inverse = (1.0, 1.0 / mass) if count else (0.0, 0.0)
+    for f in range(0, width, LANES):
+        value = simd.to_float64(load(points.rows, row * width + f))
+        total = (load(now.sums, j * width + f) + value * weight) * keep
+        store(now.sums, j * width + f, total)
+        store(now.centers, j * width + f, total * inverse)
+
+
+@inline
+def move(points: Points, now: Solution, desk: Desk, row: int, new: int, forced: bool) -> None:
+    """Move a row, if it is forced to or if that lowers the objective."""
+    old, weight = item(now.labels, row), item(points.weights, row)
+    old_mass, new_mass = item(now.masses, old), item(now.masses, new)
+    saving = 0.0
+    if item(now.counts, old) > 1 and old_mass > weight:
+        saving = old_mass / (old_mass - weight) * square_to(points, row, now.centers, old)
+    cost = new_mass / (new_mass + weight) * square_to(points, row, now.centers, new)
+    desk.work[0] += 20 + points.rows.shape[1] / 2
+    if forced or cost < saving * (1 - _LEAST_SAVING):
+        book(points, now, row, old, -1)
+        book(points, now, row, new, 1)
+        now.objective[0] += weight * (cost - saving)
+        put(now.labels, row, new)
+        put(now.rivals, row, old)
+        desk.changed[old] = desk.changed[new] = True
+        desk.work[0] += 30 + points.rows.shape[1]
+
+
+@inline
+def _list_changed(now: Solution, desk: Desk) -> int:
+    count = 0
+    for j in range(len(desk.changed)):
+        if desk.changed[j]:
+            desk.changed[j], desk.listed[count] = False, j
+            count += 1
+            mass, alive = now.masses[j], now.counts[j] > 0
+            desk.factors[j, 0] = mass / max(mass - 1.0, 0.1 * mass) if now.counts[j] > 1 else 0.0
+            desk.factors[j, 1] = mass / (mass + 1.0) if alive else np.nan  # NaN never wins
+            for f in range(desk.rounded.shape[1]):
+                put(
+                    desk.rounded,
+                    j * desk.rounded.shape[1] + f,
+                    item(now.centers, j * desk.rounded.shape[1] + f),
+                )
+    for filler in range(_COLUMNS if count else 0):
+        desk.listed[count + filler] = desk.listed[0]
+    return count
+
+
+@inline
+def _add_square(total, values, desk: Desk, at: int):  # type: ignore[no-untyped-def]
+    difference = values - item(desk.rounded, at)
+    return simd.fused_multiply_add(difference, difference, total)
+
+
+@routine
+def measure(points: Points, now: Solution, desk: Desk) -> None:
+    """Bring each row's costs up to date with the clusters that have changed."""
+    (tiles, d, _), width = points.sideways.shape, points.rows.shape[1]
+    count, listed = _list_changed(now, desk), desk.listed
+    desk.work[0] += len(points.rows) * (-(-count // _COLUMNS) * _COLUMNS * (d + 8) / 32 + 0.5)
+    for tile in range(tiles if count else 0):
+        labels, rivals = load_tile(now.labels, tile * TILE), load_tile(now.rivals, tile * TILE)
+        staying, joining = load_tile(now.staying, tile * TILE), load_tile(now.joining, tile * TILE)
+        for i in range(count):
+            joining = simd.where(rivals == item(listed, i), np.inf, joining)
+        for first in range(0, count, _COLUMNS):
+            a = b = c = e = simd.tile_floats(0.0)
+            for f in range(d):
+                values = load_tile(points.sideways, (tile * d + f) * TILE)
+                a = _add_square(a, values, desk, item(listed, first) * width + f)
+                b = _add_square(b, values, desk, item(listed, first + 1) * width + f)
+                c = _add_square(c, values, desk, item(listed, first + 2) * width + f)
+                e = _add_square(e, values, desk, item(listed, first + 3) * width + f)
+            squares = a, b, c, e
+            for i in range(_COLUMNS):
+                j = item(listed, first + i)
+                staying = simd.where(labels == j, squares[i] * item(desk.factors, 2 * j), staying)
+                cost = squares[i] * item(desk.factors, 2 * j + 1)
+                better = (labels != j) & (cost < joining)
+                joining, rivals = simd.where(better, cost, joining), simd.where(better, j, rivals)
+        store(now.rivals, tile * TILE, rivals)
+        store(now.staying, tile * TILE, staying)
+        store(now.joining, tile * TILE, joining)
+
+
+@routine
+def descend(points: Points, now: Solution, desk: Desk, least_gain: float, target: float) -> None:
+    """Sweep until a sweep gains next to nothing, or too little to have a hope of `target`."""
+    n, gain, last_gain = len(points.rows), np.inf, np.inf
+    measure(points, now, desk)
+    while (
+        gain > least_gain * now.objective[0]
+        and now.objective[0] - 6 * max(gain, last_gain / 4) < target
+    ):
+        before = now.objective[0]
+        for first in range(0, n, TILE):
+            eager = simd.lane_bits(load_tile(now.joining, first) < load_tile(now.staying, first))
+            eager &= (1 << min(TILE, n - first)) - 1
+            while eager:
+                row = first + simd.lowest_bit(eager)
+                move(points, now, desk, row, item(now.rivals, row), False)
+                eager &= eager - 1
+        gain, last_gain = before - now.objective[0], gain
+        if gain <= 0.0:
+            return
+        measure(points, now, desk)
+        if desk.work[0] > 1.5 * desk.budget:
+            return
