@@ -1,5 +1,6 @@
 """The scikit-learn front."""
 
+import dataclasses
 import logging
 import os
 import time
@@ -17,6 +18,7 @@ from sklearn.base import (
 from sklearn.utils.validation import check_array, check_is_fitted, check_random_state
 
 from dkm import engine, values
+from dkm.engine.streaming import masses_of
 from dkm.errors import InputError
 from dkm.jobs import summary
 from dkm.jobs.identity import settings_record
@@ -25,6 +27,7 @@ from dkm.jobs.new_data import open_for_model
 from dkm.jobs.save import save_result
 from dkm.jobs.starts import drift, load_start, starts_from_result
 from dkm.model import Fit
+from dkm.passes.dataset import survey_source
 from dkm.selection import sample_size
 from dkm.settings import SEEDINGS, Settings, checked
 from dkm.storage.result import Result, read_result
@@ -107,10 +110,10 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Cluster `X`. `sample_weight` is one weight per row, or the name of a column of them."""
         started = time.perf_counter()
-        k, given = self._k(), self._settings(sample_weight, _seed(self.random_state))
-        source = open_source(_as_data(X), given, weights=_weight_array(sample_weight))
+        k = self._k()
+        source, given = open_for_fit(self, X, sample_weight)
         settings = load_start(given, source, [k])
-        with _compile_notice(), engine.open_dataset(source, settings, [k]) as data:
+        with compile_notice(), engine.open_dataset(source, settings, [k]) as data:
             (fit,) = engine.fit(data, settings, [k])
             result = build_result(data, fit, given, started)
         if starts_from_result(given.init):
@@ -122,21 +125,23 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         started = time.perf_counter()
         k, earlier = self._k(), getattr(self, "result_", None)
         if earlier is None:
-            given = self._settings(sample_weight, _seed(self.random_state))
-            source = open_source(_as_data(X), given, weights=_weight_array(sample_weight))
-            settings, model, seen, steps = load_start(given, source, [k]), None, None, 0
+            source, given = open_for_fit(self, X, sample_weight)
+            settings, model, seen, history = load_start(given, source, [k]), None, None, np.empty(0)
         else:
             source, given = self._open(X, sample_weight)
-            settings, model, steps = given, earlier.fit.model, earlier.fit.n_iter
-            seen = earlier.clusters.weights if earlier.seen is None else earlier.seen
+            settings, model, history = given, earlier.fit.model, earlier.fit.objectives
+            seen = (
+                masses_of(earlier.clusters, model.space) if earlier.seen is None else earlier.seen
+            )
             if len(seen) != k:
                 raise InputError(f"n_clusters is {k}, but the model so far has {len(seen)}.")
-        with _compile_notice():
+        with compile_notice():
             model, seen = engine.partial_fit(source, settings, k, model, seen)
-            with engine.open_dataset(source, settings, [k], space=model.space) as data:
-                fit = Fit(model, steps + 1, "max_iter", np.empty(0))
-                result = build_result(data, fit, given, started, seen)
-        return self._adopt(result, source.description)
+            with survey_source(source, settings, [k], _sample_rows(source, k), model.space) as data:
+                fit = Fit(model, len(history) + 1, "max_iter", history)
+                result = build_result(data, fit, given, started)
+        fit = dataclasses.replace(fit, objectives=np.append(history, result.clusters.inertia))
+        return self._adopt(dataclasses.replace(result, fit=fit, seen=seen), source.description)
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         return self.fit(X, sample_weight=sample_weight).labels_
@@ -144,19 +149,19 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def predict(self, X: Any) -> Any:
         """The nearest centre of each row. Named features are matched by name."""
         source, settings = self._open(X)
-        with _compile_notice():
+        with compile_notice():
             return engine.predict(source, self.result_.fit.model, settings)
 
     def transform(self, X: Any) -> Any:
         """The distance from each row to every centre."""
         source, settings = self._open(X)
-        with _compile_notice():
+        with compile_notice():
             return engine.transform(source, self.result_.fit.model, settings)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The negative of the objective on `X`."""
         source, settings = self._open(X, sample_weight)
-        with source, _compile_notice():
+        with source, compile_notice():
             return -float(engine.label(source, self.result_.fit.model, settings, None).inertia)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -178,10 +183,10 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         check_is_fitted(self)
         write_report(self.result_, path, overwrite=overwrite)
 
-    def _repr_html_inner(self) -> str:
+    def _html_repr(self) -> str:
         """What scikit-learn shows in a notebook."""
         if not self.__sklearn_is_fitted__():
-            return str(super()._repr_html_inner())
+            return str(super()._html_repr())
         from dkm.report import notebook_html
 
         return notebook_html(self.result_)
@@ -244,21 +249,23 @@ def from_result(result: Result, description: Description | None = None) -> KMean
     return estimator._adopt(result, description)
 
 
-def build_result(
-    data: "engine.Dataset",
-    fit: Fit,
-    settings: Settings,
-    started: float,
-    seen: np.ndarray | None = None,
-) -> Result:
+def open_for_fit(estimator: KMeans, X: Any, sample_weight: Any) -> tuple[Source, Settings]:
+    settings = estimator._settings(sample_weight, _seed(estimator.random_state))
+    return open_source(_as_data(X), settings, weights=_weight_array(sample_weight)), settings
+
+
+def build_result(data: engine.Dataset, fit: Fit, settings: Settings, started: float) -> Result:
     source = data.source
     clusters, labels = engine.describe_with_labels(data, fit.model)
-    rows = sample_size(len(clusters.counts), source.n_features)
-    sample = engine.sample(data, min(rows, 1 + _SAMPLE_BYTES // (8 * source.n_features)))
+    sample = engine.sample(data, _sample_rows(source, len(clusters.counts)))
     figures = summary.describe_fit(fit, clusters, data.n_skipped) | summary.describe_input(source)
     figures |= summary.describe_run(time.perf_counter() - started, data.store_reads, None)
     record, dims = settings_record(settings), source.description.dims
-    return Result(fit, clusters, figures, record, sample, labels=labels, dims=dims, seen=seen)
+    return Result(fit, clusters, figures, record, sample, labels=labels, dims=dims)
+
+
+def _sample_rows(source: Source, k: int) -> int:
+    return min(sample_size(k, source.n_features), 1 + _SAMPLE_BYTES // (8 * source.n_features))
 
 
 def _seed(random_state: Any) -> int:
@@ -283,5 +290,5 @@ def _weight_array(sample_weight: Any) -> Any:
     return None if isinstance(sample_weight, str | os.PathLike) else sample_weight
 
 
-def _compile_notice() -> AbstractContextManager:
+def compile_notice() -> AbstractContextManager:
     return engine.on_compile(lambda: logging.getLogger("dkm").warning(COMPILING))

@@ -66,7 +66,8 @@ def run_facts(job: Job, summary: Summary) -> Iterator[tuple[str, str]]:
     if summary["resumed_from"] is not None:
         cost += f", resumed from iteration {summary['resumed_from']}"
     yield "Cost", cost
-    yield "Output", ", ".join(redact(path) for path in (job.output, job.options.table) if path)
+    outputs = (job.output, job.options.table, job.options.report)
+    yield "Output", ", ".join(redact(path) for path in outputs if path)
 
 
 def format_facts(facts: Sequence[tuple[str, str]]) -> str:

@@ -2,23 +2,31 @@
 
 from typing import Any
 
-from dkm.errors import InputError
+from dkm.jobs.identity import identify, settings_record
 from dkm.jobs.job import Job, Monitor
 from dkm.jobs.output import Output
+from dkm.jobs.summary import describe_input
+from dkm.settings import DATA
 from dkm.storage.convert import write_source
 from dkm.storage.sources import open_source
 
 
 def run_convert(job: Job, monitor: Monitor) -> dict[str, Any]:
     output = Output(job, kinds=("data",))
-    workspace = output.workspace
-    with output.claimed() as scratch:
-        if workspace.finished() and not job.options.overwrite:
-            raise InputError(f"{workspace.output} exists. Add --overwrite to replace it.")
-        workspace.check_replaceable()
-        with open_source(job.input, job.settings, scratch=scratch) as source:
-            monitor.say(f"Converting {source.n_rows:,} rows of {source.n_features:,} features.")
-            draft = workspace.temporary("draft")
-            summary = write_source(source, draft.open_group("w-"), job.settings)
-        workspace.publish(draft, "data")
+    with (
+        output.claimed() as scratch,
+        open_source(job.input, job.settings, scratch=scratch) as source,
+    ):
+        identity = identify("convert", settings_record(job.settings, (DATA,)), source)
+        output.check(identity, source)
+        monitor.say(f"Converting {source.n_rows:,} rows of {source.n_features:,} features.")
+        draft = output.workspace.temporary("draft")
+        group = draft.open_group("w-")
+        summary = describe_input(source) | write_source(source, group, job.settings)
+        identity |= {"chunks": draft.digest().hex()[:32]}
+        if output.is_done(identity):
+            monitor.say(f"{output.workspace.output} already holds this data.")
+        else:
+            group.attrs["job"] = identity
+            output.workspace.publish(draft, "data")
     return summary

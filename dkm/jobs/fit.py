@@ -27,7 +27,7 @@ from dkm.storage.source import Source
 from dkm.storage.sources import open_source
 
 # Picks k for a sweep. Returns it, with what the summary should say about the choice.
-Choose = Callable[["engine.Dataset", list[Fit], list[Clusters], zarr.Group], tuple[int, dict]]
+Choose = Callable[[engine.Dataset, list[Fit], list[Clusters], zarr.Group], tuple[int, dict]]
 
 
 def run_job(job: Job, monitor: Monitor, choose: Choose | None = None) -> dict[str, Any]:
@@ -86,7 +86,7 @@ def _prepare(output: Output, source: Source, command: str) -> tuple[Settings, Id
 @dataclasses.dataclass
 class _Run:
     output: Output
-    data: "engine.Dataset"
+    data: engine.Dataset
     settings: Settings
     identity: Identity
     monitor: Monitor
@@ -106,7 +106,8 @@ class _Run:
             chosen = self.output.job.ks.index(best)
             self._copy_labels(draft, groups[chosen], root)
             for group, result in zip(groups, results, strict=True):
-                self._write(group, result, root, {"kind": "fit"})
+                part = dataclasses.replace(result, sample=None)  # the root holds it for all
+                self._write(group, part, root, {"kind": "part"})
             run = summary.describe_run(self._seconds(), self.data.store_reads, resumed_from)
             whole = {"best_k": best, "results": [r.summary for r in results]} | run | choice
             results = [dataclasses.replace(results[chosen], summary=whole)]
@@ -148,8 +149,8 @@ class _Run:
         self.monitor.say("Writing labels.")
         sinks = [self._sink(group, ids) for group in groups]
         clusters = engine.describe(self.data, models, sinks)
-        for sink in sinks:
-            check_written(draft, sink)
+        for group in groups:
+            check_written(draft, group)
         return clusters
 
     def _sink(self, group: zarr.Group, ids: bool) -> LabelSink:

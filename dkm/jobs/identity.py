@@ -18,6 +18,7 @@ _CONTENTS = {
     "features": "the input has other features",
     "coordinates": "the input has other IDs or coordinates",
     "values": "the input has other values",
+    "chunks": "the input has other values, or --memory gives other chunks",
 }
 
 

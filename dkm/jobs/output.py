@@ -10,10 +10,9 @@ import zarr
 from dkm.errors import InputError, RunError
 from dkm.jobs.identity import Identity, differences
 from dkm.jobs.job import Job
-from dkm.storage.labels import LabelSink, lacks_chunks
+from dkm.storage.labels import lacks_labels
 from dkm.storage.location import overlaps, redact
 from dkm.storage.place import Place
-from dkm.storage.result import get_array
 from dkm.storage.result_writer import key_names
 from dkm.storage.source import Source
 from dkm.storage.workspace import Workspace
@@ -67,8 +66,13 @@ class Output:
             finished = (self.workspace.finished() or {}).get("row_keys", {"columns": []})
             earlier_keys = tuple(name for name, _ in finished["columns"])
             self._table.check_replaceable(key_names(source.description), earlier_keys)
-            if not done and not self.job.options.overwrite:
-                raise self._table.refusal()
+            if not done:
+                self._refuse(f"{self._table.place} holds other labels", "replace it")
+        if self.job.options.report is not None:
+            from dkm.report.pages import check_destination
+
+            if (report := check_destination(self.job.options.report)).exists() and not done:
+                self._refuse(f"{report} holds another report", "replace it")
 
     @contextmanager
     def begun(self, identity: Identity) -> Iterator[None]:
@@ -90,11 +94,15 @@ class Output:
             self.workspace.record(identity)
 
     def finish(self, identity: Identity) -> dict[str, Any]:
-        """Drop this job's checkpoint, write the table, and return the result's summary."""
+        """Drop this job's checkpoint, write the table and the report, and return the summary."""
         self._forget(identity)
         group, options = self.workspace.output.open_group(), self.job.options
         if self._table is not None:
             self._table.write(group, options.distances, options.overwrite, self.job.settings.memory)
+        if options.report is not None:
+            from dkm.report import write_report
+
+            write_report(self.job.output, options.report, overwrite=options.overwrite)
         summary: Any = group.attrs["summary"]
         return dict(summary)
 
@@ -108,7 +116,7 @@ class Output:
     def _objection(self, finished: dict[str, Any], identity: Identity) -> str | None:
         if changes := differences(finished["job"], identity):
             return f"holds the result of a different job: {'; '.join(changes)}"
-        if "labels" in finished["dkm"]["members"] and _is_damaged(self.workspace.output):
+        if lacks_labels(self.workspace.output, self.workspace.output.open_group()):
             return "is damaged: some of its labels are missing"
         return None
 
@@ -118,7 +126,11 @@ class Output:
 
     def _check_overlaps(self, read: list[str]) -> None:
         options = self.job.options
-        written = [self.job.output, self.workspace.folder.url, *filter(None, [options.table])]
+        written = [
+            self.job.output,
+            self.workspace.folder.url,
+            *filter(None, [options.table, options.report]),
+        ]
         for number, target in enumerate(written):
             for other in (*read, *written[:number]):
                 if overlaps(target, other):
@@ -128,14 +140,9 @@ class Output:
                     )
 
 
-def check_written(draft: Place, sink: LabelSink) -> None:
-    if any(lacks_chunks(draft, array) for array in sink.arrays):
+def check_written(draft: Place, group: zarr.Group) -> None:
+    if lacks_labels(draft, group):
         raise RunError(
             f"Some labels never reached {draft}. The output must be on a filesystem or in an "
             "object store that all workers share."
         )
-
-
-def _is_damaged(result: Place) -> bool:
-    group: zarr.Group = result.open_group()
-    return lacks_chunks(result, get_array(group, "labels"))

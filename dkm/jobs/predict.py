@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from functools import partial
 from typing import Any
 
 from dkm import engine
@@ -14,7 +15,8 @@ from dkm.jobs.output import Output, check_written
 from dkm.model import Model
 from dkm.settings import DATA
 from dkm.storage.location import absolute, redact
-from dkm.storage.result import read_result
+from dkm.storage.place import Place
+from dkm.storage.result import Result, read_result
 from dkm.storage.result_writer import create_sink, write_attributes, write_counts
 from dkm.storage.source import Source
 
@@ -32,30 +34,19 @@ def run_predict(job: Job, model_path: str, k: int | None, monitor: Monitor) -> d
         output.check(identity, source)
         # Only the labelling pass tells whether the values are those of a finished result.
         draft = output.workspace.temporary("draft")
-        group = draft.open_group("w-")
-        with running(job, monitor):
-            monitor.say(f"Labelling {source.n_rows:,} rows.")
-            blocks = engine.plan(source, job.settings, [len(model.centers)]).block_shape
-            sink = create_sink(
-                group, source.description, source.shape, blocks, job.options.distances
-            )
-            labelled = engine.label(source, model, job.settings, sink)
-        check_written(draft, sink)
+        labelled = _label(job, source, model, draft, monitor)
         identity |= {"values": labelled.fingerprint}
         if not output.is_done(identity):
-            figures = {
-                key: trained.summary[key] for key in ("k", "n_iter", "converged", "stop_reason")
-            }
-            figures |= _describe(labelled) | summary.describe_input(source)
-            figures |= summary.describe_run(
-                time.perf_counter() - started, labelled.store_reads, None
-            )
-            figures["model"] = redact(absolute(model_path))
-            settings = trained.settings | settings_record(job.settings, (DATA,))
+            group = draft.open_group("r+")
             write_counts(group, model, labelled.counts)
-            write_attributes(
-                group, {"kind": "labels", "job": identity, "settings": settings, "summary": figures}
-            )
+            figures = _describe(labelled, trained, source, time.perf_counter() - started)
+            attributes = {
+                "kind": "labels",
+                "job": identity,
+                "settings": trained.settings | settings_record(job.settings, (DATA,)),
+                "summary": figures | {"model": redact(absolute(model_path))},
+            }
+            write_attributes(group, attributes)
             output.workspace.publish(draft, "labels")
         elif output.lacks_distances():
             output.workspace.attach(draft, ["distances"])
@@ -64,16 +55,35 @@ def run_predict(job: Job, model_path: str, k: int | None, monitor: Monitor) -> d
         return output.finish(identity)
 
 
+def _label(
+    job: Job, source: Source, model: Model, draft: Place, monitor: Monitor
+) -> engine.Labelled:
+    group = draft.open_group("w-")
+    make_sink = partial(
+        create_sink, group, source.description, source.shape, distances=job.options.distances
+    )
+    with running(job, monitor):
+        monitor.say(f"Labelling {source.n_rows:,} rows.")
+        labelled = engine.label(source, model, job.settings, make_sink)
+    check_written(draft, group)
+    return labelled
+
+
 def _identify(job: Job, model: Model, source: Source) -> Identity:
     space = dataclasses.astuple(model.space)
     record = {"model": f"{space[0]} {digest(model.centers, *space[1:])}"}
     return identify("labels", record | settings_record(job.settings, (DATA,)), source)
 
 
-def _describe(labelled: "engine.Labelled") -> dict[str, Any]:
+def _describe(
+    labelled: engine.Labelled, trained: Result, source: Source, seconds: float
+) -> dict[str, Any]:
     return {
+        **{key: trained.summary[key] for key in ("k", "n_iter", "converged", "stop_reason")},
         "n_rows": int(labelled.n_rows),
         "n_skipped": int(labelled.n_skipped),
         "inertia": float(labelled.inertia),
         "counts": labelled.counts.tolist(),
+        **summary.describe_input(source),
+        **summary.describe_run(seconds, labelled.store_reads, None),
     }

@@ -55,7 +55,7 @@ def _write_labels(
         labels = dask.array.from_array(labels, chunks=_CHUNK_BYTES, name=False)
     sink = create_sink(group, description, labels.shape, labels.chunksize, distances=False)
     labels.store(sink.arrays[0], lock=False, **({} if lazy else {"scheduler": "threads"}))
-    check_written(draft, sink)
+    check_written(draft, group)
 
 
 def _copy_labels(result: Result, draft: Place, group: zarr.Group) -> None:

@@ -62,14 +62,7 @@ def _read_centers(settings: Settings, source: Source, k: int) -> np.ndarray:
     if place.is_file():
         return _read_npy(place)
     model = read_model(settings.init, k)
-    if model.space.spherical and model.space.offset is not None:
-        return _directions_in_data_units(model)[:, _order(model, source, place)]
     return model.cluster_centers[:, _order(model, source, place)]
-
-
-def _directions_in_data_units(model: Model) -> np.ndarray:
-    space = model.space
-    return model.centers * (1.0 if space.scale is None else space.scale) + space.offset
 
 
 def _order(model: Model, source: Source, place: Place) -> Any:
@@ -88,7 +81,7 @@ def _order(model: Model, source: Source, place: Place) -> Any:
 
 def _read_npy(place: Place) -> np.ndarray:
     try:
-        with place.filesystem.open(place.path, "rb") as file:
+        with place.open() as file:
             return np.lib.format.read_array(file, allow_pickle=False)
     except (ValueError, EOFError) as error:
         raise InputError(f"{place} is not a .npy file of centres: {error}") from error

@@ -1,7 +1,6 @@
 """`--table`: the labels of a finished result as Parquet or CSV, one row per input row, streamed."""
 
 import csv
-import hashlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -47,9 +46,6 @@ class LabelTable:
                 "that is never replaced. Choose another --table."
             )
 
-    def refusal(self) -> InputError:
-        return InputError(f"{self.place} holds other labels. Add --overwrite to replace it.")
-
     def write(
         self, group: zarr.Group, distances: bool, overwrite: bool, memory: int | None
     ) -> None:
@@ -60,11 +56,13 @@ class LabelTable:
             if self.place.exists():
                 had = self._header() == self._names(stored_keys(group), distances=True)
                 self._write(draft, group, had and "distances" in group, rows)
-                same = _digest(draft) == _digest(self.place)
+                same = draft.digest() == self.place.digest()
                 if same and (had or not distances):
                     return
                 if not same and not overwrite:
-                    raise self.refusal()
+                    raise InputError(
+                        f"{self.place} holds other labels. Add --overwrite to replace it."
+                    )
             self._write(draft, group, distances, rows)
             draft.move(self.place)
         finally:
@@ -81,7 +79,7 @@ class LabelTable:
     def _header(self) -> list[str] | None:
         import pyarrow.parquet
 
-        with self.place.filesystem.open(self.place.path, "rb") as file:
+        with self.place.open() as file:
             try:
                 if self._format == ".parquet":
                     return list(pyarrow.parquet.read_schema(file).names)
@@ -104,7 +102,7 @@ class LabelTable:
         if place.local:
             Path(place.path).parent.mkdir(parents=True, exist_ok=True)
         with (
-            place.filesystem.open(place.path, "wb") as file,
+            place.open("wb") as file,
             writer_type(file, first.schema) as writer,
         ):
             for table in itertools.chain([first], tables):
@@ -178,8 +176,3 @@ class _RowReader:
             self._unread = np.concatenate([self._unread, next(self._reads)])
         taken, self._unread = self._unread[:count], self._unread[count:]
         return taken
-
-
-def _digest(file: Place) -> bytes:
-    with file.filesystem.open(file.path, "rb") as content:
-        return hashlib.file_digest(content, "sha256").digest()

@@ -9,6 +9,7 @@ import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 from dkm.storage.place import Place
+from dkm.storage.result import get_array
 from dkm.storage.source import Box
 
 # Labels use few of their bits, so shuffled bit planes compress both well and fast.
@@ -94,6 +95,8 @@ class LabelSink:
         yield from (rows.cut(*end) for end in ends if end[0] < end[1])
 
 
-def lacks_chunks(place: Place, array: zarr.Array) -> bool:
-    """Whether any chunk of an array in the store at `place` is absent."""
-    return array.size > 0 and len((place / array.path / "c").files()) < array.nchunks
+def lacks_labels(root: Place, group: zarr.Group) -> bool:
+    """Whether any chunk of a group's labels or distances is absent from the store at `root`."""
+    arrays = (get_array(group, name) for name in ("labels", "distances") if name in group)
+    # Zarr's own count takes time that grows with the square of the chunks.
+    return any(len((root / array.path / "c").files()) < array.nchunks for array in arrays)

@@ -1,10 +1,14 @@
 """A file or folder that dkm writes, on a local disk or in an object store."""
 
+import hashlib
 import os
+import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import zarr
 
@@ -31,10 +35,14 @@ class Place:
         return self.name
 
     def __truediv__(self, child: str) -> "Place":
-        return self.suffixed(f"/{child}")
+        return self.suffixed(f"/{child}") if child else self
 
     def suffixed(self, suffix: str) -> "Place":
         return Place(self.filesystem, self.path + suffix, self.url + suffix, self.name + suffix)
+
+    @property
+    def parent(self) -> "Place":
+        return Place.at(self.url.rpartition("/")[0] or "/")
 
     @property
     def local(self) -> bool:
@@ -62,13 +70,34 @@ class Place:
             return None
 
     def write(self, content: bytes) -> None:
-        """Replace this file whole, or not at all."""
-        if not self.local:
-            self.filesystem.pipe_file(self.path, content)
-            return
-        draft = self.suffixed(UNFINISHED)
-        Path(draft.path).write_bytes(content)
-        draft.move(self)
+        with self.replacing() as file:
+            file.write(content)
+
+    @contextmanager
+    def replacing(self) -> Iterator[IO[bytes]]:
+        """A file that replaces this one whole, or not at all."""
+        if self.local:
+            draft = self.suffixed(UNFINISHED)
+            with Path(draft.path).open("wb") as file:
+                yield file
+            draft.move(self)
+        else:
+            with tempfile.NamedTemporaryFile() as spool:
+                yield spool
+                spool.flush()
+                self.filesystem.put_file(spool.name, self.path)
+
+    def open(self, mode: str = "rb") -> Any:
+        return self.filesystem.open(self.path, mode)
+
+    def digest(self) -> bytes:
+        """A hash of the contents of this file, or of the files below this folder."""
+        hashed = hashlib.sha256()
+        for path in sorted(self.files()):
+            with self.filesystem.open(path, "rb") as file:
+                hashed.update(path.removeprefix(self.path).encode())
+                hashed.update(hashlib.file_digest(file, "sha256").digest())
+        return hashed.digest()
 
     def sync(self) -> None:
         """Make local files safe from a power cut, as they must be before a rename."""

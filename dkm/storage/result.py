@@ -52,7 +52,7 @@ def read_result(path: str | os.PathLike[str], k: int | None = None) -> Result:
         summary, sweep = attributes["summary"], None
         if "best_k" in summary:
             sweep, summary = summary, _summary_for(summary, summary["best_k"])
-        details = _group(group, DETAILS)
+        place, details = Place.at(path) / group.path, _group(group, DETAILS)
         history = _read(details, "history")
         labels = get_array(group, "labels") if "labels" in group else None
         return Result(
@@ -60,7 +60,7 @@ def read_result(path: str | os.PathLike[str], k: int | None = None) -> Result:
             Clusters(summary["inertia"], **_read_fields(details, Clusters, "cluster")),
             summary,
             attributes["settings"],
-            _sample(details),
+            _sample(_sample_holder(place, group)),
             _read(group, "exemplar_ids").astype(object) if "exemplar_ids" in group else None,
             # Named afresh, or Dask would take a replaced result's labels for the old ones.
             None if labels is None else dask.array.from_array(labels, labels.chunks, name=False),
@@ -68,7 +68,7 @@ def read_result(path: str | os.PathLike[str], k: int | None = None) -> Result:
             group,
             sweep,
             _read(details, "seen") if "seen" in details else None,
-            Place.at(path) / group.path,
+            place,
         )
 
 
@@ -139,7 +139,15 @@ def _model(group: zarr.Group) -> Model:
     return Model(Space(settings["metric"], offset, scale), centers, names)
 
 
-def _sample(details: zarr.Group) -> Sample | None:
+def _sample_holder(place: Place, group: zarr.Group) -> zarr.Group:
+    """The parts of a sweep share the sample in its root."""
+    if group.attrs["kind"] == "part" and (place.parent / DETAILS).exists():
+        return place.parent.open_group()
+    return group
+
+
+def _sample(group: zarr.Group) -> Sample | None:
+    details = _group(group, DETAILS)
     return Sample(**_read_fields(details, Sample, "sample")) if "sample_rows" in details else None
 
 

@@ -1,0 +1,70 @@
+"""Run the command line: in this process, or in one that can be signalled."""
+
+import io
+import json
+import multiprocessing
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+
+import numpy as np
+import zarr
+
+from dkm.cli import main
+
+# Children are forked from a server that has done the imports, so each starts at once.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["dkm.cli.fit", "dkm.cli.predict", "pytest"])
+
+
+def dkm(*words, status=0):
+    """The command's stdout and stderr."""
+    out, err = io.StringIO(), io.StringIO()
+    with redirect_stdout(out), redirect_stderr(err):
+        code = main(list(map(str, words)))
+    assert code == status, err.getvalue()
+    return out.getvalue(), err.getvalue()
+
+
+def summary_of(*words):
+    return json.loads(dkm(*words, "--json")[0])
+
+
+def refusal(*words):
+    """The one message of a command that is refused."""
+    out, err = dkm(*words, status=2)
+    assert out == "" and "Traceback" not in err and err.count("dkm: error: ") == 1
+    return err.partition("dkm: error: ")[2]
+
+
+def start(words, log, prepare=None):
+    """The command in a process of its own. `prepare` runs there first."""
+    process = PROCESSES.Process(target=_run, args=(list(map(str, words)), log, prepare))
+    process.start()
+    return process
+
+
+def _run(words, log, prepare):
+    if prepare:
+        prepare()
+    with Path(log).open("a", buffering=1) as file, redirect_stdout(file), redirect_stderr(file):
+        sys.exit(main(words))
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def blobs(n_rows=600, seed=0):
+    """Three groups, far apart, in three features."""
+    random = np.random.default_rng(seed)
+    return 20 * np.eye(3)[random.integers(3, size=n_rows)] + random.normal(size=(n_rows, 3))
+
+
+def store(path, rows, chunk_rows=250):
+    zarr.create_array(path, data=rows, chunks=(chunk_rows, *rows.shape[1:]), overwrite=True)
+    return path
+
+
+def nearest(rows, centers):
+    return np.square(rows[:, None] - centers).sum(axis=2).argmin(axis=1)

@@ -1,0 +1,122 @@
+"""Publishing a result, and the lock, without the engine."""
+
+import itertools
+import os
+import signal
+import sys
+
+import numpy as np
+import pytest
+import zarr
+from command_line import PROCESSES, snapshot
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dkm.errors import InputError
+from dkm.storage.labels import LabelSink
+from dkm.storage.workspace import Workspace
+
+
+def publish(output, value, before=lambda: None):
+    workspace = Workspace(output, ("fit",))
+    with workspace.claimed():
+        draft = workspace.temporary("draft")
+        group = draft.open_group("w-")
+        for name in ("a", "b"):
+            group.create_array(name, data=np.full(2, value))
+        before()
+        workspace.publish(draft, "fit")
+
+
+def contents(output):
+    group = Workspace(output, ("fit",)).output.open_group()
+    return {int(value) for name in ("a", "b") for value in group[name][...]}
+
+
+def publish_until_killed(output, value, changes):
+    """Die at once after so many changes to the disk."""
+    count = itertools.count()
+
+    def audit(event, arguments):
+        if event in ("os.rename", "os.remove", "os.rmdir") and next(count) == changes:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    publish(output, value, before=lambda: sys.addaudithook(audit))
+
+
+def test_a_kill_at_any_step_leaves_the_old_result_or_the_new(tmp_path):
+    output, outcomes = tmp_path / "out.zarr", set()
+    publish(output, 1)
+    for changes in itertools.count():
+        (old,), new = contents(output), changes + 2
+        process = PROCESSES.Process(target=publish_until_killed, args=(output, new, changes))
+        process.start()
+        process.join()
+        moving = not output.exists()
+        with Workspace(output, ("fit",)).claimed():
+            assert contents(output) in ([{new}] if moving else [{old}, {new}])
+        assert [path.name for path in tmp_path.iterdir()] == ["out.zarr"]
+        outcomes.add("moving" if moving else "new" if contents(output) == {new} else "old")
+        if process.exitcode == 0:
+            break
+        assert process.exitcode == -signal.SIGKILL
+    assert outcomes == {"old", "moving", "new"}
+
+
+def test_the_lock_holds_until_its_run_ends(tmp_path):
+    first, second = (Workspace(tmp_path / "out.zarr", ("fit",)) for _ in range(2))
+    with first.claimed():
+        for _ in range(2):
+            with pytest.raises(InputError, match="Another run"), second.claimed():
+                pass
+    with second.claimed():
+        assert second.finished() is None
+
+
+def test_a_linked_output_is_replaced_where_it_lives(tmp_path):
+    publish(tmp_path / "real.zarr", 1)
+    (tmp_path / "link.zarr").symlink_to("real.zarr")
+    publish(tmp_path / "link.zarr", 2)
+    assert (tmp_path / "link.zarr").is_symlink() and contents(tmp_path / "real.zarr") == {2}
+
+
+def test_patterns_in_a_name_are_only_text(tmp_path):
+    for name in ("run1.zarr", "run[1].zarr", "run*.zarr", "run*.zarr"):
+        publish(tmp_path / name, len(name))
+    assert [contents(path) for path in sorted(tmp_path.iterdir())] == [{9}, {9}, {11}]
+
+
+@pytest.mark.parametrize("name", ["out.zarr/notes.txt", "out.zarr.partial/notes.txt"])
+def test_the_users_own_files_are_never_deleted(tmp_path, name):
+    publish(tmp_path / "out.zarr", 1)
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    before = snapshot(tmp_path)
+    with pytest.raises(InputError, match=r"notes\.txt|holds something else"):
+        publish(tmp_path / "out.zarr", 2)
+    assert snapshot(tmp_path) == before
+
+
+@settings(max_examples=30)
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=8), st.integers(1, 7), st.randoms())
+def test_uneven_blocks_fill_every_chunk_once_in_any_merge_order(sizes, chunk, random):
+    edges = np.cumsum([0, 1, *sizes])
+    labels, written = np.arange(edges[-1], dtype=np.int32), []
+
+    class Recording(zarr.storage.MemoryStore):
+        async def set(self, key, value):
+            written.append(key)
+            await super().set(key, value)
+
+    group = zarr.create_group(Recording())
+    sink = LabelSink.create(group, labels.shape, (chunk,), ("row",), {}, distances=True)
+    parts = [
+        sink.write((slice(start, stop),), labels[start:stop], labels[start:stop] / 2)
+        for start, stop in itertools.pairwise(edges)
+    ]
+    while len(parts) > 1:
+        at = random.randrange(len(parts) - 1)
+        parts[at : at + 2] = [sink.merge(*parts[at : at + 2])]
+    assert parts == [[]] and len(written) == len(set(written))
+    np.testing.assert_array_equal(group["labels"][...], labels)
+    np.testing.assert_array_equal(group["distances"][...], labels / 2)
