@@ -73,7 +73,7 @@ class Sweeper:
         return moves, saved
 
     def _factors(self, least_masses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The most that Hartigan's rule can stretch the way to a row's own centre, or shrink another."""
+        """The most that Hartigan's rule stretches a row's own distance, or shrinks another."""
         if not self._hartigan:
             return np.ones(len(least_masses)), np.ones(len(least_masses))
         weight = self._data.facts.weight_ranges.maximum[0]

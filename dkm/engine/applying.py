@@ -39,11 +39,10 @@ class Labelled:
 
 
 def _demand(source: Source, model: Model) -> Demand:
-    if source.n_features != model.centers.shape[1]:
-        raise InputError(
-            f"The data has {source.n_features} features, but the model has {model.centers.shape[1]}."
-        )
-    return demand_of(source, [len(model.centers)], sample_size=0)
+    k, d = model.centers.shape
+    if source.n_features != d:
+        raise InputError(f"The data has {source.n_features} features, but the model has {d}.")
+    return demand_of(source, [k], sample_size=0)
 
 
 def label(

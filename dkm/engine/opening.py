@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from dkm.errors import InputError
+from dkm.model import Space
 from dkm.passes.dataset import Dataset, demand_of, survey_source
 from dkm.runtime.budget import local_budget, worker_budget
 from dkm.runtime.executors import active_client, find_machines
@@ -46,9 +47,11 @@ def plan(
 
 
 def open_dataset(
-    source: Source, settings: Settings, ks: Sequence[int]
+    source: Source, settings: Settings, ks: Sequence[int], *, space: Space | None = None
 ) -> AbstractContextManager[Dataset]:
-    """Check and survey the rows. Everything that workers keep is freed on leaving."""
-    return survey_source(
-        source, settings, _runs(source, settings, ks), sample_size(source, max(ks))
-    )
+    """Check and survey the rows. Everything that workers keep is freed on leaving.
+
+    `space` is that of an existing model, for which any number of rows will do.
+    """
+    runs = list(ks) if space else _runs(source, settings, ks)
+    return survey_source(source, settings, runs, sample_size(source, max(ks)), space)

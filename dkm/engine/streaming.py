@@ -8,7 +8,6 @@ from dkm.engine.opening import open_dataset
 from dkm.errors import InputError
 from dkm.kernels.rows import as_rows, embed
 from dkm.model import Clusters, Model, Space
-from dkm.passes.dataset import survey_source
 from dkm.settings import Settings
 from dkm.storage.source import Source
 
@@ -31,7 +30,7 @@ def partial_fit(
             model = fit(data, settings, [k])[0].model
             return model, masses_of(describe(data, [model])[0], model.space)
 
-    with survey_source(source, settings, [k], sample_size=1, space=model.space) as data:
+    with open_dataset(source, settings, [k], space=model.space) as data:
         batch = describe(data, [model])[0]
     masses = weights + batch.weights
     share = np.divide(batch.weights, masses, out=np.zeros(k), where=masses > 0)

@@ -47,7 +47,7 @@ def _add_term(total: Any, difference: Any, manhattan: bool) -> Any:
 
 @routine
 def fill_distances(panels: Panels, values: np.ndarray, start: int, stop: int) -> None:
-    """Squared or Manhattan distances from `values[start:stop]`, into the same rows of `distances`."""
+    """Fill the rows of `distances` for `values[start:stop]`: squared, or Manhattan."""
     count, d, _ = panels.sideways.shape
     k, width = panels.centers.shape
     if k <= _FEW:

@@ -121,7 +121,7 @@ def fingerprint(hashes: np.ndarray, index: np.ndarray) -> int:
 
 @kernel
 def add_moments(rows: Rows, batch: Batch, grid: np.ndarray, sums: np.ndarray) -> None:
-    """Add each weight to `sums[0]`, times the row to `sums[1]`, and times its square to `sums[2]`."""
+    """Add `weight * row ** p` to `sums[p]`, for p of 0, 1 and 2."""
     for first in range(0, rows.n, len(batch.picks)):
         for i in range(load_run(rows, batch, first)):
             weight = weight_of(rows, first + i)

@@ -1,4 +1,4 @@
-"""The few steps that are written as LLVM instructions: decoding values, and the integer products."""
+"""The steps that are written as LLVM instructions: decoding values, and integer products."""
 
 from typing import Any
 

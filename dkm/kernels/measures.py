@@ -57,7 +57,7 @@ def exact_total(values: np.ndarray, weights: np.ndarray = NO_FLOATS) -> int:
 
 
 class Profile(NamedTuple):
-    # Squared differences for each feature, then a vector that starts with the cost and the distance.
+    # Squared differences by feature, then a vector that starts with the cost and the distance.
     grid: np.ndarray
     sums: np.ndarray
     exemplars: np.ndarray  # (k, m) row numbers, nearest first

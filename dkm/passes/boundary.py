@@ -15,7 +15,7 @@ _PIECE_BYTES = 4_000_000
 
 
 class Boundary:
-    """Rows left out keep their labels while no centre goes farther than `horizon` times its speed."""
+    """Rows left out keep their labels until a centre has gone the horizon times its speed."""
 
     def __init__(self, centers: np.ndarray, speeds: np.ndarray, room: int, memo: Memo) -> None:
         self._centers, self._speeds = centers, speeds

@@ -138,7 +138,7 @@ class Dataset:
 
     @cached_property
     def sample(self) -> Picks:
-        """Rows of positive weight, drawn uniformly in the first pass. Any prefix is a sample too."""
+        """Rows of positive weight, drawn uniformly in the first pass. So is any prefix."""
         drawn = self.facts.sample
         return drawn.take(slice(int(np.searchsorted(drawn.keys, self.reading.share))))
 

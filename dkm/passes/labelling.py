@@ -60,7 +60,6 @@ class Label(Pass[Census]):
     sink: Sink | None = None
     with_fingerprint: bool = False
     grids: tuple[np.ndarray, np.ndarray] | None = None  # for sums and for a profile, if wanted
-    profile_about: np.ndarray | None = None  # if not about the centres
 
     visits_empty_blocks = True
 
@@ -110,14 +109,13 @@ class Label(Pass[Census]):
         census = self._with_blank_profile(census) if state is None else self.merge(state, census)
         if self.grids and census.sums is not None:
             tally = tally_of(self.grids[0], census.sums, np.zeros_like(census.counts))
-            about = self.centers if self.profile_about is None else self.profile_about
             add_profiles(
                 block.rows,
                 new_batch(block.rows),
                 block.index(),
                 labels,
                 row_costs,
-                about,
+                self.centers,
                 tally,
                 census.profile,
             )

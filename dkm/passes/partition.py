@@ -135,7 +135,7 @@ class _Reader:
             yield coming.result()
 
     def stream_part(self, boxes: list[Box]) -> Iterator[Block]:
-        """For passes that work their way along the rows: the next one starts where this one ends."""
+        """For passes that work along the rows, where the next starts as this one ends."""
         last = self._cache.pop("last", None)
         if boxes and last is not None and last.box == boxes[0]:
             boxes = boxes[1:]

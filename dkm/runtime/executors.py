@@ -149,7 +149,7 @@ class Cluster:
         self._rehouse()
 
     def _rehouse(self) -> None:
-        """Keep partitions where they are, up to a fair share, and give the rest to the least busy."""
+        """Leave each worker up to a fair share of its partitions; the least busy get the rest."""
         from distributed import wait
 
         fair_share = -(-len(self._partitions) // max(1, len(self._workers)))

@@ -1,4 +1,4 @@
-"""Greedy k-means++: add, one at a time, the best of a few rows drawn in proportion to their cost."""
+"""Greedy k-means++: add, one at a time, the best of a few rows drawn by their cost."""
 
 import numpy as np
 

@@ -51,7 +51,7 @@ def search(request: Request) -> Run[np.ndarray]:
 def _take_in(
     request: Request, centers: np.ndarray, sample: Picks, far: Picks, budget: float
 ) -> np.ndarray:
-    """Search again with rows drawn by their cost, if they show something that the sample did not."""
+    """Search again with the rows drawn by cost, if they show what the sample did not."""
     fresh = far.take(np.flatnonzero(~np.isin(far.index, sample.index)))
     if not len(fresh):
         return centers
