@@ -9,7 +9,7 @@ import numpy as np
 
 from dkm import engine, values
 from dkm.errors import InputError
-from dkm.estimator import KMeans, _as_data, _compile_notice, _seed, _weight_array, from_result
+from dkm.estimator import KMeans, compile_notice, from_result, open_for_fit
 from dkm.jobs import summary
 from dkm.jobs.identity import settings_record
 from dkm.jobs.starts import load_start
@@ -18,7 +18,6 @@ from dkm.selection.choice import choose_k
 from dkm.settings import Settings, checked
 from dkm.storage.result import Result
 from dkm.storage.source import Source
-from dkm.storage.sources import open_source
 
 MOST_INDEX_ROWS = 10_000
 
@@ -112,11 +111,10 @@ def sweep(
     started, ks = time.perf_counter(), checked(values.Counts(), k, "k")
     if "n_clusters" in parameters:
         raise InputError("A sweep takes its numbers of clusters as k, not as n_clusters.")
-    given = KMeans(**parameters)._settings(sample_weight, _seed(random_state))
+    source, given = open_for_fit(KMeans(random_state=random_state, **parameters), X, sample_weight)
     index_rows = _checked_rows(index_rows, given.memory)
-    source = open_source(_as_data(X), given, weights=_weight_array(sample_weight))
     settings = load_start(given, source, ks)
-    with _compile_notice(), engine.open_dataset(source, settings, ks) as data:
+    with compile_notice(), engine.open_dataset(source, settings, ks) as data:
         fits = engine.fit(data, settings, ks)
         clusters = engine.describe(data, [fit.model for fit in fits])
         outcome = choose_k(data, fits, clusters, settings.seed, index_rows)

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import zarr
-
 from dkm.engine import Dataset
 from dkm.jobs.fit import run_job
 from dkm.jobs.job import Job, Monitor
@@ -13,7 +11,7 @@ from dkm.selection.choice import choose_k
 
 def run_sweep(job: Job, monitor: Monitor) -> dict[str, Any]:
     def choose(
-        data: Dataset, fits: list[Fit], clusters: list[Clusters], _: zarr.Group
+        data: Dataset, fits: list[Fit], clusters: list[Clusters], *_: Any
     ) -> tuple[int, dict[str, Any]]:
         monitor.say("Comparing the values of k.")
         outcome = choose_k(data, fits, clusters, job.settings.seed)
