@@ -7,10 +7,11 @@ import numpy as np
 from scipy.spatial.distance import cdist, pdist, squareform
 from threadpoolctl import ThreadpoolController
 
+from dkm.kernels.pairs import products_to_squares
 from dkm.model import Model
 
 # Up to here, direct differences are about as fast as a matrix product.
-_FEW_FEATURES = 24
+_FEW_FEATURES = 8
 
 
 @cache
@@ -49,12 +50,10 @@ def squares_to(points: np.ndarray, rows: np.ndarray) -> np.ndarray:
     left = right if points is rows else points - middle
     with serial_blas():
         squares = left @ right.T
-    norms = np.einsum("ij,ij->i", right, right)
-    for point, norm, line in zip(points, np.einsum("ij,ij->i", left, left), squares, strict=True):
-        line *= -2
-        line += norms + norm
-        close = np.flatnonzero(line < 1e-5 * norm)  # these have lost digits to cancellation
-        line[close] = cdist(point[None], rows[close], "sqeuclidean")[0]
+    left_norms, right_norms = (np.einsum("ij,ij->i", side, side) for side in (left, right))
+    products_to_squares(
+        squares, left_norms, right_norms, *map(np.ascontiguousarray, (points, rows))
+    )
     return squares
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -62,7 +63,7 @@ def pairwise_indices(
         indices = {name: np.array([one[name] for one in figures]) for name in figures[0]}
         within, count = indices.pop("within"), indices.pop("pairs_within")
         if (sample.weights == sample.weights[0]).all():
-            unit = sample.weights[0] ** 2
+            unit = 2 * sample.weights[0] ** 2  # each pair was counted in both orders
             indices["c_index"] = _c_index(distances, within / unit, np.rint(count / unit))
     split = np.array([one.min() < one.max() for one in labellings])
     return {name: np.where(split, values, np.nan) for name, values in indices.items()}
@@ -99,10 +100,15 @@ def _figures(tally: Tally, spread: float) -> dict[str, float]:
 
 def _c_index(distances: np.ndarray, within: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Place each within-cluster sum between the least and greatest sums of as many pairs."""
-    running = distances.reshape(-1)  # the matrix is not needed again, so work in its place
-    running.sort()
-    running = running[len(distances) - 1 :]  # keep one of the diagonal's zeros as the empty sum
-    np.cumsum(running, out=running)
+    ordered, size = distances.reshape(-1), 0  # the matrix is not needed again, so use its place
+    for i, line in enumerate(distances):
+        ordered[size : size + i] = line[:i]
+        size += i
+    ordered = ordered[:size]
+    ordered.sort()
     counts = counts.astype(np.int64)
-    least, greatest = running[counts], running[-1] - running[-1 - counts]
+    cuts = np.unique([0, *counts, *(size - counts), size])
+    running = np.cumsum([0, *(ordered[start:stop].sum() for start, stop in pairwise(cuts))])
+    least = running[np.searchsorted(cuts, counts)]
+    greatest = running[-1] - running[np.searchsorted(cuts, size - counts)]
     return (within - least) / (greatest - least)
