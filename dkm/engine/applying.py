@@ -138,9 +138,16 @@ def _apply(source: Source, model: Model, settings: Settings, output: _Output) ->
 
 
 def _compute_box(
-    source: Source, results: dict[Any, Any], box: Box, reading: Reading, output: _Output
+    source: Source,
+    box: Box,
+    reading: Reading,
+    output: _Output,
+    keys: tuple[Any, ...],
+    *results: Any,
 ) -> np.ndarray:
-    block = read_block(source.resolve(results) if results else source, box, reading)
+    if keys:
+        source = source.resolve(dict(zip(keys, results, strict=True)))
+    block = read_block(source, box, reading)
     out = np.empty((*(edge.stop - edge.start for edge in box), *output.shape), output.dtype)
     output(block, out.reshape(-1, *output.shape))
     return out
@@ -148,7 +155,7 @@ def _compute_box(
 
 def _lazily(source: Source, plan: Plan, reading: Reading, output: _Output) -> Any:
     import dask.array
-    from dask.task_spec import DataNode, Dict, Task
+    from dask.task_spec import DataNode, Task
 
     name, blocks = f"dkm-rows-{uuid.uuid4().hex}", plan.blocks
     shared = DataNode(f"{name}-model", output)
@@ -156,8 +163,9 @@ def _lazily(source: Source, plan: Plan, reading: Reading, output: _Output) -> An
     for number, place in enumerate(np.ndindex(*map(len, blocks.starts))):
         box, key = blocks.box(number), (name, *place, *[0] * len(output.shape))
         part = source.restrict(box)
+        needs = part.dependencies()
         graph[key] = Task(
-            key, _compute_box, part, Dict(part.dependencies()), box, reading, shared.ref()
+            key, _compute_box, part, box, reading, shared.ref(), tuple(needs), *needs.values()
         )
     chunks = [
         tuple(np.diff([*starts, size]).tolist())

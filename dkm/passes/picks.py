@@ -24,9 +24,13 @@ def smallest(keys: np.ndarray, count: int, below: float = np.inf) -> np.ndarray:
     return places[_order(keys[places])[:count]]
 
 
+def _has_ties(ordered: np.ndarray) -> bool:
+    return bool((ordered[1:] == ordered[:-1]).any())
+
+
 def _order(keys: np.ndarray) -> np.ndarray:
     order = np.argsort(keys)  # much faster than a stable sort, which only ties call for
-    return np.argsort(keys, kind="stable") if (np.diff(keys[order]) == 0).any() else order
+    return np.argsort(keys, kind="stable") if _has_ties(keys[order]) else order
 
 
 def first_distinct(rows: Rows) -> np.ndarray:
@@ -76,7 +80,7 @@ class Picks:
             np.concatenate([self.weights, other.weights]),
         )
         order = np.argsort(both.keys, kind="stable")
-        if (np.diff(both.keys[order]) == 0).any():
+        if _has_ties(both.keys[order]):
             order = np.lexsort((both.index, both.keys))
         if self.space is None:
             return both.take(order[: self.count])
