@@ -6,6 +6,8 @@ import rasterio
 import rioxarray
 import xarray as xr
 import zarr
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from reading import assert_reads, read_all
 
 from dkm.errors import InputError
@@ -189,3 +191,28 @@ def test_ome_zarr(tmp_path):
     assert source.feature_names == ("DAPI", "GFP")
     assert_reads(source, image.transpose(1, 2, 0))
     assert as_labels(open_source(tmp_path / "s2")).x.values.tolist() == [0, 2, 4]
+
+
+@pytest.mark.parametrize("chunks", [(1, 120, 100), (2, 70, 100)])
+def test_chunks_of_whole_bands_are_staged_when_rows_do_not_fit(tmp_path, chunks):
+    cube = np.random.default_rng(0).normal(size=(16, 120, 100))
+    zarr.create_array(
+        tmp_path / "c.zarr", data=cube, chunks=chunks, dimension_names=["band", *"yx"]
+    )
+    assert open_source(tmp_path / "c.zarr").chunks[1] == (100,)
+    settings = Settings(memory=2**20, columns=tuple(map(str, [9, *range(8)])))
+    with open_source(tmp_path / "c.zarr", settings, scratch=tmp_path / "scratch") as source:
+        assert source.chunks is None
+        assert_reads(source, cube[[9, *range(8)]].transpose(1, 2, 0))
+    assert not list((tmp_path / "scratch").iterdir())
+
+
+@settings(max_examples=30)
+@given(st.integers(1, 40), st.sampled_from([(3, 5), (70, 900)]), st.randoms())
+def test_any_number_of_bands_in_any_order(count, shape, random):
+    cube = np.random.default_rng(0).integers(0, 1000, (count, *shape))
+    order = random.sample(range(count), random.randint(1, count))
+    array = da.from_array(cube, (random.randint(1, count), -1, -1), name=False)
+    source = open_source(array, Settings(feature_dim=0, columns=tuple(map(str, order))))
+    rows = source.read(tuple(slice(0, size) for size in shape)).rows
+    assert np.array_equal(rows, cube[order].reshape(len(order), -1).T)

@@ -9,6 +9,7 @@ from dkm.settings import Settings
 from dkm.storage.location import Location, absolute, redact
 from dkm.storage.source import Source
 from dkm.storage.sources import cube
+from dkm.storage.sources.dense import DenseSource
 from dkm.storage.sources.layered import LayeredSource
 from dkm.storage.sources.objects import as_grid, is_instance
 from dkm.storage.sources.request import Request
@@ -50,6 +51,10 @@ def open_source(
     found = source.description.id_name or ""
     if settings.id_column and settings.id_column.strip().casefold() != found.casefold():
         raise InputError(f"The input has no column {settings.id_column!r} to take IDs from.")
+    if isinstance(source, DenseSource) and not source.in_memory:
+        from dkm.storage.sources.staging import staged
+
+        return staged(source, request)
     return source
 
 

@@ -1,17 +1,18 @@
 """Rows of dense features, gathered from one layer or several."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
-from dkm.storage.boxes import extent, tiles, within
+from dkm.storage.boxes import extent, tiles, whole, within
 from dkm.storage.source import Box, Values
 from dkm.storage.sources.layer import Layer
 from dkm.storage.sources.layered import LayeredSource
 
 _TILE_BYTES = 2**23  # of stored values held at once beside the result
-_CACHED_BYTES = 2**18
-_FEW_FEATURES = 12
+_CACHED_BYTES = 2**20
+_FEW_FEATURES = 8
 _PEEKED_VALUES = 2**20
 
 
@@ -83,23 +84,39 @@ class DenseSource(LayeredSource):
 def gathered(
     parts: list[np.ndarray], out: np.ndarray, order: list[int] | None = None
 ) -> np.ndarray:
-    """Put the parts' columns side by side in `out`, a cacheful of rows at a time."""
-    shape = out.shape[:-1]
-    parts = [np.broadcast_to(part, (*shape, part.shape[-1])) for part in parts]
-    places = np.arange(out.shape[-1]) if order is None else np.argsort(order)
-    copies: list[tuple[np.ndarray, np.ndarray]] = []
-    start = 0
-    for part in parts:
-        width = part.shape[-1]
-        # NumPy's inner loop runs along the features of `out`, which is slow if they are few.
-        if width <= _FEW_FEATURES or order is not None:
-            copies += [(out[..., places[start + j]], part[..., j]) for j in range(width)]
-        else:
-            copies.append((out[..., start : start + width], part))
-        start += width
-    cells = max(_CACHED_BYTES // (out.shape[-1] * out.itemsize), 64 if len(copies) == 1 else 2048)
-    if math.prod(shape):
-        for tile in tiles(tuple(slice(0, n) for n in shape), tuple(map(range, shape)), cells):
-            for target, values in copies:
-                target[tile] = values[tile]
+    """Put the parts' columns side by side in `out`, a cacheful of rows at a time.
+
+    NumPy's own copy is several times slower where it has to turn columns into rows.
+    """
+    shape, width = out.shape[:-1], out.shape[-1]
+    if (
+        len(parts) == 1
+        and order is None
+        and parts[0].strides[-1] == parts[0].itemsize
+        and width > 1
+    ):
+        out[...] = parts[0]
+        return out
+    parts = [
+        p if p.shape[:-1] == shape else np.broadcast_to(p, (*shape, p.shape[-1])) for p in parts
+    ]
+    if width <= _FEW_FEATURES:
+        columns = [part[..., j] for part in parts for j in range(part.shape[-1])]
+        for tile in _runs(shape, _CACHED_BYTES // 4 // (width * out.itemsize)):
+            for j, place in enumerate(order or range(width)):
+                out[tile][..., j] = columns[place][tile]
+        return out
+    cells = min(math.prod(shape), max(_CACHED_BYTES // (width * out.itemsize), 2 * len(parts), 64))
+    # Padded, since columns that lie a power of two apart evict each other from the cache.
+    buffer = np.empty((width, cells + 64 // out.itemsize), out.dtype)
+    for tile in _runs(shape, cells):
+        held = buffer[:, : math.prod(extent(tile))].reshape(width, *extent(tile))
+        rows, start = np.moveaxis(held, 0, -1), 0
+        for part in parts:
+            rows[..., start : (start := start + part.shape[-1])] = part[tile]
+        out[tile] = rows if order is None else rows[..., order]
     return out
+
+
+def _runs(shape: tuple[int, ...], cells: int) -> Iterator[Box]:
+    return tiles(whole(shape), tuple(map(range, shape)), cells)

@@ -1,6 +1,10 @@
 """xarray objects, and the files that xarray reads: NetCDF and GeoTIFF."""
 
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -17,6 +21,7 @@ from dkm.storage.sources.objects import as_grid
 from dkm.storage.sources.request import Request
 
 _GDAL_CACHE_BYTES = 2**25  # its default is a twentieth of the machine's memory
+_NETCDF_SETTINGS = threading.Lock()  # the library reads on one thread at a time in any case
 
 
 class LazyGrid(SlicedGrid):
@@ -26,20 +31,41 @@ class LazyGrid(SlicedGrid):
         stored = variable.encoding.get("preferred_chunks")
         super().__init__(variable, stored and tuple(stored.get(dim, 1) for dim in variable.dims))
         self.name = name
+        self.small_cache: Any = nullcontext
+        if "rasterio_dtype" in variable.encoding:
+            self.small_cache = _small_gdal_cache
+        elif variable.encoding.get("chunksizes"):
+            self.small_cache = _no_netcdf_cache
 
     def read(self, box: Box) -> np.ndarray:
         try:
-            return super().read(box)
+            with self.small_cache():
+                return super().read(box)
         except (OSError, RuntimeError) as error:
             raise InputError(f"Cannot read {self.name}: {error.__cause__ or error}") from None
 
 
-class RasterGrid(LazyGrid):
-    def read(self, box: Box) -> np.ndarray:
-        import rasterio
+def _small_gdal_cache() -> Any:
+    import rasterio
 
-        with rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE_BYTES):
-            return super().read(box)
+    return rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE_BYTES)
+
+
+@contextmanager
+def _no_netcdf_cache() -> Iterator[None]:
+    """A file opened in here keeps no chunks. By default each variable keeps up to 64 MB."""
+    if find_spec("netCDF4") is None:
+        yield
+        return
+    import netCDF4 as library
+
+    with _NETCDF_SETTINGS:
+        before = library.get_chunk_cache()
+        library.set_chunk_cache(0)
+        try:
+            yield
+        finally:
+            library.set_chunk_cache(*before)
 
 
 def open_xarray(data: xarray.DataArray | xarray.Dataset, request: Request) -> LayeredSource:
@@ -69,7 +95,8 @@ def open_netcdf(location: str, request: Request, inside: str = "") -> LayeredSou
     def opened(group: str) -> xarray.Dataset:
         file = filesystem.open(path, "rb") if is_url(location) else path
         where: Any = {"group": group} if group else {}
-        return xarray.open_dataset(file, cache=False, **options, **where)
+        with _no_netcdf_cache():
+            return xarray.open_dataset(file, cache=False, **options, **where)
 
     try:
         data = opened(group)
@@ -112,8 +139,7 @@ def _variable(variable: xarray.Variable, request: Request) -> Variable:
 
 def _grid(variable: xarray.Variable, request: Request) -> Grid:
     if variable.chunks is None and not variable._in_memory:
-        is_raster = "rasterio_dtype" in variable.encoding
-        return (RasterGrid if is_raster else LazyGrid)(variable, request.name)
+        return LazyGrid(variable, request.name)
     if variable.chunks is None and variable.dtype.kind not in "biuf":
         return MemoryGrid(variable.values)
     return as_grid(variable.data, request)

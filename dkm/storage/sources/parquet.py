@@ -23,7 +23,7 @@ from dkm.storage.sources.request import Request
 from dkm.storage.sources.spill import Spill
 from dkm.storage.sources.table import VECTOR, Roles, assign_roles, common_dtype, table_source
 
-_BATCH_VALUES = 2**18
+_BATCH_VALUES = 2**19
 _BUFFER_BYTES = 2**22  # over all columns
 _PEEKED_ROWS = 1000
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from dkm.errors import InputError
-from dkm.storage.boxes import extent, regular_starts, tiles, within
+from dkm.storage.boxes import extent, pieces, regular_starts, within
 from dkm.storage.location import is_url, open_filesystem, redact
 from dkm.storage.source import Box
 from dkm.storage.sources.grid import Grid, MemoryGrid
@@ -30,23 +30,32 @@ class RawFileGrid(Grid):
     ) -> None:
         self.path, self.shape, self.dtype, self.offset = path, shape, dtype, offset
         self.strides = strides or _strides(shape, dtype, fortran=False)
+        self.order = sorted(range(len(shape)), key=lambda axis: -abs(self.strides[axis]))
 
     def read(self, box: Box) -> np.ndarray:
         # In the file's own axis order, so that copying never transposes.
-        order = np.argsort([-abs(stride) for stride in self.strides], kind="stable")
-        values = np.empty([extent(box)[axis] for axis in order], self.dtype)
-        view = values.transpose(np.argsort(order))
+        values = np.empty([extent(box)[axis] for axis in self.order], self.dtype)
+        out = values.transpose(np.argsort(self.order))
+        self.read_into(box, out)
+        return out
+
+    def read_into(self, box: Box, out: np.ndarray) -> None:
         try:
-            if all(
-                n == 1 or a == b
-                for n, a, b in zip(view.shape, view.strides, self.strides, strict=True)
-            ):
-                self._read_run(self._position(box), values.reshape(-1).view(np.uint8))
+            if self._is_run(out):
+                self._read_run(
+                    self._position(box), out.transpose(self.order).reshape(-1).view(np.uint8)
+                )
             else:
-                self._read_strided(box, view, order)
+                self._read_strided(box, out)
         except FileNotFoundError:
             raise InputError(f"{redact(self.path)} is not there. {self.missing_advice}") from None
-        return view
+
+    def _is_run(self, out: np.ndarray) -> bool:
+        """Whether `out` is one stretch of memory, laid out as the file is."""
+        steps = zip(out.shape, out.strides, self.strides, strict=True)
+        return out.transpose(self.order).flags.c_contiguous and all(
+            n == 1 or a == b for n, a, b in steps
+        )
 
     def _position(self, box: Box) -> int:
         return self.offset + sum(p.start * s for p, s in zip(box, self.strides, strict=True))
@@ -58,15 +67,15 @@ class RawFileGrid(Grid):
             if file.readinto(out) != out.size:
                 raise InputError(f"{redact(self.path)} is cut short.")
 
-    def _read_strided(self, box: Box, out: np.ndarray, order: np.ndarray) -> None:
+    def _read_strided(self, box: Box, out: np.ndarray) -> None:
         """Go through the file in order, holding a few megabytes of it at a time."""
-        stored = tuple(box[axis] for axis in order)
-        steps = [abs(self.strides[axis]) for axis in order]
-        lengths = tuple(max(1, _MAPPED_BYTES // max(1, step)) for step in steps)
-        starts = regular_starts([part.stop for part in stored], lengths)
-        for tile in tiles(stored, starts, 1):
-            part = tuple(tile[position] for position in np.argsort(order))
-            out[within(part, box)] = self._view(part)
+        lengths = [max(1, _MAPPED_BYTES // max(1, abs(stride))) for stride in self.strides]
+        for _, part in pieces(box, regular_starts(self.shape, lengths)):
+            target = out[within(part, box)]
+            if self._is_run(target):
+                self.read_into(part, target)
+            else:
+                target[...] = self._view(part)
 
     def _view(self, box: Box) -> np.ndarray:
         reach = [(n - 1) * stride for n, stride in zip(extent(box), self.strides, strict=True)]

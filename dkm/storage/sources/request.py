@@ -1,5 +1,6 @@
 """What the caller asked of an input, and the choice of its columns."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -32,10 +33,10 @@ class Request:
     def holds(self, size: int) -> bool:
         """Whether the passes can take a piece of `size` bytes as one block."""
         if self.settings.memory or size <= self.allowance:
-            return size <= self.allowance
+            return size <= (self.settings.memory or math.inf) / 5
         from distributed.system import MEMORY_LIMIT
 
-        return size <= MEMORY_LIMIT // 16
+        return size <= MEMORY_LIMIT / 10
 
     def spelling(self, name: str, names: Collection[str]) -> str:
         """A name as the input writes it."""

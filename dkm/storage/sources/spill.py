@@ -1,6 +1,7 @@
 """Values that are costly to parse, parsed once and kept as raw bytes for the passes."""
 
 import errno
+import os
 import shutil
 import socket
 import tempfile
@@ -35,15 +36,31 @@ class Folder:
         try:
             parent.mkdir(parents=True, exist_ok=True)
             _remove_abandoned(parent, prefix)
-            self.path = Path(
-                tempfile.mkdtemp(prefix=f"{prefix}{psutil.Process().pid}-", dir=parent)
-            )
+            self.path = Path(tempfile.mkdtemp(prefix=f"{prefix}{os.getpid()}-", dir=parent))
         except OSError as error:
             raise InputError(f"Cannot make a temporary folder in {parent}: {error}") from None
-        self.close = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+        self._remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # a worker's copy must not delete it
+    def close(self) -> None:
+        if self._remove is not None:
+            self._remove()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"path": self.path, "_remove": None}  # a worker's copy must not delete it
+
+    def write(self, position: int, *values: Any) -> None:
+        try:
+            (path := self.path / "values").touch()
+            with path.open("r+b") as file:
+                file.seek(position)
+                file.writelines(values)
+        except OSError as error:
+            self.close()
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise RunError(
+                f"{self.path.parent} has no room for a copy of the input. {_ADVICE}"
+            ) from None
 
 
 def _process_namespace() -> int:
@@ -63,13 +80,14 @@ def _remove_abandoned(parent: Path, prefix: str) -> None:
 class SpilledGrid(RawFileGrid):
     missing_advice = f"It is a temporary copy of the input. {_ADVICE}"
 
-    def __init__(self, folder: Folder, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        super().__init__(str(folder.path / "values"), shape, dtype)
+    def __init__(
+        self, folder: Folder, shape: tuple[int, ...], dtype: np.dtype, offset: int = 0
+    ) -> None:
+        super().__init__(str(folder.path / "values"), shape, dtype, offset)
         self.folder = folder
 
     def close(self) -> None:
-        if self.folder:
-            self.folder.close()
+        self.folder.close()
 
 
 class Spill:
@@ -80,7 +98,7 @@ class Spill:
     ) -> None:
         self.dtype, self.row, self.count = np.dtype(dtype), row, 0
         self.scratch, self.limit = request.scratch, request.allowance // share
-        self.held = bytearray()
+        self.held, self.written = bytearray(), 0
         self.folder: Folder | None = None
 
     def append(self, rows: np.ndarray) -> None:
@@ -90,16 +108,8 @@ class Spill:
             self.held += data
             return
         self.folder = self.folder or Folder(self.scratch)
-        try:
-            with (self.folder.path / "values").open("ab") as file:
-                file.writelines([self.held, data])
-        except OSError as error:
-            self.folder.close()
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            raise RunError(
-                f"{self.folder.path.parent} has no room for a copy of the input. {_ADVICE}"
-            ) from None
+        self.folder.write(self.written, self.held, data)
+        self.written += len(self.held) + len(data)
         self.held = bytearray()
 
     def finish(self) -> Grid:
