@@ -34,6 +34,11 @@ def test_one_cloud_has_no_clusters(draw, shape):
     assert "no clusters" in found.cautions[0]
 
 
+def test_chance_clumps_in_a_short_column_are_not_clusters():
+    for seed in range(8):
+        assert not sweep(np.random.default_rng(seed).random((150, 1)), "2:30").has_clusters
+
+
 def test_the_command_line_says_when_there_are_no_clusters(tmp_path):
     path = store(tmp_path / "rows", np.random.default_rng(0).normal(size=(500, 2)))
     text, _ = dkm("sweep", path, "-k", "2:4", "-o", tmp_path / "out")

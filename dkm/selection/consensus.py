@@ -9,7 +9,7 @@ import numpy as np
 from dkm.selection.catalogue import INDICES
 from dkm.selection.measure import Measurements
 
-AGREED = 0.6  # the share of first choices below which the indices are said to disagree
+AGREED = 0.7  # the share of first choices below which the indices are said to disagree
 ISOLATED = 6  # a cluster this many sums of radii from all others is real, however rare
 SHARP_ELBOW = 2  # the objective falls this many times faster before the elbow than after it
 

@@ -86,12 +86,13 @@ def _compare_means(means: np.ndarray, radii: np.ndarray) -> tuple[float, float, 
 
 
 def isolation(clusters: Clusters, least_rows: int) -> float:
-    """How far the most isolated cluster is from all others, in sums of two clusters' radii."""
-    large = (clusters.counts >= least_rows) & (clusters.weights > 0)
-    if large.sum() < 2:
+    """How far the most isolated large cluster is from all others, in sums of the two radii."""
+    used = clusters.weights > 0
+    large = clusters.counts[used] >= least_rows
+    if large.sum() < 2:  # one cloud and its outliers
         return 0.0
-    radii = np.sqrt(clusters.scatter[large].sum(axis=1) / clusters.weights[large])
-    return 1 / _compare_means(clusters.means[large], radii)[2].min()
+    radii = np.sqrt(clusters.scatter[used].sum(axis=1) / clusters.weights[used])
+    return 1 / _compare_means(clusters.means[used], radii)[2][large].min()
 
 
 def steepness(ks: Sequence[int], objectives: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

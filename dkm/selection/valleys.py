@@ -36,10 +36,9 @@ class Valleys:
 
     @property
     def beyond_chance(self) -> bool:
-        """One deep valley, or many fair ones. Centres seek out chance dips, so the bar is high."""
+        """One deep valley, or many fair ones. Centres seek out chance dips: each is worth one."""
         scores = self.scores[self.distinct]
-        together = scores.mean() > VISIBLE and scores.sum() > 3.5 * np.sqrt(len(scores))
-        return bool(scores.max() > 5 or together)
+        return bool(scores.max() > 5 or (scores - 1).sum() > 3 * np.sqrt(len(scores)))
 
 
 def find_valleys(sample: Sample, labels: np.ndarray, clusters: Clusters) -> Valleys:
