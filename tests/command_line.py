@@ -3,18 +3,21 @@
 import io
 import json
 import multiprocessing
+import os
+import signal
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import zarr
 
 from dkm.cli import main
+from dkm.storage.labels import LabelSink
 
-# Children are forked from a server that has done the imports, so each starts at once.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["dkm.cli.fit", "dkm.cli.predict", "pytest"])
+PROCESSES.set_forkserver_preload(["warm_process"])
 
 
 def dkm(*words, status=0):
@@ -39,8 +42,14 @@ def refusal(*words):
 
 def start(words, log, prepare=None):
     """The command in a process of its own. `prepare` runs there first."""
-    process = PROCESSES.Process(target=_run, args=(list(map(str, words)), log, prepare))
-    process.start()
+    return fork(_run, list(map(str, words)), log, prepare)
+
+
+def fork(function, *arguments):
+    """Call a function in a new process, which starts at once: see warm_process.py."""
+    process = PROCESSES.Process(target=function, args=arguments)
+    with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parent)):
+        process.start()
     return process
 
 
@@ -49,6 +58,11 @@ def _run(words, log, prepare):
         prepare()
     with Path(log).open("a", buffering=1) as file, redirect_stdout(file), redirect_stderr(file):
         sys.exit(main(words))
+
+
+def die_while_labelling():
+    write = LabelSink.write
+    LabelSink.write = lambda *args: (write(*args), os.kill(os.getpid(), signal.SIGKILL))
 
 
 def snapshot(folder):

@@ -19,7 +19,8 @@ ROWS = blobs()
 FRAME = pd.DataFrame(ROWS, columns=["a", "b", "c"])
 
 
-@parametrize_with_checks([KMeans()])
+# Not the default k=8: two checks fit four distinct rows, which dkm refuses to cut in eight.
+@parametrize_with_checks([KMeans(3)])
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 

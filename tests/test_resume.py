@@ -10,14 +10,13 @@ import signal
 import time
 
 import pytest
-from command_line import dkm, refusal, snapshot, start, store, summary_of
+from command_line import die_while_labelling, dkm, refusal, snapshot, start, store, summary_of
 from shell_tools import bits, eventually, slow_rows, text_of
 
 from dkm import load_model
 from dkm.cli.progress import Display
 from dkm.cli.signals import Stopped, StopSignals
 from dkm.errors import InputError
-from dkm.storage.labels import LabelSink
 
 
 @pytest.fixture(scope="module")
@@ -34,11 +33,6 @@ def slow_down(seconds=0.05):
     """Stretch each iteration, so that a quick fit lasts long enough to be hit."""
     advance = Display.advance
     Display.advance = lambda self, progress: (advance(self, progress), time.sleep(seconds))
-
-
-def die_while_labelling():
-    write = LabelSink.write
-    LabelSink.write = lambda *args: (write(*args), os.kill(os.getpid(), signal.SIGKILL))
 
 
 def limit_files(size):

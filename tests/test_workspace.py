@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import zarr
-from command_line import PROCESSES, snapshot
+from command_line import fork, snapshot
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -49,8 +49,7 @@ def test_a_kill_at_any_step_leaves_the_old_result_or_the_new(tmp_path):
     publish(output, 1)
     for changes in itertools.count():
         (old,), new = contents(output), changes + 2
-        process = PROCESSES.Process(target=publish_until_killed, args=(output, new, changes))
-        process.start()
+        process = fork(publish_until_killed, output, new, changes)
         process.join()
         moving = not output.exists()
         with Workspace(output, ("fit",)).claimed():

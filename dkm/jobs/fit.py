@@ -27,7 +27,7 @@ from dkm.storage.source import Source
 from dkm.storage.sources import open_source
 
 # Picks k for a sweep. Returns it, with what the summary should say about the choice.
-Choose = Callable[[engine.Dataset, list[Fit], list[Clusters], zarr.Group], tuple[int, dict]]
+Choose = Callable[[engine.Dataset, list[Fit], list[Clusters]], tuple[int, dict]]
 
 
 def run_job(job: Job, monitor: Monitor, choose: Choose | None = None) -> dict[str, Any]:
@@ -100,7 +100,7 @@ class _Run:
         if choose is not None:
             groups = [root.create_group(subgroup_name(k)) for k in self.output.job.ks]
         clusters = self._label(draft, groups, [fit.model for fit in fits], ids=choose is None)
-        best, choice = (0, {}) if choose is None else choose(self.data, fits, clusters, root)
+        best, choice = (0, {}) if choose is None else choose(self.data, fits, clusters)
         results = self._results(fits, clusters, resumed_from)
         if choose is not None:
             chosen = self.output.job.ks.index(best)

@@ -7,6 +7,7 @@ A draft moves into place only when it is whole, and a move that a kill cut short
 the next run.
 """
 
+import errno
 import json
 import os
 import re
@@ -25,6 +26,7 @@ from dkm.storage.place import UNFINISHED, Place
 
 ROOT = "zarr.json"
 SEAL = "dkm"  # the attribute that marks a finished output: its kind and its members
+_BAD_PATH = {errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP}
 _LITTER = {".DS_Store", ".snakemake_timestamp"}
 _ZARR_DRAFT = re.compile(r"zarr\.[0-9a-f]{32}\.partial")  # zarr-python's, after a kill
 _DRAFT = re.compile(r"(draft|old|scratch)-[0-9a-f]{32}")
@@ -41,16 +43,19 @@ class Workspace:
         self._kinds = kinds
         self._job = self.folder / "job.json"
         self._ready = self.folder / "ready.json"
+        with self._reaching():
+            self._check_paths()
 
     def finished(self) -> dict[str, Any] | None:
         """The attributes of the finished output, or None if the path is free."""
-        self._check_paths()
-        if not self.output.is_file():
-            if not self.output.entries() or self._interrupted_move():
-                return None
+        with self._reaching():
             attributes = _attributes(self.output)
             if attributes.get(SEAL, {}).get("kind") in self._kinds:
                 return attributes
+            if not self.output.is_file() and (
+                not self.output.entries() or self._interrupted_move()
+            ):
+                return None
         raise InputError(
             f"{self.output} already holds something that this command did not make, and that is "
             "never replaced. Choose another output."
@@ -73,13 +78,10 @@ class Workspace:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the lock. On leaving, keep only what a later run needs."""
-        self._check_paths()
-        try:
+        with self._reaching():
             if self.folder.local:
                 Path(self.folder.path).mkdir(parents=True, exist_ok=True)
             acquired = self.lock.acquire()
-        except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
-            raise InputError(f"Cannot write {self.folder}: {error.strerror or error}.") from error
         if not acquired:
             raise InputError(f"Another run of dkm is writing {self.output}. Wait, or stop it.")
         try:
@@ -164,6 +166,22 @@ class Workspace:
         for name in self.folder.entries():
             if _DRAFT.fullmatch(name) or name.endswith(UNFINISHED):
                 (self.folder / name).remove()
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        """A path that is wrong or forbidden is bad input. A full or failing disk is not."""
+        try:
+            yield
+        except Exception as error:
+            # botocore's errors for absent credentials or a wrong endpoint are no OSErrors.
+            if (
+                (type(error) is OSError
+                and error.errno not in _BAD_PATH)
+                or isinstance(error, InputError)
+            ):
+                raise
+            cause = getattr(error, "strerror", None) or error
+            raise InputError(f"Cannot write {self.output}: {cause}.") from error
 
     def _check_paths(self) -> None:
         path = self.output.path
