@@ -11,7 +11,7 @@ from dkm.selection.choice import choose_k
 
 def run_sweep(job: Job, monitor: Monitor) -> dict[str, Any]:
     def choose(
-        data: Dataset, fits: list[Fit], clusters: list[Clusters], *_: Any
+        data: Dataset, fits: list[Fit], clusters: list[Clusters]
     ) -> tuple[int, dict[str, Any]]:
         monitor.say("Comparing the values of k.")
         outcome = choose_k(data, fits, clusters, job.settings.seed)

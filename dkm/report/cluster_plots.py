@@ -30,10 +30,11 @@ def convergence(portrait: Portrait) -> Panel | None:
     drawing.count_along_x(axes)
     if (axes.get_ylim()[1] - axes.get_ylim()[0]) > 1e-6 * abs(objectives[0]):
         axes.ticklabel_format(axis="y", useOffset=False)
-    if len(objectives) == 1 or not objectives[0]:
-        return Panel("Convergence", figure, "The start was already settled.")
-    fall = 1 - objectives[-1] / objectives[0]
+    fall = 1 - objectives[-1] / objectives[0] if objectives[0] else 0
     caption = f"The objective fell by {number(100 * fall)}% from the first iteration to the last."
+    if fall < 1e-12:
+        settled = portrait.result.fit.converged
+        caption = "The seeding left little to improve." if settled else "The fit was cut short."
     return Panel("Convergence", figure, caption)
 
 
@@ -60,7 +61,7 @@ def centers(portrait: Portrait) -> Panel:
     features = _telling_features(portrait.contrasts[clusters])
     contrasts = portrait.contrasts[np.ix_(clusters, features)].T
 
-    width = drawing.HALF if len(clusters) <= 5 and len(features) <= 8 else drawing.FULL
+    width = drawing.HALF if len(clusters) <= 6 and len(features) <= 8 else drawing.FULL
     height = max(1.1 + 0.24 * len(features), 3.6 if width == drawing.HALF else 2.4)
     figure, axes = drawing.chart("cluster", "", width, height)
     reach = float(np.clip(np.abs(contrasts).max(), 0.5, 3))
@@ -78,7 +79,8 @@ def centers(portrait: Portrait) -> Panel:
     axes.set_yticks(
         range(len(features)), [drawing.literal(portrait.feature_name(one)) for one in features]
     )
-    axes.tick_params(length=0, labelsize=9 if portrait.k <= 100 else 7.5)
+    axes.tick_params(length=0, labelsize=9)
+    axes.tick_params(axis="x", labelrotation=90 if portrait.k > 100 else 0)
     axes.spines[:].set_visible(False)
     figure.colorbar(image, label="standard deviations", aspect=8 * height, pad=0.02)
 
@@ -125,7 +127,7 @@ def images(portrait: Portrait) -> Panel | None:
     for place, cluster in enumerate(clusters, 1):
         axes = figure.add_subplot(rows, 10, place)
         axes.imshow(values[cluster].reshape(side, side), cmap="gray_r", interpolation="none")
-        axes.set_title(str(cluster), size=10)
+        axes.set_title(f"cluster {cluster}", size=9)
         axes.set_axis_off()
     caption = f"The features vary like the pixels of a {side} × {side} image, so are drawn as one."
     if len(clusters) < portrait.k:

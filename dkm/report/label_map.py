@@ -43,7 +43,6 @@ def label_map(portrait: Portrait) -> Panel | None:
         _draw(axes, palette[labels if up < across else labels.T], xs, ys, shape[across], shape[up])
         axes.set(xlabel=_dim(result, across), ylabel=_dim(result, up))
         axes.set_title(", ".join(f"{_dim(result, a)} {at}" for a, at in fixed.items()), size=10)
-        axes.label_outer()
 
     caption = "Each cell has its cluster's colour."
     if portrait.k <= drawing.DISTINCT_COLOURS:
@@ -54,7 +53,8 @@ def label_map(portrait: Portrait) -> Panel | None:
         caption += " Nearby centres have alike colours."
     caption += " White cells were skipped as missing." * skipped
     caption += f" One cell in {step} is drawn along each axis." * (step > 1)
-    caption += f" These are {len(chosen)} of {total:,} slices, counted from 0." * (total > 1)
+    caption += " Slices are counted from 0." * (total > 1)
+    caption += f" These are {len(chosen)} of {total:,}." * (total > len(chosen))
     return Panel("Map", figure, caption)
 
 
@@ -97,7 +97,7 @@ def _frames(count: int, tallness: float) -> tuple[drawing.Plot, list[Axes]]:
     columns = min(count, 2 if count == 4 or tallness < 0.6 else 3)
     rows = math.ceil(count / columns)
     each = np.clip((drawing.FULL - 2) / columns * tallness, 1.2, 7 / rows)
-    figure = drawing.blank(drawing.FULL, rows * (each + 0.35) + 0.5)
+    figure = drawing.blank(drawing.FULL, rows * (each + 0.7) + 0.1)
     figure.set_layout_engine("compressed")
     return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 

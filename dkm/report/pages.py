@@ -76,6 +76,7 @@ def _templates() -> jinja2.Environment:
     )
     environment.filters |= {
         "number": words.number,
+        "precise": words.precise,
         "percent": words.percent,
         "short": words.shortened,
         "count": "{:,}".format,

@@ -23,7 +23,8 @@ class Portrait:
 
     def feature_name(self, feature: int) -> str:
         names = self.model.feature_names
-        return f"feature {feature}" if names is None else names[feature]
+        name = str(feature) if names is None else names[feature]
+        return f"feature {name}" if name.isdecimal() else name
 
     def largest(self, count: int) -> np.ndarray:
         """The numbers of the largest clusters, in order of number."""

@@ -28,7 +28,7 @@ def projection(portrait: Portrait) -> Panel | None:
         axes.update_datalim(centers)
         axes.autoscale_view()
         for cluster, (x, y) in enumerate(centers):
-            badge = {"boxstyle": "circle,pad=0.2", "fc": "#ffffffd0", "ec": colours[cluster]}
+            badge = {"boxstyle": "circle,pad=0.2", "fc": "white", "ec": colours[cluster]}
             axes.text(x, y, str(cluster), ha="center", va="center", size=9, bbox=badge)
         caption += " Numbers mark the centres."
     return Panel("Projection", figure, caption)

@@ -30,6 +30,10 @@ def number(value: float | None, resolution: float = math.inf) -> str:
     return f"{value:,.0f}" if whole else f"{value:,.{digits}g}"
 
 
+def precise(value: float) -> str:
+    return f"{value:,.0f}" if 1e6 <= value < 1e15 else f"{value:,.7g}"
+
+
 def percent(share: float) -> str:
     return "<0.01%" if 0 < share < 1e-4 else f"{share:.{2 if 0 < share < 0.01 else 1}%}"
 
@@ -80,8 +84,8 @@ def exemplar_wording(portrait: Portrait) -> str:
     if result.exemplar_ids is not None:
         return "by ID"
     if is_cube(portrait):
-        return f"as ({', '.join(shortened(dim, 20) for dim in result.dims)}), from 0"
-    return "by row, from 0"
+        return f"by ({', '.join(shortened(dim, 20) for dim in result.dims)}) index"
+    return "by index, from 0"
 
 
 def is_cube(portrait: Portrait) -> bool:

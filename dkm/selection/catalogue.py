@@ -50,7 +50,7 @@ class Index:
 
 
 # Votes follow each index's record in benchmarks/consensus.py. Those that lean hard to one end of
-# the range, or repeat another, are shown without one.
+# the range, are noisy, or repeat another, are shown without one.
 INDICES = {
     "objective": Index("Objective"),
     "wcss": Index("WCSS (trace W)"),
