@@ -51,10 +51,10 @@ def _write(member: IO[bytes], array: np.ndarray) -> None:
     content = array.reshape(-1).view(np.uint8)
     for start in range(0, len(content), PIECE_BYTES):
         member.write(content[start : start + PIECE_BYTES].data)
-        _let_go(array)
+        let_go(array)
 
 
-def _let_go(array: object) -> None:
+def let_go(array: object) -> None:
     """The pages of a mapped file count as this process's memory until they are given back."""
     while (base := getattr(array, "base", getattr(array, "obj", None))) is not None:
         array = base
