@@ -1,14 +1,15 @@
 """Lloyd's step for the Euclidean metric, and for directions: centres move to their rows' mean."""
 
 import uuid
+from functools import partial
 
 import numpy as np
 
+from dkm.algorithms.forecast import forecast, standing
 from dkm.algorithms.stopping import TRUSTED, Course, Step
 from dkm.kernels.exact import to_float
 from dkm.kernels.totals import excess_over_anchors, tally_of, update_centers
-from dkm.kernels.tracker import shifts_between
-from dkm.passes.assign import Assign, Totals
+from dkm.passes.assign import Assign, Peek, Totals
 from dkm.passes.base import Run
 from dkm.passes.dataset import Dataset
 
@@ -29,29 +30,34 @@ class Means:
     def __init__(self, data: Dataset, course: Course) -> None:
         self._data = data
         self._anchor_at(course.journal.get("anchors", course.centers))
-        self._pace = np.zeros(len(course.centers))
 
     @property
     def state(self) -> dict[str, np.ndarray]:
         return {"anchors": self._anchors}
 
     def _anchor_at(self, centers: np.ndarray) -> None:
-        self._anchors, self._epoch = centers, uuid.uuid4().hex
+        self._anchors, self._epoch, self._has_run = centers, uuid.uuid4().hex, False
 
     def step(self, centers: np.ndarray) -> Run[tuple[Step, np.ndarray]]:
         """Also returns which clusters are empty. Those keep their centres."""
         data = self._data
-        totals = yield Assign(centers, self._anchors, self._epoch, data.grid, self._speeds())
+        totals = yield from self._totals(centers)
         objective = objective_of(data, totals, self._anchors, centers)
         means = means_of(data, totals, centers)
         trusted = objective >= TRUSTED * to_float(totals.to_anchors) * data.space.cost_scale
         if not trusted:
             self._anchor_at(means)
-        if not data.runner.plan.resident:
-            self._pace = 0.5 * self._pace + shifts_between(centers, means)
         return Step(means, objective, totals.moved, trusted), totals.counts == 0
 
-    def _speeds(self) -> np.ndarray:
-        """Centres tend to keep their pace, but any of them may pick up some."""
-        mean = self._pace.mean()
-        return self._pace / mean + 0.3 if mean > 0 else np.ones(len(self._pace))
+    def _totals(self, centers: np.ndarray) -> Run[Totals]:
+        """From what the workers have kept, if that is enough. If not, they keep rows afresh."""
+        route, renew = standing(centers), False
+        if self._has_run:
+            guess = yield Peek(centers, self._epoch)
+            if guess.exact:
+                return guess.totals  # type: ignore[no-any-return]
+            route = yield from forecast(centers, guess, self._epoch, partial(means_of, self._data))
+            renew = guess.totals is not None
+        self._has_run = True
+        totals: Totals = yield Assign(route, self._anchors, self._epoch, self._data.grid, renew)
+        return totals

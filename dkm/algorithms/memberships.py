@@ -5,6 +5,8 @@ import tempfile
 
 import numpy as np
 
+from dkm.storage.checkpoints import let_go
+
 MOST_IN_HAND = 1 << 25  # rows
 
 
@@ -12,26 +14,20 @@ class Memberships:
     """Many labels live in a temporary file, of which only the part in hand takes up memory."""
 
     def __init__(self, n: int, dtype: np.dtype) -> None:
-        self._map = None
         if n <= MOST_IN_HAND:
             self.labels = np.zeros(n, dtype)
             return
         with tempfile.TemporaryFile() as file:
             file.truncate(n * dtype.itemsize)
-            self._map = mmap.mmap(file.fileno(), 0)
-        self.labels = np.frombuffer(self._map, dtype)
+            self.labels = np.frombuffer(mmap.mmap(file.fileno(), 0), dtype)
 
     @classmethod
-    def copy_of(cls, labels: np.ndarray, source: "Memberships | None" = None) -> "Memberships":
+    def copy_of(cls, labels: np.ndarray) -> "Memberships":
         copy = cls(len(labels), labels.dtype)
         for span in copy.spans():
             copy.write(slice(span.start, span.stop), labels[span.start : span.stop])
-            if source is not None:
-                source._let_go()
+            let_go(labels)
         return copy
-
-    def snapshot(self) -> np.ndarray:
-        return self.copy_of(self.labels, self).labels
 
     def spans(self) -> list[range]:
         n = len(self.labels)
@@ -42,8 +38,4 @@ class Memberships:
 
     def write(self, where: np.ndarray | slice, labels: np.ndarray) -> None:
         self.labels[where] = labels
-        self._let_go()
-
-    def _let_go(self) -> None:
-        if self._map is not None:
-            self._map.madvise(mmap.MADV_DONTNEED)
+        let_go(self.labels)

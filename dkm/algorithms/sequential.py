@@ -8,6 +8,7 @@ import hashlib
 
 import numpy as np
 
+from dkm.algorithms.forecast import standing
 from dkm.algorithms.lloyd import refill
 from dkm.algorithms.means import means_of, objective_of
 from dkm.algorithms.memberships import Memberships
@@ -59,7 +60,7 @@ def _sweep_until_still(data: Dataset, course: Course, hartigan: bool) -> Run[Non
         course.record(
             Step(centers, objective, moves, trusted),
             reason,
-            labels=sweeper.memberships.snapshot(),
+            labels=Memberships.copy_of(sweeper.memberships.labels).labels,
             sums=sweeper.tally.sums.copy(),
             counts=sweeper.tally.counts.copy(),
             measured=measured,
@@ -71,7 +72,7 @@ def _assign_all(
     data: Dataset, start: np.ndarray, hartigan: bool
 ) -> Run[tuple[Sweeper, float, float]]:
     """Also returns the objective at the means, and at the start."""
-    totals = yield Assign(start, start, None, data.grid, np.ones(len(start)))
+    totals = yield Assign(standing(start), start, None, data.grid)
     centers = means_of(data, totals, start)
     objective, measured = (objective_of(data, totals, start, at) for at in (centers, start))
     tally = tally_of(data.grid, totals.sums.copy(), totals.counts.copy())

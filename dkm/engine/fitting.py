@@ -58,6 +58,7 @@ def fit(
     if isinstance(settings.init, str) and settings.init == "auto":
         starts = _refine(training, requests, starts, seeding)
 
+    data, training = data.without_stash(), training.without_stash()
     limits = Limits(settings.max_iter, settings.tol)
     courses = [
         Course(start, limits, request.journal)

@@ -10,6 +10,7 @@ from dkm.runtime.budget import local_budget, worker_budget
 from dkm.runtime.executors import active_client, find_machines
 from dkm.runtime.plan import Machines, Plan, make_plan
 from dkm.seeding.request import sample_size
+from dkm.seeding.search import LARGEST_SHARE
 from dkm.settings import Settings
 from dkm.storage.source import Source
 
@@ -54,4 +55,6 @@ def open_dataset(
     `space` is that of an existing model, for which any number of rows will do.
     """
     runs = list(ks) if space else _runs(source, settings, ks)
-    return survey_source(source, settings, runs, sample_size(source, max(ks)), space)
+    searching = space is None and isinstance(settings.init, str) and settings.init == "auto"
+    stash = LARGEST_SHARE if searching and settings.sample is None else 0.0
+    return survey_source(source, settings, runs, sample_size(source, max(ks)), space, stash)

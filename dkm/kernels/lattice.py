@@ -15,6 +15,7 @@ from dkm.kernels.distance import squared_distance
 from dkm.kernels.instructions import store_pairs
 from dkm.kernels.jit import inline, kernel, routine
 from dkm.kernels.rows import (
+    NO_FLOAT32,
     NO_INT32,
     Batch,
     Rows,
@@ -49,12 +50,11 @@ class Tiles(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """Centres, both exact and on a lattice. Centre k is a filler that never wins."""
+    """Centres on a lattice. Centre k is a filler that never wins."""
 
-    centers: np.ndarray  # (k, width)
     words: np.ndarray  # (k + 1, width / 2) int32, negated
-    half_norms: np.ndarray  # (k + 1,)
-    pulled: np.ndarray  # (k + 1,) True where the centre lies outside the ball
+    half_norms: np.ndarray
+    pulls: np.ndarray  # float32: the steps by which each was pulled in. Empty if none was
 
 
 @inline
@@ -94,7 +94,7 @@ def fit_lattice(rows: Rows) -> Lattice:
             break
         probes = probes[usual]
     # Below the floor, squares lose bits to underflow, and only direct distances agree with NumPy.
-    radius = max(1.5 * np.sqrt(largest), 1e-140)
+    radius = max((1.01 if count == rows.n else 1.3) * np.sqrt(largest), 1e-140)
     return Lattice(origin, RADIUS / radius, np.sqrt(rows.d) + 0.05)
 
 
@@ -153,28 +153,24 @@ def pack_tiles(rows: Rows, batch: Batch, lattice: Lattice, tiles: Tiles) -> None
         pack_tile(rows, batch, lattice, tiles, tile, tile)
 
 
-def new_targets(centers: np.ndarray) -> Targets:
-    k, width = centers.shape
-    words = np.empty((k + 1, width // 2), np.int32)
-    return Targets(centers, words, np.empty(k + 1, np.int32), np.empty(k + 1, np.bool_))
-
-
-@routine
-def aim(targets: Targets, lattice: Lattice) -> bool:
-    """Round `targets.centers` to the lattice. Returns whether any had to be pulled in."""
-    k, width = targets.centers.shape
-    reach = RADIUS / lattice.density
-    any_pulled = False
+@kernel
+def _aim(centers: np.ndarray, lattice: Lattice, targets: Targets) -> bool:
+    (k, width), any_pulled = centers.shape, False
     for j in range(k):
-        distance = np.sqrt(squared_distance(targets.centers, j, lattice.origin, 0))
-        targets.pulled[j] = distance > reach
-        any_pulled |= distance > reach
-        density = lattice.density * (reach / distance if distance > reach else 1.0)
-        norm = _round_point(
-            targets.centers, j, lattice.origin, -density, targets.words, j * width // 2, 1
-        )
+        steps = np.sqrt(squared_distance(centers, j, lattice.origin, 0)) * lattice.density
+        targets.pulls[j] = min((steps - RADIUS) * 1.001 + 0.01, 1e15) if steps > RADIUS else 0.0
+        any_pulled |= steps > RADIUS
+        density = -lattice.density * min(RADIUS / steps, 1.0)
+        norm = _round_point(centers, j, lattice.origin, density, targets.words, j * width // 2, 1)
         targets.half_norms[j] = int(norm) >> 1
     for pair in range(width // 2):
         targets.words[k, pair] = 0
-    targets.half_norms[k], targets.pulled[k] = FAR, False
+    targets.half_norms[k] = FAR
     return any_pulled
+
+
+def aim(centers: np.ndarray, lattice: Lattice) -> Targets:
+    k, width = centers.shape
+    words = np.empty((k + 1, width // 2), np.int32)
+    targets = Targets(words, np.empty(k + 1, np.int32), np.empty(k, np.float32))
+    return targets if _aim(centers, lattice, targets) else Targets(*targets[:2], NO_FLOAT32)

@@ -148,9 +148,9 @@ def _list_changed(now: Solution, desk: Desk) -> int:
         if desk.changed[j]:
             desk.changed[j], desk.listed[count] = False, j
             count += 1
-            mass, alive = now.masses[j], now.counts[j] > 0
-            desk.factors[j, 0] = mass / max(mass - 1.0, 0.1 * mass) if now.counts[j] > 1 else 0.0
-            desk.factors[j, 1] = mass / (mass + 1.0) if alive else np.nan  # NaN never wins
+            size = now.counts[j]  # as if all rows weighed the same
+            desk.factors[j, 0] = size / (size - 1) if size > 1 else 0.0
+            desk.factors[j, 1] = size / (size + 1) if size else np.nan  # NaN never wins
             for f in range(desk.rounded.shape[1]):
                 put(
                     desk.rounded,

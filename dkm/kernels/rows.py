@@ -11,7 +11,8 @@ from dkm.kernels.simd import LANES, TILE, floats, load, store
 from dkm.model import Space
 
 AS_STORED, UNIT, CENTRED_UNIT = range(3)
-NO_FLOATS, NO_INDEX, NO_INT32 = np.empty(0), np.empty(0, np.int64), np.empty(0, np.int32)
+NO_FLOATS, NO_FLOAT32 = np.empty(0), np.empty(0, np.float32)
+NO_INDEX, NO_INT32 = np.empty(0, np.int64), np.empty(0, np.int32)
 _LANE_NUMBERS = np.arange(LANES)
 
 
@@ -187,7 +188,7 @@ def load_listed(rows: Rows, batch: Batch, listed: np.ndarray, first: int, stop: 
     count = min(len(batch.picks), stop - first)
     row_bytes = 0 if rows.starts.size else rows.d * rows.itemsize
     for i in range(first + count, min(first + 2 * count, len(listed))):
-        for at in range(0, min(row_bytes, 512), 64):
+        for at in range(0, min(row_bytes + 32, 1024), 64):
             simd.prefetch(rows.data, simd.item(listed, i) * row_bytes + at)
     for i in range(count):
         batch.picks[i] = simd.item(listed, first + i)

@@ -1,61 +1,57 @@
-"""Label rows tile by tile, passing over the centres that bounds rule out.
+"""Label rows tile by tile: prune by bounds, screen on the lattice, and decide the rest exactly."""
 
-A tile keeps one "slack" for each group of centres: how much farther, at the least, any of its rows
-is from that group than from its own centre. Moving centres use slack up, and only the groups with
-none left are tried. With similar rows side by side, that is a small part of all pairs.
-"""
-
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from dkm.kernels import simd
+from dkm.kernels.bounds import Bounds, choose_groups, present_in, renew_slack
+from dkm.kernels.doubts import (
+    Doubts,
+    Moves,
+    decide,
+    has_room,
+    new_doubts,
+    queue_doubts,
+    record_move,
+)
 from dkm.kernels.groups import Groups
 from dkm.kernels.jit import inline, kernel
 from dkm.kernels.lattice import Lattice, Targets, Tiles, aim, pack_tile, tile_words
-from dkm.kernels.rows import NO_INDEX, NO_INT32, Rows
+from dkm.kernels.rows import NO_FLOAT32, NO_INDEX, Batch, Rows, new_batch
 from dkm.kernels.screen import (
     Bench,
+    Ranks,
     compete,
-    decide,
-    in_doubt,
-    lattice_distance,
     list_centers,
-    lower_bound,
+    lower_bounds,
+    margins,
+    new_bench,
+    of_own_centers,
+    upper_bounds,
 )
-from dkm.kernels.simd import TILE, item, load_tile, lowest_bit, put, store
+from dkm.kernels.simd import TILE, item, load_tile, put, store
 
 PLACE_BITS = 22  # the low bits of a sort key
-_NO_FLOAT32 = np.empty(0, np.float32)
-_LANE_NUMBERS = np.arange(TILE, dtype=np.int32)
-
-
-class Bounds(NamedTuple):
-    slack: np.ndarray = _NO_FLOAT32  # (tiles * len(group_shifts),) in steps
-    shifts: np.ndarray = _NO_FLOAT32  # (k,) how far each centre has moved since the last scan
-    group_shifts: np.ndarray = _NO_FLOAT32  # the largest in each group, padded to whole tiles
-
-
-class Moves(NamedTuple):
-    """The rows that changed cluster."""
-
-    rows: np.ndarray = NO_INT32
-    old: np.ndarray = NO_INT32
-    new: np.ndarray = NO_INT32
+_MOST_PREFETCHED = 2048  # words; the hardware follows a longer tile by itself
+_LANE_BITS = (1 << np.arange(TILE)).astype(np.int32)
 
 
 class Horizons(NamedTuple):
-    """How long each row is sure to stay in its cluster, if no centre exceeds its speed.
+    """How far the centres may stray, each in proportion to its spread, before a row might move.
 
     That is the least, over other centres b, of (shrink_b * distance_b - stretch_a * distance_a)
-    / (speed_a + speed_b), in steps. Hartigan's rule needs the two factors; Lloyd's has them at 1.
+    / (spread_a + spread_b), in steps. Hartigan's rule needs the two factors. For a centre that
+    travels a line of length 2 * sag, distance_b is sqrt(distance ** 2 - sag ** 2): a horizon that
+    holds at both ends of the line then holds all along it.
     """
 
-    out: np.ndarray = _NO_FLOAT32
-    speeds: np.ndarray = _NO_FLOAT32
-    stretches: np.ndarray = _NO_FLOAT32
-    group_speeds: np.ndarray = _NO_FLOAT32
-    group_shrinks: np.ndarray = _NO_FLOAT32
+    out: np.ndarray = NO_FLOAT32
+    spreads: np.ndarray = NO_FLOAT32
+    stretches: np.ndarray = NO_FLOAT32
+    group_spreads: np.ndarray = NO_FLOAT32
+    group_shrinks: np.ndarray = NO_FLOAT32
+    group_sags: np.ndarray = NO_FLOAT32
 
 
 class Outputs(NamedTuple):
@@ -69,165 +65,140 @@ class Outputs(NamedTuple):
 
 
 @inline
-def _choose_groups(out: Outputs, groups: Groups, bench: Bench, tile: int, present: int) -> int:
-    """Charge the centres' shifts to a tile's slack, and choose the groups that have none left."""
-    slack, shifts, group_shifts = out.bounds
-    labels = load_tile(out.labels, tile * TILE)
-    own_shift, owners = np.float32(0.0), 0
-    while present:
-        owner = item(out.labels, tile * TILE + lowest_bit(present))
-        own_shift = max(own_shift, item(shifts, owner))
-        put(bench.labels, owners, owner)
-        owners += 1
-        present &= simd.lane_bits(labels != owner)
-    chosen = 0
-    for first in range(0, len(group_shifts), TILE):
-        at = tile * len(group_shifts) + first
-        charge = load_tile(group_shifts, first) + own_shift
-        left = load_tile(slack, at) - charge
-        store(slack, at, left)
-        # A centre that lost last time loses again if neither it nor the winner has moved.
-        spent = simd.lane_bits((left <= 0.0) & (charge > 0.0))
-        while spent:
-            put(bench.chosen, chosen, first + lowest_bit(spent))
-            chosen, spent = chosen + 1, spent & (spent - 1)
-    if not chosen:
-        return 0
-    for i in range(owners):
-        group = item(groups.places, item(bench.labels, i)) >> lowest_bit(groups.size)
-        put(bench.chosen, chosen, group)
-        chosen += not _among(bench.chosen, chosen, group)
-    return chosen
-
-
-@inline
-def _among(values: np.ndarray, count: int, wanted: int) -> bool:
-    found = 0
-    for first in range(0, count, TILE):
-        inside = load_tile(_LANE_NUMBERS, 0) < count - first
-        found |= simd.lane_bits(inside & (load_tile(values, first) == wanted))
-    return found != 0
-
-
-@inline
-def _renew_slack(
-    bounds: Bounds, bench: Bench, tile: int, chosen: int, count: int, ranks: Any
-) -> None:
-    present = load_tile(_LANE_NUMBERS, 0) < count
-    uppers = simd.where(present, load_tile(bench.uppers, 0), -np.inf)
-    for i in range(chosen):
-        slack = simd.min_lane(lower_bound(bench, i, *ranks) - uppers)
-        put(bounds.slack, tile * len(bounds.group_shifts) + item(bench.chosen, i), slack)
-
-
-@inline
-def _write_horizons(horizons: Horizons, bench: Bench, tile: int, chosen: int, ranks: Any) -> None:
-    at = tile * TILE
-    for lane in range(TILE):
-        label = item(bench.labels, lane)
-        put(horizons.out, at + lane, item(horizons.speeds, label))
-        put(bench.uppers, lane, item(bench.uppers, lane) * item(horizons.stretches, label))
-    speeds, uppers = load_tile(horizons.out, at), load_tile(bench.uppers, 0)
+def _write_horizons(horizons: Horizons, tile: int, bench: Bench, chosen: int, ranks: Ranks) -> None:
+    spreads = of_own_centers(horizons.spreads, bench)
+    uppers = of_own_centers(horizons.stretches, bench) * ranks.uppers
     least = simd.tile_floats(np.inf)
     for i in range(chosen):
-        margin = lower_bound(bench, i, *ranks) * item(horizons.group_shrinks, i) - uppers
-        least = simd.minimum(least, margin / (speeds + item(horizons.group_speeds, i)))
-    store(horizons.out, at, least)
+        lowers, sag = lower_bounds(bench, i, ranks), item(horizons.group_sags, i)
+        lowers = simd.sqrt(simd.maximum(lowers - sag, 0.0) * simd.absolute(lowers + sag))
+        margin = lowers * item(horizons.group_shrinks, i) - uppers
+        least = simd.minimum(least, margin / (spreads + item(horizons.group_spreads, i)))
+    store(horizons.out, tile * TILE, least)
 
 
 @inline
 def _write_sort_keys(
-    keys: np.ndarray, groups: Groups, bench: Bench, tile: int, count: int, ranks: Any
+    keys: np.ndarray, tile: int, groups: Groups, bench: Bench, chosen: int, ranks: Ranks
 ) -> None:
-    """Order rows by cluster, then by the runner-up's group, then by their margin."""
-    _, second, half_norms, _ = ranks
+    """Order rows by cluster, then by the runner-up's group, then by margin. Wild ones go last."""
     runners = simd.tile_integers(0)
-    for i in range(groups.number):
-        runners = simd.where(load_tile(bench.minima, i * TILE) == second, i, runners)
-    store(bench.minima, 0, runners)
-    margins = lattice_distance(second, half_norms) - load_tile(bench.uppers, 0)
-    store(bench.minima, TILE, simd.to_int32(simd.sqrt(simd.maximum(margins, 0.0))))
-    for lane in range(count):
-        wild = item(bench.uppers, lane) == np.inf
-        cluster = 0xFFFF if wild else item(groups.places, item(bench.labels, lane)) & 0xFFFF
-        key = (
-            cluster << 24
-            | (item(bench.minima, lane) & 0xFFFF) << 8
-            | item(bench.minima, TILE + lane)
-        )
-        put(keys, tile * TILE + lane, key << PLACE_BITS | (tile * TILE + lane))
+    for i in range(chosen):
+        is_runner = load_tile(bench.minima, i * TILE) == ranks.second
+        runners = simd.where(is_runner, item(bench.chosen, i) & 0xFFFF, runners)
+    steps = simd.to_int32(simd.sqrt(simd.maximum(margins(ranks), 0.0)))
+    store(bench.minima, 0, simd.where(ranks.uppers == np.inf, (1 << 31) - 1, runners << 8 | steps))
+    for lane in range(TILE):
+        minor = np.int64(item(bench.minima, lane))
+        cluster = 0xFFFF if minor >> 24 else item(groups.places, item(bench.labels, lane)) & 0xFFFF
+        put(keys, tile * TILE + lane, (cluster << 24 | minor) << PLACE_BITS | (tile * TILE + lane))
 
 
 @inline
-def _row_at(tiles: Tiles, place: int) -> int:
-    return item(tiles.order, place) if tiles.order.size else place
-
-
-@inline
-def _list_moves(
-    out: Outputs, tiles: Tiles, bench: Bench, tile: int, present: int, moved: int
+def _write_labels(
+    out: Outputs, tile: int, settled: int, order: np.ndarray, bench: Bench, moved: int
 ) -> int:
-    changed = simd.lane_bits(load_tile(out.labels, tile * TILE) != load_tile(bench.labels, 0))
-    changed &= present
+    old, new = load_tile(out.labels, tile * TILE), load_tile(bench.labels, 0)
+    changed = simd.lane_bits(old != new) & settled if out.moves.rows.size else 0
     while changed:
-        lane = lowest_bit(changed)
-        put(out.moves.rows, moved, _row_at(tiles, tile * TILE + lane))
-        put(out.moves.old, moved, item(out.labels, tile * TILE + lane))
-        put(out.moves.new, moved, item(bench.labels, lane))
-        moved, changed = moved + 1, changed & (changed - 1)
+        place = tile * TILE + simd.lowest_bit(changed)
+        row = item(order, place) if order.size else place
+        moved = record_move(
+            out.moves, moved, row, item(out.labels, place), item(bench.labels, place % TILE)
+        )
+        changed &= changed - 1
+    store(out.labels, tile * TILE, simd.where((load_tile(_LANE_BITS, 0) & settled) != 0, new, old))
     return moved
 
 
 @kernel
-def scan(
+def _screen(
     rows: Rows,
+    batch: Batch,
     lattice: Lattice,
     tiles: Tiles,
     targets: Targets,
     groups: Groups,
     bench: Bench,
+    doubts: Doubts,
     out: Outputs,
-) -> tuple[int, int]:
-    """Label all rows. Returns the number of moves, and of (tile, group) pairs tried."""
-    any_pulled = aim(targets, lattice)
-    chosen = groups.number
+    turn: int,
+    moved: int,
+) -> tuple[int, int, int, int]:
+    """Screen tiles from the given turn on, until none is left or the queue of doubts is full.
+
+    Returns the next turn, the moves so far, the doubts queued, and the groups tried.
+    """
+    bounded, size, chosen = out.bounds.slack.size > 0, tile_words(rows), groups.number
     for group in range(chosen):
-        bench.chosen[group] = group
+        put(bench.chosen, group, group)
     list_centers(bench, groups, chosen)
-    moved = tried = 0
-    for tile in range(-(-rows.n // TILE)):
-        count = min(TILE, rows.n - tile * TILE)
-        present = (1 << count) - 1
-        if out.bounds.slack.size:
-            chosen = _choose_groups(out, groups, bench, tile, present)
-            if not chosen:
-                continue
+    turns = len(out.bounds.due) if bounded else len(out.labels) // TILE
+    queued = tried = 0
+    while turn < turns and has_room(doubts, queued, groups):
+        tile = item(out.bounds.due, turn) if bounded else turn
+        present, slot = present_in(tile, rows.n), tile if tiles.packed else 0
+        if bounded:
+            coming = item(out.bounds.due, min(turn + 1, turns - 1))
+            for word in range(coming * size, coming * size + min(size, _MOST_PREFETCHED), 16):
+                simd.prefetch(tiles.words, word)
+            chosen = choose_groups(out.bounds, tile, out.labels, present, groups, bench)
             list_centers(bench, groups, chosen)
-        tried += chosen
-        slot = tile if tiles.packed else 0
-        if not tiles.packed:
-            pack_tile(rows, bench.batch, lattice, tiles, tile, slot)
+        elif not tiles.packed:
+            pack_tile(rows, batch, lattice, tiles, tile, slot)
 
-        at, pairs = slot * tile_words(rows), (rows.d + 1) // 2
-        best, second = compete(tiles.words, at, pairs, targets, bench, chosen, groups.size)
-        ranks = best, second, load_tile(tiles.half_norms, slot * TILE), lattice.error
-        doubtful = in_doubt(bench, targets, any_pulled, *ranks) & present
-        while doubtful:
-            lane = lowest_bit(doubtful)
-            row, half_norm = (
-                _row_at(tiles, tile * TILE + lane),
-                tiles.half_norms[slot * TILE + lane],
+        best, second = compete(
+            tiles.words, slot * size, size // TILE, targets, bench, chosen, groups.size
+        )
+        half_norms = load_tile(tiles.half_norms, slot * TILE)
+        uppers = upper_bounds(best, half_norms, lattice.error, targets, bench)
+        ranks = Ranks(best, second, half_norms, uppers, np.float32(lattice.error))
+        doubtful = simd.lane_bits(margins(ranks) <= 0.0) & present
+        if doubtful:
+            queued = queue_doubts(
+                doubts, queued, doubtful, tile * TILE, tiles.order, bench, chosen, ranks
             )
-            decide(rows, row, lattice, targets, bench, chosen, groups.size, lane, half_norm)
-            doubtful &= doubtful - 1
+        moved = _write_labels(out, tile, present ^ doubtful, tiles.order, bench, moved)
 
-        if out.moves.rows.size:
-            moved = _list_moves(out, tiles, bench, tile, present, moved)
-        store(out.labels, tile * TILE, load_tile(bench.labels, 0))
-        if out.bounds.slack.size:
-            _renew_slack(out.bounds, bench, tile, chosen, count, ranks)
+        if bounded:
+            renew_slack(out.bounds, tile, rows.n, bench, chosen, ranks)
         if out.horizons.out.size:
-            _write_horizons(out.horizons, bench, tile, chosen, ranks)
-        elif out.sort_keys.size:
-            _write_sort_keys(out.sort_keys, groups, bench, tile, count, ranks)
-    return moved, tried
+            _write_horizons(out.horizons, tile, bench, chosen, ranks)
+        if out.sort_keys.size:
+            _write_sort_keys(out.sort_keys, tile, groups, bench, chosen, ranks)
+        turn, tried = turn + 1, tried + chosen
+    return turn, moved, queued, tried
+
+
+class Scanner:
+    """Scans one set of rows, again and again if need be."""
+
+    def __init__(self, rows: Rows, lattice: Lattice, groups: Groups) -> None:
+        self.rows, self.lattice, self.groups = rows, lattice, groups
+        self.batch, self._bench = new_batch(rows), new_bench(groups)
+
+    def scan(self, tiles: Tiles, centers: np.ndarray, out: Outputs) -> tuple[int, int]:
+        """Returns the number of moves, and of (tile, group) pairs tried."""
+        rows, batch, groups = self.rows, self.batch, self.groups
+        targets, doubts = aim(centers, self.lattice), new_doubts(rows.n, groups)
+        turns = len(out.bounds.due) if out.bounds.slack.size else len(out.labels) // TILE
+        turn = moved = total = 0
+        while turn < turns:
+            turn, moved, queued, tried = _screen(
+                rows,
+                batch,
+                self.lattice,
+                tiles,
+                targets,
+                groups,
+                self._bench,
+                doubts,
+                out,
+                turn,
+                moved,
+            )
+            total += tried
+            moved = decide(
+                rows, batch, centers, groups, doubts, queued, out.labels, out.moves, moved
+            )
+        return moved, total

@@ -223,7 +223,7 @@ def _filler(element: Any, lanes: int) -> Any:
     return intrinsic(lambda _, value: (Vector(element, lanes)(element), generate))
 
 
-load, load_tile = _loader(LANES), _loader(TILE)
+load, load_tile, load_four = _loader(LANES), _loader(TILE), _loader(4)
 floats, integers = _filler(types.float64, LANES), _filler(types.int64, LANES)
 tile_floats, tile_integers = _filler(types.float32, TILE), _filler(types.int32, TILE)
 tile_doubles = _filler(types.float64, TILE)

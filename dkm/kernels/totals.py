@@ -11,10 +11,10 @@ import numpy as np
 
 from dkm.kernels import simd
 from dkm.kernels.distance import squared_distance
+from dkm.kernels.doubts import Moves
 from dkm.kernels.exact import add_product, add_to_bins, add_vector, new_bins, round_sum
 from dkm.kernels.jit import inline, kernel, routine
 from dkm.kernels.rows import Batch, Rows, load_listed, load_run, normalize, weight_of
-from dkm.kernels.scan import Moves
 from dkm.kernels.simd import LANES, floats, item, load, store
 
 

@@ -3,30 +3,29 @@
 A partition answers in one of three ways, by the memory that it has, with the same bits.
 1. Rows in memory, with room to spare: `Tracker`s prune the work with bounds.
 2. Otherwise it keeps the sums of all rows and only the rows that lie near a boundary. While the
-   centres stay within the horizon of the others, nothing has to be read.
-3. With nothing kept, or past that horizon, it reads its rows once.
+   centres stay near their expected route, nothing has to be read.
+3. With nothing kept, or once they stray, it reads its rows once.
 """
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from dkm.kernels.doubts import Moves
 from dkm.kernels.exact import drain_bins
 from dkm.kernels.groups import Groups, group_centers
 from dkm.kernels.rows import Rows, new_batch
-from dkm.kernels.scan import Moves
 from dkm.kernels.totals import Tally, new_tally, transfer
 from dkm.kernels.tracker import (
     MAX_ROWS,
     Tracker,
     index_bytes,
-    nearest_with_horizons,
     relabel,
     shifts_between,
 )
 from dkm.passes.base import Memo, Pass
 from dkm.passes.blocks import Block
-from dkm.passes.boundary import Boundary
+from dkm.passes.boundary import Boundary, Route
 
 
 @dataclass(frozen=True)
@@ -64,6 +63,9 @@ class Ledger:
             transfer(rows, new_batch(rows), moves, len(moves.new), self.anchors, self.tally)
         return len(moves.new)
 
+    def covers(self, centers: np.ndarray) -> bool:
+        return self.boundary is None or self.boundary.covers(centers)
+
     def follow(self, centers: np.ndarray) -> int:
         """Move to new centres, and return how many rows changed cluster."""
         if self.boundary is not None:
@@ -86,42 +88,44 @@ class Ledger:
 
 def in_pieces(block: Block) -> list[Rows]:
     if len(block) <= MAX_ROWS:
-        return [block.rows]
+        return [block.rows] if len(block) else []
     return [
         block.take(slice(first, first + MAX_ROWS)).rows for first in range(0, len(block), MAX_ROWS)
     ]
+
+
+def _ledger(memo: Memo, epoch: str | None) -> Ledger | None:
+    return memo.kept if isinstance(memo.kept, Ledger) and memo.kept.epoch == epoch else None
 
 
 @dataclass(frozen=True)
 class Assign(Pass[Totals]):
     """The summary shares memory with the cache: use it before the next pass."""
 
-    centers: np.ndarray
+    route: Route  # starts at the centres
     anchors: np.ndarray
     epoch: str | None  # changes whenever the anchors do; None if no other pass will follow
     grid: np.ndarray
-    speeds: np.ndarray  # a guess at how fast each centre will move, which affects time alone
+    renew: bool = False  # others have to read, so read too, and keep the rows for this route
 
+    visits_empty_blocks = True  # so that a partition with no usable row has a ledger too
     merge = staticmethod(Totals.__add__)
 
     def recall(self, memo: Memo) -> Totals | None:
-        ledger = memo.kept
-        if not isinstance(ledger, Ledger) or ledger.epoch != self.epoch:
+        ledger, centers = _ledger(memo, self.epoch), self.route.start
+        if ledger is None or not ledger.covers(centers) or (self.renew and memo.blocks is None):
             return None
-        if ledger.boundary is not None and not ledger.boundary.covers(self.centers):
-            return None
-        return ledger.totals(ledger.follow(self.centers))
+        return ledger.totals(ledger.follow(centers))
 
     def _open_ledger(self, memo: Memo, d: int) -> Ledger:
-        k, tally = len(self.centers), new_tally(self.grid, len(self.centers))
+        centers = self.route.start
+        k, tally = len(centers), new_tally(self.grid, len(centers))
         room = memo.allowance - tally.sums.nbytes if self.epoch else 0
-        held = sum(map(len, memo.blocks or []))
-        if memo.blocks is not None and index_bytes(held, k, d) <= room:
-            size, boundary = index_bytes(held, k, d), None
-        else:
-            size, boundary = room, Boundary(self.centers, self.speeds, room, memo)
-        groups = group_centers(self.centers, d, by_position=True)
-        ledger = Ledger(self.anchors, self.epoch, self.centers, tally, groups, boundary)
+        size, boundary = index_bytes(sum(map(len, memo.blocks or [])), k, d), None
+        if memo.blocks is None or size > room:
+            size, boundary = room, Boundary(self.route, room, memo)
+        groups = group_centers(centers, d, by_position=room > 0)
+        ledger = Ledger(self.anchors, self.epoch, centers, tally, groups, boundary)
         memo.keep(ledger if room > 0 else None, size + tally.sums.nbytes)
         return ledger
 
@@ -129,20 +133,46 @@ class Assign(Pass[Totals]):
         if state is None:
             memo.keep(None, 0)
             state = self._open_ledger(memo, block.rows.d)
-        if state.boundary is None:
-            for rows in in_pieces(block):
-                state.trackers.append(tracker := Tracker(rows, state.groups))
-                state.book(rows, tracker.follow(self.centers, np.zeros(len(self.centers))))
-        else:
-            ones = np.ones(len(self.centers))
-            labels, horizons = nearest_with_horizons(
-                block.rows, self.centers, state.groups, self.speeds, ones, ones
-            )
-            state.book(block.rows, Moves(new=labels))
-            state.boundary.offer(block, labels, horizons)
+        if state.boundary is not None:
+            state.book(block.rows, Moves(new=state.boundary.offer(block, state.groups)))
+            return state
+        for rows in in_pieces(block):
+            state.trackers.append(tracker := Tracker(rows, state.groups))
+            state.book(rows, tracker.follow(state.centers, np.zeros(len(state.centers))))
         return state
 
     def finish(self, memo: Memo, state: Ledger) -> Totals:
         if state.boundary is not None:
             state.boundary.seal()
         return state.totals(None)
+
+
+@dataclass(frozen=True)
+class Guess:
+    totals: Totals | None  # None if some partition has kept nothing
+    exact: bool
+    kept: int  # rows
+
+    def __add__(self, other: "Guess") -> "Guess":
+        totals = self.totals and other.totals and self.totals + other.totals
+        return Guess(totals, self.exact and other.exact, self.kept + other.kept)
+
+
+@dataclass(frozen=True)
+class Peek(Pass[Guess]):
+    """`Assign` without reading: as if the rows that were not kept stayed where they are."""
+
+    centers: np.ndarray
+    epoch: str
+
+    reads = False
+    merge = staticmethod(Guess.__add__)
+
+    def recall(self, memo: Memo) -> Guess:
+        if (ledger := _ledger(memo, self.epoch)) is None:
+            return Guess(None, False, 0)
+        kept = sum(rows.n for rows, _ in ledger.boundary.pieces) if ledger.boundary else memo.n_rows
+        return Guess(ledger.totals(ledger.follow(self.centers)), ledger.covers(self.centers), kept)
+
+    def visit(self, memo: Memo, state: None, block: Block) -> None:
+        pass

@@ -34,6 +34,7 @@ class Memo:
 
 
 class Pass(ABC, Generic[Summary]):
+    reads = True  # or may have to
     visits_empty_blocks = False
 
     @staticmethod

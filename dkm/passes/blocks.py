@@ -44,6 +44,7 @@ class Reading:
     check: bool = True  # False once all rows are known to be usable
     usable: float = 1.0  # the share of rows that are, once known
     share: float = 1.0  # only rows whose sampling key is below this are read
+    stash: float = 0.0  # a smaller share that later passes will ask for
 
     def sampling_keys(self, index: np.ndarray) -> np.ndarray:
         return uniform(stream(self.seed, "sample"), index)

@@ -1,44 +1,84 @@
 """The rows of a partition that could be first to change cluster: as many as its memory holds."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dkm.kernels.groups import Groups
 from dkm.kernels.rows import Rows, as_rows
-from dkm.kernels.tracker import shifts_between, whole_tiles
+from dkm.kernels.tracker import nearest, nearest_with_horizons, shifts_between, whole_tiles
 from dkm.passes.base import Memo
 from dkm.passes.blocks import Block, size_of, take_rows
 from dkm.passes.picks import stack
 
-_ROW_EXTRA = 8  # a label and a horizon
 _PIECE_BYTES = 4_000_000
 
 
-class Boundary:
-    """Rows left out keep their labels until a centre has gone the horizon times its speed."""
+@dataclass(frozen=True)
+class Route:
+    """Where the centres are expected to go: together, in straight lines. A wrong one costs reads.
 
-    def __init__(self, centers: np.ndarray, speeds: np.ndarray, room: int, memo: Memo) -> None:
-        self._centers, self._speeds = centers, speeds
+    A move of length s might change a distance by s, but few rows lie in line with it. Following
+    the route shows what it really does to each row, and leaves only the strays from it to bound.
+    """
+
+    start: np.ndarray
+    end: np.ndarray
+    spreads: np.ndarray  # (k,) how far each centre may stray, relative to the others
+
+    def strays(self, centers: np.ndarray) -> np.ndarray:
+        """Each centre's distance from where it should be, at the likeliest stage of the route."""
+        legs, weights = self.end - self.start, self.spreads**-2
+        whole = np.einsum("ij,ij,i", legs, legs, weights)
+        done = np.einsum("ij,ij,i", centers - self.start, legs, weights)
+        stage = np.clip(done / whole, 0, 1) if whole > 0 else 0.0
+        # Measured from the start, so that data far from the origin loses no digits.
+        return shifts_between(stage * legs, centers - self.start)
+
+    def horizons(self, rows: Rows, groups: Groups) -> tuple[np.ndarray, np.ndarray]:
+        """Labels at the start, and the stray, in spreads, that each row can stand all the way."""
+        sags = shifts_between(self.start, self.end) / 2
+        labels, horizons = nearest_with_horizons(rows, self.start, groups, self.spreads, sags=sags)
+        if sags.any():
+            last, later = nearest_with_horizons(rows, self.end, groups, self.spreads, sags=sags)
+            np.minimum(horizons, later, out=horizons)
+            horizons[last != labels] = -np.inf
+        return labels, horizons
+
+
+class Boundary:
+    """Rows left out keep their labels until a centre strays by the horizon times its spread."""
+
+    def __init__(self, route: Route, room: int, memo: Memo) -> None:
+        self._route = route
         self._room, self._unseen, self._n_rows = room, memo.n_rows, memo.n_rows
         # Rows that are in memory anyway need no copy, only their labels.
         self._keeps_all = memo.blocks is not None and 4 * sum(map(len, memo.blocks)) <= room
         self._horizon = np.inf if room > 0 else -np.inf
         self._offers: list[tuple[Block, np.ndarray, np.ndarray]] = []
         self._bytes = 0.0
+        self._label_type = np.min_scalar_type(len(route.start))
         self.pieces: list[tuple[Rows, np.ndarray]] = []
 
     def covers(self, centers: np.ndarray) -> bool:
-        return bool((shifts_between(self._centers, centers) < self._horizon * self._speeds).all())
+        excess = self._route.strays(centers) - self._horizon * self._route.spreads
+        # A row moves between two clusters, so one may use what the other has to spare.
+        return bool(np.sort(excess)[-2:].sum() < 0)
 
-    def offer(self, block: Block, labels: np.ndarray, horizons: np.ndarray) -> None:
-        if self._keeps_all:
-            self.pieces.append((block.rows, np.resize(labels, whole_tiles(len(labels)))))
-            return
+    def offer(self, block: Block, groups: Groups) -> np.ndarray:
+        """Keep what is worth keeping of a block, and return its labels."""
+        if self._keeps_all or self._horizon <= 0:
+            labels = nearest(block.rows, self._route.start)
+            if self._keeps_all:
+                self.pieces.append((block.rows, np.resize(labels, whole_tiles(len(labels)))))
+            return labels
+        labels, horizons = self._route.horizons(block.rows, groups)
         self._unseen -= size_of(block.box)
         self._add(block, labels, horizons.astype(np.float32))
         if self._bytes > self._room:
             # Cutting deeper while more is to come keeps the number of cuts small.
             self._cut(self._room * 0.99 * np.sqrt(1 - self._unseen / self._n_rows))
+        return labels
 
     def _add(self, block: Block, labels: np.ndarray, horizons: np.ndarray) -> None:
         near = np.flatnonzero(horizons < self._horizon)
@@ -47,8 +87,9 @@ class Boundary:
             block = replace(
                 block, values=take_rows(block.values, near), weights=weights, places=None
             )
-            self._offers.append((block, labels[near], horizons[near]))
-            self._bytes += block.nbytes + _ROW_EXTRA * len(near)
+            labels, horizons = labels[near].astype(self._label_type), horizons[near]
+            self._offers.append((block, labels, horizons))
+            self._bytes += block.nbytes + labels.nbytes + horizons.nbytes
 
     def _cut(self, size: float) -> None:
         step = 1 + sum(len(labels) for _, labels, _ in self._offers) // 100_000
@@ -69,4 +110,6 @@ class Boundary:
                 None if blocks[0].weights is None else stack([block.weights for block in blocks])
             )
             rows = as_rows(stack([block.values for block in blocks]), weights, blocks[0].space)
-            self.pieces.append((rows, np.resize(np.concatenate(labels), whole_tiles(rows.n))))
+            self.pieces.append(
+                (rows, np.resize(np.concatenate(labels, dtype=np.int32), whole_tiles(rows.n)))
+            )

@@ -77,9 +77,11 @@ class Runner:
         """Blocks are whole stored chunks, so rows read stand for bytes read."""
         return self._rows_read / self.source.n_rows
 
-    def run(self, reading: Reading, passes: dict[int, Pass[Any]]) -> dict[int, Any]:
+    def run(
+        self, reading: Reading, passes: dict[int, Pass[Any]], waiting: tuple[int, ...] = ()
+    ) -> dict[int, Any]:
         merger = Merger({number: each.merge for number, each in passes.items()})
-        answers = self._executor.map_reduce(answer, Round(reading, passes), merger)
+        answers = self._executor.map_reduce(answer, Round(reading, passes, waiting), merger)
         self._rows_read += answers.rows_read
         return {number: answers.summaries.get(number) for number in passes}
 
@@ -150,6 +152,9 @@ class Dataset:
     def share(self, share: float) -> "Dataset":
         return replace(self, reading=replace(self.reading, share=self.reading.share * share))
 
+    def without_stash(self) -> "Dataset":
+        return replace(self, reading=replace(self.reading, stash=0.0))
+
     def run_passes(self, passes: Sequence[Pass[Any]]) -> list[Any]:
         return list(self.runner.run(self.reading, dict(enumerate(passes))).values())
 
@@ -159,15 +164,18 @@ class Dataset:
         """Drive algorithms in step, so that each read of the rows serves them all."""
         results: dict[int, Result] = {}
         summaries: dict[int, Any] = dict.fromkeys(range(len(runs)))
+        asked: dict[int, Pass[Any]] = {}
         while summaries:
-            passes = {}
             for number in list(summaries):
                 try:
-                    passes[number] = runs[number].send(summaries.pop(number))
+                    asked[number] = runs[number].send(summaries.pop(number))
                 except StopIteration as end:
                     results[number] = end.value
             after_round()
-            summaries = self.runner.run(self.reading, passes) if passes else {}
+            # A run that needs a read waits until all do.
+            ready = [number for number, each in asked.items() if not each.reads] or list(asked)
+            passes = {number: asked.pop(number) for number in ready}
+            summaries = self.runner.run(self.reading, passes, tuple(asked)) if passes else {}
         return [results[number] for number in range(len(runs))]
 
 
@@ -204,11 +212,14 @@ def survey_source(
     settings: Settings,
     ks: Sequence[int],
     sample_size: int,
-    space: Space | None = None,
+    space: Space | None,
+    stash: float = 0.0,
 ) -> Iterator[Dataset]:
     """Make the first pass, which yields the space unless it is given."""
     with closing(Runner(source, demand_of(source, ks, sample_size), settings.memory)) as runner:
-        reading = reading_for(source, settings, space or Space(settings.metric))
+        reading = replace(
+            reading_for(source, settings, space or Space(settings.metric)), stash=stash
+        )
         if space is None and settings.scale is not None:
             facts = _first_pass(runner, replace(reading, needs_direction=False), sample_size, True)
             reading = replace(reading, space=_scaled_space(facts, settings, source.n_features))

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from dkm.kernels.direct import add_gains, new_panels
+from dkm.kernels.doubts import Moves
 from dkm.kernels.exact import drain_bins, new_bins
 from dkm.kernels.inspection import uniform
 from dkm.kernels.rows import NO_FLOATS, new_batch
-from dkm.kernels.scan import Moves
 from dkm.kernels.totals import new_tally, transfer
 from dkm.passes.assign import Totals
 from dkm.passes.base import BlockPass, Memo, Pass, costs, label

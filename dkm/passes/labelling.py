@@ -22,7 +22,8 @@ EXEMPLARS = 5
 class Sink(Protocol):
     """Where workers put labels. A box may be written twice, and from several threads."""
 
-    wants_distances: bool
+    @property
+    def wants_distances(self) -> bool: ...
 
     def write(self, box: Box, labels: np.ndarray, distances: np.ndarray | None) -> Any:
         """Returns whatever cannot be written before a neighbouring box's labels are known."""

@@ -36,6 +36,7 @@ class Partition:
 class Round:
     reading: Reading
     passes: dict[int, Pass[Any]]  # by the number of the run that asks
+    waiting: tuple[int, ...] = ()  # runs that sit this round out
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class _Reader:
             "n_rows", sum(map(size_of, self.boxes))
         )
         self.rows_read = 0
+        self._stashing: list[Block] | None = None
 
     @property
     def held_bytes(self) -> int:
@@ -84,19 +86,33 @@ class _Reader:
 
     def settle(self, allowance: int) -> list[Block] | None:
         """The rows, if they fit in memory."""
-        share, source = self.reading.share, self.partition.source
-        for smaller in [held for held in self._resident if held < share]:
+        share, stash = self.reading.share, self.reading.stash
+        for smaller in [held for held in self._resident if held < share and held != stash]:
             del self._resident[smaller]
         if self.held_bytes > allowance:
             self._resident.clear()
+        room, in_memory = allowance - self.held_bytes, self.partition.source.in_memory
         if share not in self._resident:
-            room = allowance - self.held_bytes
-            expected = (
-                self.n_rows * self.reading.usable * share * (source.row_bytes + 4 * (share < 1))
-            )
-            if expected <= room or (source.in_memory and share == 1):
+            if self._expected(share) <= room or (in_memory and share == 1):
                 self._resident[share] = self._load(room)
+            elif stash and not self._resident and self._expected(stash) <= 0.9 * room:
+                self._resident[stash] = Resident(None, int(self._expected(stash)))
+                self._stashing = []
         return self._resident.get(share, Resident(None)).blocks
+
+    def _expected(self, share: float) -> float:
+        row_bytes = self.partition.source.row_bytes + 4 * (share < 1)
+        return self.n_rows * self.reading.usable * share * row_bytes
+
+    def stash(self, block: Block) -> None:
+        """Put a share of the rows aside as they go by, which saves a later pass its read."""
+        if self._stashing is not None:
+            self._stashing.append(
+                take_share(block, replace(self.reading, share=self.reading.stash))
+            )
+            if len(self._stashing) == len(self.boxes):
+                size = sum(each.nbytes for each in self._stashing)
+                self._resident[self.reading.stash] = Resident(self._stashing, size)
 
     def _load(self, room: int) -> Resident:
         blocks, nbytes = [], 0
@@ -197,14 +213,12 @@ def answer(
     _forget_outdated(cache, reading)
     reader = _Reader(partition, cache, reading, cancelled)
     resident = reader.settle(allowance) if allowance else None
-    blank = Memo((allowance - reader.held_bytes) // len(passes), reader.n_rows, resident)
-    memos = _memos(cache, passes, blank)
+    runs = [*passes, *request.waiting]
+    blank = Memo((allowance - reader.held_bytes) // len(runs), reader.n_rows, resident)
+    memos = _memos(cache, runs, blank)
 
-    recalled = {run: passes[run].recall(memo) for run, memo in memos.items()}
+    recalled = {run: each.recall(memos[run]) for run, each in passes.items()}
     spans = {run: passes[run].span() for run, summary in recalled.items() if summary is None}
-    if resident is None and None in spans.values():
-        # The rows have to be read anyway, so all runs renew what they keep of them.
-        spans = {run: each.span() for run, each in passes.items()}
     boxes = [
         box for box in reader.boxes if any(_overlaps(span, box, shape) for span in spans.values())
     ]
@@ -215,6 +229,7 @@ def answer(
 
     states: dict[int, Any] = {}
     for block in blocks:
+        reader.stash(block)
         for run, span in spans.items():
             if (len(block) or passes[run].visits_empty_blocks) and _overlaps(
                 span, block.box, shape

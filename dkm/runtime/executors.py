@@ -150,7 +150,6 @@ class Cluster:
 
     def _rehouse(self) -> None:
         """Leave each worker up to a fair share of its partitions; the least busy get the rest."""
-        from distributed import wait
 
         fair_share = -(-len(self._partitions) // max(1, len(self._workers)))
         loads = dict.fromkeys(sorted(self._workers), 0)
@@ -167,7 +166,27 @@ class Cluster:
             if number not in self._homes:
                 worker = next(places, None)
                 self._homes[number] = worker, self._submit(partition, worker)
-        wait([home for _, home in self._homes.values()])
+        self._unpin()
+
+    def _unpin(self) -> None:
+        """Wait for the homes, then drop their preferences.
+
+        A task that once found no running worker waits for the one it names, even if others are
+        allowed and that one is dead.
+        """
+        from distributed import wait
+
+        homes = [home for _, home in self._homes.values()]
+        while True:
+            try:
+                wait(homes, timeout=_ROLL_CALL_SECONDS)
+                break
+            except TimeoutError:
+                if self._workers - (workers := set(self._client.nthreads())):
+                    self._workers = workers
+                    return self._rehouse()
+        free: dict[Any, list[str]] = {home.key: [] for home in homes}
+        self._client.sync(self._client.scheduler.set_restrictions, worker=free)
 
     def _submit(self, partition: Movable, worker: str | None) -> Any:
         return self._client.submit(

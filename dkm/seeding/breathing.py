@@ -3,9 +3,9 @@
 import numpy as np
 
 from dkm.kernels.breathing import Dice, search
+from dkm.kernels.doubts import Moves
 from dkm.kernels.local_search import new_desk, new_points, new_solution
 from dkm.kernels.rows import Rows, embed, new_batch
-from dkm.kernels.scan import Moves
 from dkm.kernels.simd import LANES
 from dkm.kernels.totals import new_tally, transfer, update_centers
 from dkm.kernels.tracker import nearest

@@ -15,6 +15,7 @@ from dkm.seeding.forgy import distinct_rows
 from dkm.seeding.request import ROWS_PER_CLUSTER, Request
 
 REFINING = Limits(max_iter=100, tol=3e-5)
+LARGEST_SHARE = 1 / 16
 _MOST_SWEEPS, _FEWEST_SWEEPS = 300, 40
 _SMALL_JOB_CYCLES, _ANY_JOB_CYCLES = 7e6, 25e6
 
@@ -45,7 +46,8 @@ def search(request: Request) -> Run[np.ndarray]:
         far = yield Draw(max(request.k, len(sample) // 8), request.stream("far"), centers)
         centers = _take_in(request, centers, sample, far, budget / 2)
     journal.drop("searched")
-    return centers  # type: ignore[no-any-return]
+    # In order of position, so that cluster numbers owe nothing to the path of the search.
+    return centers[np.lexsort(centers.T[:16][::-1])]  # type: ignore[no-any-return]
 
 
 def _take_in(
@@ -80,6 +82,6 @@ def _costs(picks: Picks, centers: np.ndarray, request: Request) -> np.ndarray:
 
 
 def refining_shares(request: Request) -> list[float]:
-    """Each share costs a read, so it must be well above the one before."""
+    """A share is worth its passes only if it is well above the one before."""
     rows = request.data.n_rows / len(_effort(request)[0])
-    return [1 / part for part, least in ((256, 16), (16, 3)) if rows / part >= least]
+    return [share for share, least in ((1 / 256, 16), (LARGEST_SHARE, 3)) if rows * share >= least]
