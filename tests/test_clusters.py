@@ -5,7 +5,6 @@ import shlex
 import socket
 import subprocess
 import sys
-import time
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,11 +12,11 @@ import dask
 import psutil
 import pytest
 from conftest import require
-from distributed import get_client
+from distributed import Event, get_client
 from shell_tools import AWKWARD, eventually
 
 from dkm.errors import InputError, RunError
-from dkm.runtime import batch_systems
+from dkm.runtime import batch_systems, scaling
 from dkm.runtime.cluster_spec import BATCH_SYSTEMS, ClusterSpec
 from dkm.runtime.clusters import connect
 
@@ -55,13 +54,17 @@ def test_a_local_cluster_listens_on_loopback_only_and_ends_with_the_block():
     assert listeners([this]) <= before
 
 
-def test_an_adaptive_cluster_grows_while_there_is_work():
+def test_an_adaptive_cluster_grows_while_its_workers_are_busy_and_shrinks_after(monkeypatch):
+    monkeypatch.setattr(scaling, "WINDOW_SECONDS", 2)
+    monkeypatch.setattr(scaling, "IDLE_SECONDS", 1)
     with connect(cluster=ClusterSpec(workers=1, max_workers=2, threads=1)):
-        client = get_client()
+        client, done = get_client(), Event()
         assert len(client.nthreads()) == 1
-        backlog = client.map(lambda _: time.sleep(0.2), range(500))
+        only_task = client.submit(done.wait)  # as in a fit, no task waits for a thread
         eventually(lambda: len(client.nthreads()) == 2, 60)
-        client.cancel(backlog)
+        done.set()
+        assert only_task.result()
+        eventually(lambda: len(client.nthreads()) == 1, 60)
 
 
 def test_an_existing_cluster_is_reached_by_address_or_file_and_left_running(cluster, tmp_path):

@@ -23,9 +23,13 @@ class Workers:
 
     expected: int = 1
     wait_seconds: float = DEFAULT_WAIT_SECONDS
+    cluster: Any = None  # if the job has started it
 
     def tend(self) -> None:
         """Replace lost workers. Raise if there is no hope of any."""
+        # Dask forgets a lost worker, but starts another only when it is next asked to scale.
+        if self.cluster and len(self.cluster.workers) < len(self.cluster.worker_spec):
+            self.cluster.scale(len(self.cluster.worker_spec))
 
     def explain(self) -> str:
         return "Check that its workers start and can reach it, then run the job again."

@@ -42,21 +42,17 @@ SYSTEMS = {
 
 class BatchWorkers(Workers):
     def __init__(self, spec: ClusterSpec, cluster: Any, folder: Path, refusals: list[str]) -> None:
-        super().__init__(spec.workers, spec.wait)
-        self.system, self.cluster, self.folder, self.refusals = spec.type, cluster, folder, refusals
+        super().__init__(spec.workers, spec.wait, cluster)
+        self.system, self.folder, self.refusals = spec.type, folder, refusals
 
     def tend(self) -> None:
-        jobs = self.cluster.workers.copy()
-        if len(jobs) < len(self.cluster.worker_spec):
-            # Dask forgets a lost job, but submits another only when it is next asked to scale.
-            self.cluster.scale(len(self.cluster.worker_spec))
-        elif self.refusals and not any(job.job_id for job in jobs.values()):
+        super().tend()
+        if len(self.refusals) >= self.expected and not self._job_ids():
             raise InputError(f"{self.system} refused the workers' jobs: {self.refusals[-1]}")
 
     def explain(self) -> str:
-        ids = [job.job_id for job in self.cluster.workers.copy().values() if job.job_id]
         lines = [f"{self.system} refused a job: {refusal}" for refusal in self.refusals[-1:]]
-        lines += [f"Job {job_id}: {self._status(job_id)}" for job_id in ids[:3]]
+        lines += [f"Job {job_id}: {self._status(job_id)}" for job_id in self._job_ids()[:3]]
         logs = [log for log in self.folder.glob("*.log") if log.stat().st_size]
         if logs:
             latest = max(logs, key=lambda log: log.stat().st_mtime)
@@ -68,6 +64,9 @@ class BatchWorkers(Workers):
                 f"[cluster]; if they ran, check that the nodes see {self.folder.parent}."
             )
         return "\n".join(["", *lines])
+
+    def _job_ids(self) -> list[str]:
+        return [job.job_id for job in self.cluster.workers.copy().values() if job.job_id]
 
     def _status(self, job_id: str) -> str:
         command = [*SYSTEMS[self.system].status_command, job_id]

@@ -15,8 +15,6 @@ from dkm.errors import InputError
 from dkm.runtime.attendance import POLL_SECONDS, Say, Workers, await_workers, watch_workers
 from dkm.runtime.cluster_spec import ANY_LOOPBACK_PORT, LOOPBACK, ClusterSpec
 
-IDLE_SECONDS = 60  # an adaptive cluster must not drop its caches between two passes
-
 
 @contextmanager
 def connect(
@@ -66,18 +64,15 @@ def _start(spec: ClusterSpec) -> Iterator[tuple[Any, Workers]]:
         if spec.type == "local":
             started = local_cluster(spec.workers, *spec.worker_size())
             cluster = stack.enter_context(started)
-            workers = Workers(spec.workers, spec.wait)
+            workers = Workers(spec.workers, spec.wait, cluster)
         else:
             from dkm.runtime.batch_systems import batch_cluster
 
             cluster, workers = stack.enter_context(batch_cluster(spec))
         if spec.most_workers > spec.workers:
-            cluster.adapt(
-                minimum=spec.workers,
-                maximum=spec.most_workers,
-                interval="1s",
-                wait_count=IDLE_SECONDS,
-            )
+            from dkm.runtime.scaling import WhileBusy
+
+            cluster.adapt(WhileBusy, minimum=spec.workers, maximum=spec.most_workers)
         yield cluster, workers
 
 
