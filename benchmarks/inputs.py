@@ -5,9 +5,12 @@ have the bits of a fit on the NumPy array. `sparse` instead races scikit-learn a
 """
 
 import argparse
+import io
+import json
 import tempfile
 import warnings
 from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -107,22 +110,36 @@ def write(kind: str, path: Path, workload: str, budget: int) -> None:
     WRITERS[kind](make_rows(workload, budget), path)
 
 
-def fit(path: Path | None, options: argparse.Namespace) -> tuple[float, int, bytes]:
-    """Seconds, peak memory and the bits of the result. Without a path, of the NumPy array."""
+def fit_array(options: argparse.Namespace) -> bytes:
     from dkm import KMeans
 
-    data = path or make_rows(options.workload, options.budget)
-    k, memory = WORKLOADS[options.workload].k, None if options.fits else options.budget
-    model = KMeans(
-        k, init="forgy", max_iter=options.iterations, tol=0, random_state=0, memory=memory
-    )
-    seconds, _ = timed(lambda: model.fit(data))
-    bits = np.append(model.cluster_centers_, model.inertia_).tobytes()
+    k = WORKLOADS[options.workload].k
+    model = KMeans(k, init="forgy", max_iter=options.iterations, tol=0, random_state=0)
+    model.fit(make_rows(options.workload, options.budget))
+    return np.append(model.cluster_centers_, model.inertia_).tobytes()
+
+
+def fit_path(path: Path, options: argparse.Namespace) -> tuple[float, int, bytes]:
+    """The seconds, the peak memory and the bits of the result of `dkm fit`."""
+    from dkm.cli import main
+
+    flags = [f"-k{WORKLOADS[options.workload].k}", f"--max-iter={options.iterations}", "--tol=0"]
+    flags += ["--init=forgy", "--json", *([] if options.fits else [f"--memory={options.budget}"])]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        redirect_stdout(io.StringIO()) as summary,
+        redirect_stderr(io.StringIO()) as log,
+    ):
+        seconds, status = timed(lambda: main(["fit", str(path), *flags, f"-o{folder}/r"]))
+        if status:
+            raise RuntimeError(log.getvalue())
+        centers = zarr.open_array(f"{folder}/r/centers")[:]
+    bits = np.append(centers, json.loads(summary.getvalue())["inertia"]).tobytes()
     return seconds, 1024 * own_counter("status", "VmHWM"), bits
 
 
 def compare(kinds: list[str], folder: Path, options: argparse.Namespace) -> None:
-    *_, expected = in_new_process(fit, None, options)  # also compiles
+    expected = in_new_process(fit_array, options)  # also compiles
     limit = (options.budget + INTERPRETER_BYTES) / 1e6
     print_header("Input", "Seconds", "Times 2-D Zarr", f"Peak RSS (MB; limit {limit:.0f})", "Bits")
     baseline = None
@@ -130,7 +147,7 @@ def compare(kinds: list[str], folder: Path, options: argparse.Namespace) -> None
         path = folder / f"{options.workload}-{options.budget}-{kind}"
         if not path.exists():
             in_new_process(write, kind, path, options.workload, options.budget)
-        seconds, peak, bits = in_new_process(fit, path, options)
+        seconds, peak, bits = in_new_process(fit_path, path, options)
         baseline = baseline or seconds
         verdict = "same" if bits == expected else "**differ**"
         print_row(kind, f"{seconds:.1f}", f"{seconds / baseline:.2f}", f"{peak / 1e6:.0f}", verdict)

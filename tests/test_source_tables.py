@@ -138,3 +138,12 @@ def test_a_row_group_larger_than_the_budget(tmp_path):
     source = open_source(tmp_path / "e.parquet", Settings(memory=2**20, weights="w"))
     assert source.chunks is None
     assert_reads(source, values, values[:, 0])
+
+
+@pytest.mark.parametrize("memory", [None, 2**20])
+def test_many_long_columns(tmp_path, memory):
+    values = np.random.default_rng(0).integers(0, 100, (70_000, 11), np.int16)
+    pd.DataFrame(values).add_prefix("c").to_parquet(tmp_path / "t.parquet")
+    source = open_source(tmp_path / "t.parquet", Settings(memory=memory))
+    assert source.dtype == np.int16
+    assert_reads(source, values)

@@ -48,6 +48,7 @@ SAME = {
     "comments": "# made today\n# by us\n" + CLEAN,
     "sep line": "sep=;\n" + EXCEL,
     "group names": "Who,,What,\n" + CLEAN,
+    "units": CLEAN.replace("007", ",,cm,kg\n007"),
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "totals": CLEAN + "Total,,1241.75,3002\n",
     "capitals": CLEAN.replace("id,", "ID ,"),
@@ -90,7 +91,7 @@ def test_headers(read, text, names, rows):
     [
         (CLEAN.replace(",7,", ",seven,"), r"data row 3 \(line 4\) of column 'x' is 'seven'"),
         (CLEAN.replace("1234.5", "#DIV/0!"), r"data row 1 \(line 2\) of column 'x'"),
-        (CLEAN.replace("007", ",,cm,kg\n007"), "'cm'"),
+        ("x,y\ncm,kg\n1,2\n3,4\n", "'cm'"),
         (CLEAN.replace("0.25", '"0,25"'), "'0,25', which is not a number like the rest"),
         (CLEAN + "011,Cy,1,2,3\n", r"5 field\(s\) where the others have 4: '011,Cy"),
         (CLEAN + "011,Cy,1", r"3 field\(s\) where the others have 4"),
@@ -128,6 +129,10 @@ def test_compressed_files_and_other_suffixes(read, tmp_path):
 def test_an_id_left_among_the_features_is_flagged(read):
     source = read("id,x\n" + "".join(f"{n},{n % 3}\n" for n in range(20)))
     assert "Feature 'id' is unique and counts up" in source.notes()[0]
+
+
+def test_dates_saved_as_numbers_are_flagged(read):
+    assert "'day' could be a spreadsheet's dates" in read("day,x\n45300,1\n45292,2\n").notes()[0]
 
 
 LONG = "id,x,late\n" + "".join(f"r{n},{n % 7}.5,\n" for n in range(200_000))

@@ -1,7 +1,6 @@
 """Arrow tables, and Arrow's columns as NumPy rows."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +8,6 @@ import pyarrow.compute as pc
 
 from dkm.errors import InputError
 from dkm.storage.sources import numerals
-from dkm.storage.sources.dense import gathered
 from dkm.storage.sources.request import Request
 from dkm.storage.sources.table import NUMBER, OTHER, VECTOR, Roles
 
@@ -44,18 +42,17 @@ def first_length(column: pa.Array) -> int | None:
     return next(filter(None, lengths), None)
 
 
-def fill_rows(
+def fill_columns(
     out: np.ndarray, batch: pa.RecordBatch, columns: dict[str, int | None], first: int, name: str
 ) -> None:
     """`columns` gives the length of each list column. `first` numbers the batch's first row."""
-    parts = []
+    start = 0
     for key, length in columns.items():
-        column = batch.column(key)
+        target, column = out[:, start : (start := start + (length or 1))], batch.column(key)
         if length is None:
-            parts.append(_numbers(column)[:, None])
+            target[:, 0] = as_ids(column) if out.dtype.kind == "O" else _numbers(column)
             continue
         column = getattr(column, "storage", column)
-        values = _numbers(column.flatten())
         lengths = np.nan_to_num(_numbers(pc.list_value_length(column)))
         full = lengths == length
         if (wrong := ~full & ((lengths > 0) | (out.dtype.kind != "f"))).any():
@@ -63,12 +60,11 @@ def fill_rows(
                 f"In {name}, row {first + wrong.argmax()} (from 0) of column {key!r} has "
                 f"{lengths[wrong.argmax()]:.0f} values where the others have {length}."
             )
+        values = _numbers(column.flatten()).reshape(-1, length)
         if full.all():
-            parts.append(values.reshape(-1, length))
+            target[...] = values
         else:  # a null or empty list is a missing row
-            parts.append(np.full((len(column), length), np.nan, out.dtype))
-            parts[-1][full] = values.reshape(-1, length)
-    gathered(parts, out)
+            target[full], target[~full] = values, np.nan
 
 
 def _numbers(column: pa.Array) -> np.ndarray:
@@ -84,11 +80,8 @@ def _numbers(column: pa.Array) -> np.ndarray:
     return np.where(numerals.as_numpy(column.is_null()), np.nan, values)
 
 
-def as_ids(column: Any) -> np.ndarray:
-    """Whole numbers as they are; anything else as text, with an empty ID for a null."""
-    if pa.types.is_integer(column.type) and not column.null_count:
-        return _numbers(column)
-    return np.array(["" if value is None else str(value) for value in column.to_pylist()], object)
+def as_ids(column: pa.Array) -> list[str]:
+    return ["" if value is None else str(value) for value in column.to_pylist()]
 
 
 def check_left_out(roles: Roles, texts: dict[int, Sequence[str | None]], request: Request) -> None:

@@ -10,7 +10,7 @@ from dkm.storage.source import Box, Values
 from dkm.storage.sources.layer import Layer
 from dkm.storage.sources.layered import LayeredSource
 
-_TILE_BYTES = 2**23  # of stored values held at once beside the result
+_TILE_BYTES = 2**22  # of stored values held at once beside the result
 _CACHED_BYTES = 2**20
 _FEW_FEATURES = 8
 _PEEKED_VALUES = 2**20

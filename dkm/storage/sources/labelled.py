@@ -20,7 +20,7 @@ from dkm.storage.sources.layered import LayeredSource
 from dkm.storage.sources.objects import as_grid
 from dkm.storage.sources.request import Request
 
-_GDAL_CACHE_BYTES = 2**25  # its default is a twentieth of the machine's memory
+_GDAL_CACHE_BYTES = 2**22  # its default is a twentieth of the machine's memory
 _NETCDF_SETTINGS = threading.Lock()  # the library reads on one thread at a time in any case
 
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dkm.errors import InputError
-from dkm.storage.boxes import extent, pieces, touched
+from dkm.storage.boxes import extent, pieces, touched, within
 from dkm.storage.location import is_url, open_filesystem, redact
 from dkm.storage.source import Box
 from dkm.storage.sources import arrow
@@ -23,8 +23,9 @@ from dkm.storage.sources.request import Request
 from dkm.storage.sources.spill import Spill
 from dkm.storage.sources.table import VECTOR, Roles, assign_roles, common_dtype, table_source
 
-_BATCH_VALUES = 2**19
-_BUFFER_BYTES = 2**22  # over all columns
+_BATCH_VALUES = 2**18
+_FEWEST_COLUMNS = 4
+_BUFFER_BYTES = 2**16  # with a buffer, a large column is not read into memory whole
 _PEEKED_ROWS = 1000
 
 
@@ -43,15 +44,13 @@ class Footer:
 
 
 @contextmanager
-def _opened(location: str, n_columns: int = 1) -> Iterator[pq.ParquetFile]:
+def _opened(location: str) -> Iterator[pq.ParquetFile]:
     filesystem, path = open_filesystem(location)
     try:
-        # Buffered, so that a large column is not read into memory whole.
-        buffer = max(2**14, _BUFFER_BYTES // n_columns)
         with (
             filesystem.open(path, "rb") if is_url(location) else pa.OSFile(path) as raw,
             pq.ParquetFile(
-                raw, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True
+                raw, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
             ) as file,
         ):
             yield file
@@ -79,36 +78,48 @@ class Columns(Grid):
         ]
         *starts, count = accumulate((size for _, size in groups), initial=0)
         self.groups, self.columns, self.dtype = [group for group, _ in groups], columns, dtype
-        self.width = sum(length or 1 for length in columns.values())
+        self.width = _width(columns)
         self.shape = (count,) if flat else (count, self.width)
         self.starts = (starts,) if flat else (starts, [0])
 
-    def batches(self, rows: slice) -> Iterator[tuple[int, pa.RecordBatch, RowGroup]]:
-        """Each batch with the number of its first row, and the file's number for that row."""
-        size = max(_BATCH_VALUES // self.width, 16 if len(self.columns) < 16 else 2048)
-        for (n,), (part,) in pieces((rows,), self.starts[:1]):
-            group, row = self.groups[n], self.starts[0][n]
-            with _opened(group.location, len(self.columns)) as file:
-                for batch in file.iter_batches(size, [group.number], list(self.columns), False):
-                    start = max(row, part.start)
-                    if start < row + len(batch):
-                        place = group._replace(first=group.first + start - self.starts[0][n])
-                        yield start, batch[start - row : part.stop - row], place
-                    if (row := row + len(batch)) >= part.stop:
-                        break
-
-    def fill(self, out: np.ndarray, batch: pa.RecordBatch, place: RowGroup) -> np.ndarray:
-        if self.dtype.kind == "O":
-            out[:, 0] = arrow.as_ids(batch.column(0)).astype(str)
-        else:
-            arrow.fill_rows(out, batch, self.columns, place.first, redact(place.location))
-        return out
+        # The reader holds a few pages of each column that it reads, so it takes a few at a time.
+        count = max(_FEWEST_COLUMNS, _BATCH_VALUES // max(size for _, size in groups))
+        items = list(columns.items())
+        self.bundles = [dict(items[n : n + count]) for n in range(0, len(items), count)]
 
     def read(self, box: Box) -> np.ndarray:
-        out = np.empty((extent(box)[0], self.width), self.dtype)
-        for start, batch, place in self.batches(box[0]):
-            self.fill(out[start - box[0].start :][: len(batch)], batch, place)
+        order = "C" if any(self.columns.values()) else "F"
+        out = np.empty((extent(box)[0], self.width), self.dtype, order)  # type: ignore[call-overload]
+        for (n,), (part,) in pieces(box[:1], self.starts[:1]):
+            group, first = self.groups[n], self.starts[0][n]
+            rows, column = out[within((part,), box[:1])], 0
+            wanted = range(part.start - first, part.stop - first)
+            with _opened(group.location) as file:
+                for bundle in self.bundles:
+                    target = rows[:, column : (column := column + _width(bundle))]
+                    for row, batch in _batches(file, group, bundle, wanted):
+                        _fill(target[row - wanted.start :][: len(batch)], batch, bundle, group, row)
         return out[:, 0] if len(box) == 1 else out[:, box[1]]
+
+    def spilled(self, request: Request) -> list[Grid]:
+        """A row group can only be read from its start, so one that is too large is copied."""
+        grids = []
+        for bundle in self.bundles:
+            width = _width(bundle)
+            spill = Spill(request, self.dtype, (width,)[: len(self.shape) - 1], len(self.bundles))
+            for group in self.groups:
+                with _opened(group.location) as file:
+                    for row, batch in _batches(file, group, bundle, range(self.shape[0])):
+                        _fill(
+                            out := np.empty((len(batch), width), self.dtype),
+                            batch,
+                            bundle,
+                            group,
+                            row,
+                        )
+                        spill.append(out)
+            grids.append(spill.finish())
+        return grids
 
     def restrict(self, box: Box) -> Self:
         span = touched(self.starts[0], box[0])
@@ -116,6 +127,28 @@ class Columns(Grid):
         return changed(
             self, groups=self.groups[kept], starts=(self.starts[0][kept], *self.starts[1:])
         )
+
+
+def _width(columns: dict[str, int | None]) -> int:
+    return sum(length or 1 for length in columns.values())
+
+
+def _batches(
+    file: pq.ParquetFile, group: RowGroup, columns: dict[str, int | None], wanted: range
+) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """The wanted rows of a row group, each batch with the number of its first."""
+    size, row = max(1, _BATCH_VALUES // _width(columns)), 0
+    for batch in file.iter_batches(size, [group.number], list(columns), use_threads=False):
+        if (start := max(row, wanted.start)) < row + len(batch):
+            yield start, batch[start - row : wanted.stop - row]
+        if (row := row + len(batch)) >= wanted.stop:
+            return
+
+
+def _fill(
+    out: np.ndarray, batch: Any, columns: dict[str, int | None], group: RowGroup, row: int
+) -> None:
+    arrow.fill_columns(out, batch, columns, group.first + row, redact(group.location))
 
 
 def find_files(location: str) -> list[str]:
@@ -150,17 +183,16 @@ def open_parquet(files: list[str], request: Request) -> DenseSource:
         if arrow.kind_of(footers[0].types[roles.names[position]]) == VECTOR
     }
     columns = {roles.names[position]: lengths.get(position) for position in roles.features}
-    rows: Grid = Columns(footers, columns, _dtype(footers, list(columns)), flat=False)
-    ids: Grid | None = None
-    weights: Grid | None = None
-    if roles.id is not None:
-        ids = _ids(footers, roles.names[roles.id])
+    rows = Columns(footers, columns, _dtype(footers, list(columns)), flat=False)
+    ids = None if roles.id is None else _ids(footers, roles.names[roles.id])
+    weights: Any = None
     if roles.weights is not None:
         name = roles.names[roles.weights]
         weights = Columns(footers, {name: None}, _dtype(footers, [name]), flat=True)
-    if not request.holds(max(max(f.sizes) for f in footers) * rows.shape[1] * rows.dtype.itemsize):
-        rows, weights = _spilled(rows, request), weights and _spilled(weights, request)
-    return table_source(roles, request, rows, lengths=lengths, ids=ids, weights=weights)
+    grids: list[Grid] = [rows]
+    if not request.holds(max(max(f.sizes) for f in footers) * rows.width * rows.dtype.itemsize):
+        grids, weights = rows.spilled(request), weights and weights.spilled(request)[0]
+    return table_source(roles, request, *grids, lengths=lengths, ids=ids, weights=weights)
 
 
 def _read_footer(location: str) -> Footer:
@@ -229,11 +261,3 @@ def _length(footers: list[Footer], name: str) -> int:
                 if length := arrow.first_length(batch.column(0)):
                     return length
     raise InputError(f"Every list in column {name!r} is empty.")
-
-
-def _spilled(grid: Any, request: Request) -> Grid:
-    """A row group can only be read from its start, so one that is too large is copied."""
-    spill = Spill(request, grid.dtype, grid.shape[1:])
-    for _, batch, place in grid.batches(slice(0, grid.shape[0])):
-        spill.append(grid.fill(np.empty((len(batch), grid.width), grid.dtype), batch, place))
-    return spill.finish()

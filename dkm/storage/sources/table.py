@@ -87,19 +87,17 @@ def _default_features(
 def table_source(
     roles: Roles,
     request: Request,
-    rows: Grid,
-    *,
+    *grids: Grid,
     lengths: dict[int, int] | None = None,
     ids: Grid | None = None,
     weights: Grid | None = None,
 ) -> DenseSource:
-    """`lengths` are those of the list columns, by position."""
-    check_size(rows.shape[:1], rows.shape[1], request.name)
-    nodata = request.settings.nodata
-    missing = storable([] if nodata is None else [nodata], rows.dtype)
-    source = DenseSource(
-        rows.shape[:1], [Layer(rows, (0, None), slice(0, rows.shape[1]), nodata=missing)]
-    )
+    """The grids lie side by side. `lengths` are those of the list columns, by position."""
+    shape, nodata = grids[0].shape[:1], request.settings.nodata
+    check_size(shape, grids[0].shape[1], request.name)
+    missing = storable([] if nodata is None else [nodata], grids[0].dtype)
+    layers = [Layer(grid, (0, None), slice(0, grid.shape[1]), nodata=missing) for grid in grids]
+    source = DenseSource(shape, layers)
     source.declares_nodata = nodata is not None
     source.feature_names = _feature_names(roles, lengths or {}, request)
     if weights is not None:

@@ -27,6 +27,7 @@ from dkm.storage.sources.text_layout import find_layout
 _BLOCK_BYTES = 2**20
 _SURVEYED_CELLS = 2**17
 _RECOUNTED_ROWS = 10**6  # to name the line of an error
+_SERIAL_DATE = r"^(3[6-9]|4\d)\d{3}$"  # days from 1900 to between 1998 and 2036
 _TOTAL = r"(?i)^\W*(grand )?(totals?|totale|totaal|sum|summe|somme|gesamt)\W*$"
 
 
@@ -122,6 +123,8 @@ class Parser:
         self.ids = TextSpill(request)
         self.seen, self.sums = 0, np.zeros(len(roles.features))
         self.remarks: list[str] = []
+        serial = (survey.where(_SERIAL_DATE) | survey.missing).all(axis=1)
+        self.dates = [] if roles.chosen else [n for n in roles.features if serial[n]]
 
     def add(self, batch: pa.RecordBatch, *, last: bool) -> None:
         values = self._numbers(batch)
@@ -195,11 +198,16 @@ class Parser:
         )
         layout = self.file.layout
         if layout.titles:
-            self.remarks.append(f"{layout.titles} line(s) above the header are left out.")
+            self.remarks.append(f"{layout.titles} line(s) of titles or units are left out.")
         if not layout.has_header:
             self.remarks.append("The first row is read as data, not as a header.")
         elif all(name.isdecimal() for name in source.feature_names or ()):
             self.remarks.append("The first row is read as a header, not as data.")
+        self.remarks += [
+            f"Column {self.roles.names[column]!r} could be a spreadsheet's dates. If so, leave it "
+            "out with --columns."
+            for column in self.dates[:5]
+        ]
         source.remarks = tuple(self.remarks)
         return source
 

@@ -24,7 +24,7 @@ class Layout:
     names: list[str]  # positions, if there is no header
     has_header: bool
     skipped_lines: int  # those above the first row of data, the header's included
-    titles: int  # lines with text above the header
+    titles: int  # lines of titles or units around the header
 
 
 def find_layout(head: str, separators: str, request: Request) -> Layout:
@@ -49,7 +49,16 @@ def find_layout(head: str, separators: str, request: Request) -> Layout:
     if at is None:
         return Layout(separator, [str(n) for n in range(width)], False, 0, 0)
     names = [""] * (width - len(rows[at])) + [clean_name(name) for name in rows[at]]
-    return Layout(separator, names, True, ends[at], at)
+    last = at + 1 if at + 2 < len(rows) and _holds_units(rows[at + 1], rows[at + 2]) else at
+    return Layout(separator, names, True, ends[last], last)
+
+
+def _holds_units(row: list[str], below: list[str]) -> bool:
+    """With no first cell and no number it is no record, so its words are not strays."""
+    if len(row) != len(below) or row[0].strip():
+        return False
+    survey = Survey(strings([*row, *below]), 2)
+    return not survey.number[0].any() and (survey.word[0] & survey.number[1]).sum() > 1
 
 
 def _header_row(rows: list[list[str]], width: int, request: Request) -> int | None:
