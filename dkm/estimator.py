@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 import time
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from numbers import Integral
 from typing import Any, Self
@@ -21,13 +22,11 @@ from dkm import engine, values
 from dkm.engine.streaming import masses_of
 from dkm.errors import InputError
 from dkm.jobs import summary
-from dkm.jobs.identity import settings_record
+from dkm.jobs.identity import restored, settings_record
 from dkm.jobs.job import COMPILING
 from dkm.jobs.new_data import open_for_model
-from dkm.jobs.save import save_result
 from dkm.jobs.starts import drift, load_start, starts_from_result
 from dkm.model import Fit
-from dkm.passes.dataset import survey_source
 from dkm.selection import sample_size
 from dkm.settings import SEEDINGS, Settings, checked
 from dkm.storage.result import Result, read_result
@@ -137,7 +136,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
                 raise InputError(f"n_clusters is {k}, but the model so far has {len(seen)}.")
         with compile_notice():
             model, seen = engine.partial_fit(source, settings, k, model, seen)
-            with survey_source(source, settings, [k], _sample_rows(source, k), model.space) as data:
+            with engine.open_dataset(source, settings, [k], space=model.space) as data:
                 fit = Fit(model, len(history) + 1, "max_iter", history)
                 result = build_result(data, fit, given, started)
         fit = dataclasses.replace(fit, objectives=np.append(history, result.clusters.inertia))
@@ -166,22 +165,21 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a result, which `load_model`, `dkm predict` and `dkm report` read."""
-        check_is_fitted(self)
-        save_result(self.result_, self._description, path, overwrite)
+        from dkm.jobs.save import save_result
+
+        save_result(self._fitted(), self._description, path, overwrite)
 
     def plot(self, name: str) -> Any:
         """One of the report's plots, by name."""
         from dkm.report import plot
 
-        check_is_fitted(self)
-        return plot(self.result_, name)
+        return plot(self._fitted(), name)
 
     def report(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write what `dkm report` writes."""
         from dkm.report import write_report
 
-        check_is_fitted(self)
-        write_report(self.result_, path, overwrite=overwrite)
+        write_report(self._fitted(), path, overwrite=overwrite)
 
     def _html_repr(self) -> str:
         """What scikit-learn shows in a notebook."""
@@ -210,13 +208,26 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
 
     def _open(self, X: Any, sample_weight: Any = None) -> tuple[Source, Settings]:
         """Open data for the fitted model, which knows its own features."""
-        check_is_fitted(self)
-        trained = self.result_.settings
-        settings = self._settings(sample_weight, trained["seed"])
-        reading = Settings(weights=settings.weights, nodata=settings.nodata, memory=settings.memory)
+        result = self._fitted()
+        settings = self._settings(sample_weight, result.settings["seed"])
+        changed = settings.feature_dim != result.settings["feature_dim"]
+        reading = Settings(
+            weights=settings.weights,
+            feature_dim=settings.feature_dim if changed else None,
+            nodata=settings.nodata,
+            memory=settings.memory,
+        )
         weights = _weight_array(sample_weight)
-        model = self.result_.fit.model
-        return open_for_model(_as_data(X), reading, model, trained, weights=weights), settings
+        return open_for_model(_as_data(X), reading, result, weights=weights), settings
+
+    def _fitted(self) -> Result:
+        check_is_fitted(self)
+        if not np.array_equal(self.cluster_centers_, self.result_.fit.model.cluster_centers):
+            raise InputError(
+                "cluster_centers_ was changed after the fit, which does not change the model. To "
+                "use other centres, or another order, fit again with them as init."
+            )
+        return self.result_
 
     def _adopt(self, result: Result, description: Description | None) -> Self:
         model = result.fit.model
@@ -239,12 +250,10 @@ def load_model(path: str | os.PathLike[str], k: int | None = None) -> KMeans:
 
 def from_result(result: Result, description: Description | None = None) -> KMeans:
     """A fitted estimator. `description` is that of the labelled rows, unless they are stored."""
-    stored = result.settings
+    stored = restored(result.settings)
     parameters = {name: stored[name] for name in _PARAMETERS if name in stored}
     if parameters["init"] not in SEEDINGS:  # the start itself is not kept
         parameters["init"] = result.fit.model.cluster_centers
-    if isinstance(parameters["nodata"], str):
-        parameters["nodata"] = float(parameters["nodata"])
     estimator = KMeans(len(result.clusters.counts), random_state=stored["seed"], **parameters)
     return estimator._adopt(result, description)
 
@@ -279,11 +288,12 @@ def _seed(random_state: Any) -> int:
 def _as_data(X: Any) -> Any:
     """Leave lists, and arrays that hold no rows of numbers, to scikit-learn's own checks."""
     if isinstance(X, np.ndarray):
-        if X.dtype.names or (X.ndim > 1 and X.size and X.dtype.kind in "biuf"):
-            return X
-    elif not isinstance(X, list | tuple) and (hasattr(X, "shape") or not hasattr(X, "__array__")):
-        return X
-    return check_array(X, ensure_all_finite=False, allow_nd=True)
+        ready = bool(X.dtype.names) or (X.ndim > 1 and X.size > 0 and X.dtype.kind in "biuf")
+    elif hasattr(X, "__array__"):
+        ready = hasattr(X, "shape") or isinstance(X, Mapping)  # an xarray Dataset has no shape
+    else:
+        ready = not isinstance(X, list | tuple)
+    return X if ready else check_array(X, ensure_all_finite=False, allow_nd=True)
 
 
 def _weight_array(sample_weight: Any) -> Any:

@@ -133,7 +133,7 @@ def test_an_output_that_holds_anything_else_is_never_replaced(tmp_path, output):
     (tmp_path / "folder").mkdir()
     (tmp_path / "folder/notes.txt").write_text("mine")
     before = snapshot(".")
-    assert "Choose another" in refusal(*FIT[:-1], output, "--overwrite")
+    assert re.search("Choose another|Name a new", refusal(*FIT[:-1], output, "--overwrite"))
     assert snapshot(".") == before
 
 
@@ -179,9 +179,10 @@ def test_a_failed_replacement_keeps_the_old_result():
     assert snapshot("out.zarr") == before
 
 
-def test_lost_labels_are_noticed_and_rewritten(tmp_path, rows):
+@pytest.mark.parametrize("chunk", ["labels/c/0", "centers/c/0/0"])
+def test_a_lost_chunk_is_noticed_and_rewritten(tmp_path, rows, chunk):
     dkm(*FIT)
-    (tmp_path / "out.zarr/labels/c/0").unlink()
+    (tmp_path / "out.zarr" / chunk).unlink()
     assert "damaged" in refusal(*FIT)
     dkm(*FIT, "--overwrite")
     np.testing.assert_array_equal(stored()["labels"][...], nearest(rows, stored()["centers"][...]))
@@ -214,7 +215,9 @@ def test_predict_reads_a_cube_as_the_fit_did():
     dkm("fit", "cube.npy", *FIT[2:], "--feature-dim", 0, "--nodata", -9999)
     assert summary_of("predict", "out.zarr", "cube.npy", "-o", "again.zarr")["n_skipped"] == 1
     np.testing.assert_array_equal(stored("again.zarr")["labels"][...], stored()["labels"][...])
-    assert summary_of("predict", "out.zarr", "data.zarr", "-o", "flat.zarr")["n_rows"] == 600
+    np.save("square.npy", stored()["centers"][...][[1, 2, 0]])  # axis 0 fits too, but is wrong
+    dkm("predict", "out.zarr", "square.npy", "-o", "flat.zarr")
+    assert stored("flat.zarr")["labels"][...].tolist() == [1, 2, 0]
 
 
 def test_a_refit_keeps_cluster_numbers_and_reports_drift(rows):

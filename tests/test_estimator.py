@@ -59,6 +59,14 @@ def test_labels_are_lazy_only_for_data_outside_memory(tmp_path):
         np.testing.assert_array_equal(load_model(tmp_path / "model.zarr").labels_, eager.labels_)
 
 
+def test_a_datasets_variables_are_features():
+    dataset = xr.Dataset(
+        {name: (("y", "x"), FRAME[name].to_numpy().reshape(20, 30)) for name in FRAME}
+    )
+    model = KMeans(3, random_state=0).fit(dataset)
+    np.testing.assert_array_equal(model.predict(FRAME).reshape(20, 30), model.labels_)
+
+
 def test_missing_values_raise_unless_skipped_or_declared():
     rows = ROWS.copy()
     rows[7] = np.nan
@@ -85,7 +93,7 @@ def test_a_saved_model_is_the_same_model(tmp_path, metric):
     model = KMeans(3, metric=metric, scale="standardize", id_column="name", random_state=1)
     model.fit(frame).save(tmp_path / "first.zarr")
     load_model(tmp_path / "first.zarr").save(tmp_path / "second.zarr")
-    loaded = load_model(tmp_path / "second.zarr")
+    loaded = pickle.loads(pickle.dumps(load_model(tmp_path / "second.zarr")))
     assert loaded.get_params() == model.get_params()
     for name in ("cluster_centers_", "labels_", "inertia_", "n_iter_", "feature_names_in_"):
         np.testing.assert_array_equal(getattr(loaded, name), getattr(model, name))
@@ -117,6 +125,15 @@ def test_batches_add_up_to_the_means_of_all_rows_across_a_save(tmp_path):
     groups = nearest(ROWS, 20 * np.eye(3))
     means = [ROWS[groups == group].mean(axis=0) for group in range(3)]
     np.testing.assert_allclose(model.cluster_centers_, means, atol=1e-12)
+    model.report(tmp_path / "report.html")
+    assert "398" in (tmp_path / "report.html").read_text()
+
+
+def test_edited_centres_are_not_silently_ignored():
+    model = KMeans(3).fit(ROWS)
+    model.cluster_centers_ = model.cluster_centers_[::-1]
+    with pytest.raises(InputError, match="fit again"):
+        model.predict(ROWS)
 
 
 @pytest.mark.parametrize("make", [int, np.random.RandomState, np.random.default_rng])

@@ -102,7 +102,7 @@ def test_arguments_may_come_in_any_order():
 
 
 def test_missing_arguments_are_named():
-    with pytest.raises(InputError, match=r"needs -k K and -o RESULT\.zarr"):
+    with pytest.raises(InputError, match=r"needs -k K, -o RESULT\.zarr"):
         parse_request(["fit", "in.zarr"])
 
 

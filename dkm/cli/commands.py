@@ -1,8 +1,9 @@
 """The commands and what each one takes. `dkm NAME` calls `run` in `dkm/cli/NAME.py`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dkm import values
+from dkm.selection import SWEEP_TOL
 from dkm.settings import DATA, OPTIONS, RUNNING
 
 
@@ -35,6 +36,7 @@ class Command:
     options: tuple[str, ...]
     takes_config: bool = True
     takes_dry_run: bool = False
+    defaults: dict[str, object] = field(default_factory=dict)  # where they are not the option's
 
 
 def _output(metavar: str, help: str, required: bool = True) -> Argument:
@@ -82,6 +84,7 @@ COMMANDS = {
         ),
         tuple(OPTIONS),
         takes_dry_run=True,
+        defaults={"tol": SWEEP_TOL},
     ),
     "report": Command(
         "describe a fit or a sweep in one HTML file",

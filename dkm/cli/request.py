@@ -46,7 +46,7 @@ def parse_request(argv: Sequence[str]) -> Request:
         known = [f"--{OPTIONS[option].key}" for option in command.options]
         hint = suggestion(unknown[0].partition("=")[0], known) or f" See dkm {name} --help."
         raise InputError(f"dkm {name} does not take {unknown[0]!r}.{hint}")
-    given = _configured(flags) | flags
+    given = command.defaults | _configured(flags) | flags
     return Request(name, _check(name, command, given))
 
 
@@ -77,7 +77,7 @@ def _check(name: str, command: Command, given: dict[str, Any]) -> dict[str, Any]
     found: dict[str, Any] = {key: given[key] for key in ("cluster", "dry_run") if key in given}
     missing = [a.usage for a in command.arguments if a.required and a.name not in given]
     if missing:
-        raise InputError(f"dkm {name} needs {' and '.join(missing)}. See dkm {name} --help.")
+        raise InputError(f"dkm {name} needs {', '.join(missing)}. See dkm {name} --help.")
     for argument in command.arguments:
         if argument.name in given:
             found[argument.name] = checked(argument.kind, given[argument.name], argument.called)
@@ -116,7 +116,8 @@ def _declare(parser: argparse.ArgumentParser, command: Command) -> None:
     titles = dict.fromkeys([*(option.group for option in options), OUTPUT])
     groups = {title: parser.add_argument_group(title) for title in titles}
     for option in options:
-        groups[option.group].add_argument(f"--{option.key}", **_option_arguments(option))
+        shown = _option_arguments(option, command.defaults.get(option.name, option.default))
+        groups[option.group].add_argument(f"--{option.key}", **shown)
     if command.takes_config:
         groups[RUNNING].add_argument(
             "--config", metavar="JOB.toml", help="read the job from a file; flags win"
@@ -136,13 +137,13 @@ def _declare_argument(parser: argparse.ArgumentParser, argument: Argument) -> No
         parser.add_argument(argument.name, **shown).required = False
 
 
-def _option_arguments(option: Option) -> dict[str, Any]:
+def _option_arguments(option: Option, default: Any) -> dict[str, Any]:
     kind = option.kind
     if isinstance(kind, values.Flag):
         return {"action": "store_true", "help": option.help}
     text = option.help
     if isinstance(kind, values.Choice):
         text += f": {', '.join(kind.choices)}"
-    if option.default is not None:
-        text += f" (default: {option.default})"
+    if default is not None:
+        text += f" (default: {default})"
     return {"type": kind.parse, "metavar": kind.metavar, "help": text}

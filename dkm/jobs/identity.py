@@ -14,7 +14,7 @@ Identity = dict[str, Any]
 
 _CELLS_PER_READ = 2**18
 _CONTENTS = {
-    "model": "the model is another one",
+    "model": "the model differs",
     "features": "the input has other features",
     "coordinates": "the input has other IDs or coordinates",
     "values": "the input has other values",
@@ -26,6 +26,12 @@ def settings_record(settings: Settings, groups: tuple[str, ...] = (METHOD, DATA)
     """The options that decide a result, as strict JSON."""
     options = (name for name in Settings.names() if OPTIONS[name].group in groups)
     return {name: _plain(getattr(settings, name)) for name in options}
+
+
+def restored(record: dict[str, Any]) -> dict[str, Any]:
+    """A `settings_record` with a nodata value that JSON cannot hold, such as NaN, as a number."""
+    nodata = record["nodata"]
+    return record | {"nodata": float(nodata) if isinstance(nodata, str) else nodata}
 
 
 def identify(command: str, record: dict[str, Any], source: Source) -> Identity:

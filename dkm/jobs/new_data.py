@@ -1,36 +1,39 @@
 """Open data for a fitted model the way its training data was opened."""
 
 import dataclasses
+from contextlib import suppress
 from typing import Any
 
 from dkm.errors import InputError
+from dkm.jobs.identity import restored
 from dkm.model import Model
 from dkm.settings import Settings
+from dkm.storage.result import Result
 from dkm.storage.source import Source
 from dkm.storage.sources import open_source
 
 
-def open_for_model(
-    data: Any, settings: Settings, model: Model, trained: dict[str, Any], **options: Any
-) -> Source:
-    """`trained`: the fit's options. Its nodata value holds unless `settings` has one.
+def open_for_model(data: Any, settings: Settings, trained: Result, **options: Any) -> Source:
+    """The fit's nodata value holds, unless `settings` has one.
 
-    Its feature dimension and ID column hold too, where the new data has them.
+    Its feature dimension and ID column hold too, where the new data is laid out as the old was.
     """
-    if settings.nodata is None and trained["nodata"] is not None:
-        nodata = trained["nodata"]
-        nodata = float(nodata) if isinstance(nodata, str) else nodata  # JSON has no NaN
-        settings = dataclasses.replace(settings, nodata=nodata)
+    model, earlier = trained.fit.model, restored(trained.settings)
+    if settings.nodata is None and earlier["nodata"] is not None:
+        settings = dataclasses.replace(settings, nodata=earlier["nodata"])
     inherited = {
-        name: trained[name]
+        name: earlier[name]
         for name in ("feature_dim", "id_column")
-        if getattr(settings, name) is None and trained[name] is not None
+        if getattr(settings, name) is None and earlier[name] is not None
     }
     if inherited:
-        try:
-            return _open(data, dataclasses.replace(settings, **inherited), model, options)
-        except InputError:
-            pass  # the plain attempt gives the message that fits what the user asked for
+        # On a failure, the plain attempt gives the message that fits what the user asked for.
+        with suppress(InputError):
+            source = _open(data, dataclasses.replace(settings, **inherited), model, options)
+            by_number = isinstance(inherited.get("feature_dim"), int)
+            if not by_number or len(source.shape) == len(trained.dims):
+                return source
+            source.close()
     return _open(data, settings, model, options)
 
 

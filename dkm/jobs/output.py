@@ -13,6 +13,7 @@ from dkm.jobs.job import Job
 from dkm.storage.labels import lacks_labels
 from dkm.storage.location import overlaps, redact
 from dkm.storage.place import Place
+from dkm.storage.result import read_result
 from dkm.storage.result_writer import key_names
 from dkm.storage.source import Source
 from dkm.storage.workspace import Workspace
@@ -116,9 +117,7 @@ class Output:
     def _objection(self, finished: dict[str, Any], identity: Identity) -> str | None:
         if changes := differences(finished["job"], identity):
             return f"holds the result of a different job: {'; '.join(changes)}"
-        if lacks_labels(self.workspace.output, self.workspace.output.open_group()):
-            return "is damaged: some of its labels are missing"
-        return None
+        return "is damaged" if _is_damaged(self.workspace.output, identity["command"]) else None
 
     def _refuse(self, reason: str, remedy: str) -> None:
         if not self.job.options.overwrite:
@@ -138,6 +137,15 @@ class Output:
                         f"Writing {redact(target)} would change {redact(other)}, which this job "
                         "needs. Choose another path."
                     )
+
+
+def _is_damaged(result: Place, command: str) -> bool:
+    try:
+        if command in ("fit", "sweep"):
+            read_result(result.url)
+    except InputError:
+        return True
+    return lacks_labels(result, result.open_group())
 
 
 def check_written(draft: Place, group: zarr.Group) -> None:

@@ -28,7 +28,7 @@ def run_predict(job: Job, model_path: str, k: int | None, monitor: Monitor) -> d
     model, output = trained.fit.model, Output(job, model_path)
     with (
         output.claimed() as scratch,
-        open_for_model(job.input, job.settings, model, trained.settings, scratch=scratch) as source,
+        open_for_model(job.input, job.settings, trained, scratch=scratch) as source,
     ):
         identity = _identify(job, model, source)
         output.check(identity, source)
@@ -72,7 +72,7 @@ def _label(
 def _identify(job: Job, model: Model, source: Source) -> Identity:
     space = dataclasses.astuple(model.space)
     record = {"model": f"{space[0]} {digest(model.centers, *space[1:])}"}
-    return identify("labels", record | settings_record(job.settings, (DATA,)), source)
+    return identify("predict", record | settings_record(job.settings, (DATA,)), source)
 
 
 def _describe(

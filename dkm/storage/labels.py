@@ -31,9 +31,10 @@ class Fragment(NamedTuple):
         return Fragment(start, tuple(column[part].copy() for column in self.columns))
 
 
-@dataclass(frozen=True)
+@dataclass
 class LabelSink:
     arrays: tuple[zarr.Array, ...]
+    wants_distances: bool
 
     @classmethod
     def create(
@@ -60,11 +61,7 @@ class LabelSink:
             )
             for name, fill in fills.items()
         ]
-        return cls(tuple(arrays))
-
-    @property
-    def wants_distances(self) -> bool:
-        return len(self.arrays) > 1
+        return cls(tuple(arrays), distances)
 
     def write(self, box: Box, labels: np.ndarray, distances: np.ndarray | None) -> list[Fragment]:
         columns = (labels,) if distances is None else (labels, distances)

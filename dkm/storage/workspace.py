@@ -174,10 +174,8 @@ class Workspace:
             yield
         except Exception as error:
             # botocore's errors for absent credentials or a wrong endpoint are no OSErrors.
-            if (
-                (type(error) is OSError
-                and error.errno not in _BAD_PATH)
-                or isinstance(error, InputError)
+            if (type(error) is OSError and error.errno not in _BAD_PATH) or isinstance(
+                error, InputError
             ):
                 raise
             cause = getattr(error, "strerror", None) or error
