@@ -46,14 +46,14 @@ def main() -> None:
     for title, misses in sorted(errors.items(), key=lambda item: -item[1].count(0)):
         print_row(title, *(f"{np.mean(np.sign(misses) == sign):.0%}" for sign in (0, -1, 1)))
 
-    print_header("One cloud", "Found to have none")
+    print_header("One cloud", "Found to have none", "Unclear", "Found to have clusters")
     for place, kind in enumerate(UNCLUSTERED):
-        none = []
+        verdicts = []
         for number in numbers:
             rows = unclustered(kind, np.random.default_rng([number, place, 1]))
             sweep = dkm.sweep(rows, range(2, (11, 21, 41)[number % 3]), init=options.init)
-            none.append(sweep.has_clusters is False)
-        print_row(kind, share(none))
+            verdicts.append(sweep.has_clusters)
+        print_row(kind, *map(verdicts.count, (False, None, True)))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from dkm.estimator import KMeans, compile_notice, from_result, open_for_fit
 from dkm.jobs import summary
 from dkm.jobs.identity import settings_record
 from dkm.jobs.starts import load_start
-from dkm.selection import sample_size
+from dkm.selection import SWEEP_TOL, sample_size
 from dkm.selection.choice import choose_k
 from dkm.settings import Settings, checked
 from dkm.storage.result import Result
@@ -29,7 +29,7 @@ class Sweep:
     ----------
     ks : the values of k, rising
     best_k : the k with the most support
-    has_clusters : False if any k only cuts one cloud into pieces; None if that cannot be told
+    has_clusters : False if any k only cuts one cloud into pieces; None if that is unclear
     cautions : sentences on whatever makes `best_k` doubtful
     indices : each index's value for each of `ks`, by name; NaN where it is undefined
     choices : each index's own choice of k, by name
@@ -94,6 +94,7 @@ def sweep(
     k: Any = range(2, 11),
     *,
     sample_weight: Any = None,
+    tol: float = SWEEP_TOL,
     random_state: Any = 0,
     index_rows: int | None = None,
     **parameters: Any,
@@ -106,12 +107,13 @@ def sweep(
     k : integers, or text as on the command line: "2:10" (both ends), "2:50:4" or "4,8,16"
     index_rows : the sample for the silhouette and the other pairwise indices, by default about
         2,000 rows and at most 10,000. It takes 8 bytes for each pair.
-    random_state, **parameters : those of `KMeans`, but for `n_clusters`
+    tol, random_state, **parameters : those of `KMeans`, but for `n_clusters`
     """
     started, ks = time.perf_counter(), checked(values.Counts(), k, "k")
     if "n_clusters" in parameters:
         raise InputError("A sweep takes its numbers of clusters as k, not as n_clusters.")
-    source, given = open_for_fit(KMeans(random_state=random_state, **parameters), X, sample_weight)
+    estimator = KMeans(tol=tol, random_state=random_state, **parameters)
+    source, given = open_for_fit(estimator, X, sample_weight)
     index_rows = _checked_rows(index_rows, given.memory)
     settings = load_start(given, source, ks)
     with compile_notice(), engine.open_dataset(source, settings, ks) as data:

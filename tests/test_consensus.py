@@ -27,11 +27,22 @@ def test_labelled_sets_get_their_true_k(shared, name, k):
 
 
 @pytest.mark.parametrize("shape", [(100, 2), (3_000, 1), (3_000, 2), (3_000, 10), (300, 100)])
-@pytest.mark.parametrize("draw", ["uniform", "normal", "exponential"])
+@pytest.mark.parametrize("draw", ["uniform", "normal", "laplace"])
 def test_one_cloud_has_no_clusters(draw, shape):
     found = sweep(getattr(np.random.default_rng(0), draw)(size=shape), "2:12")
     assert found.has_clusters is False
     assert "no clusters" in found.cautions[0]
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_overlapping_digits_are_not_dismissed_as_noise(shared, metric):
+    rows = np.load(shared / "data/mnist_test.npz")["X"][:3_000]
+    assert sweep(rows, "4:12:4", metric=metric).has_clusters is not False
+
+
+def test_a_skewed_cloud_is_not_said_to_have_clusters():
+    found = sweep(np.random.default_rng(0).lognormal(0, 1.5, (3_000, 3)), "2:10")
+    assert found.has_clusters is None and "not distinct" in found.cautions[0]
 
 
 def test_chance_clumps_in_a_short_column_are_not_clusters():

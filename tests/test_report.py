@@ -94,8 +94,10 @@ def test_noise_is_not_given_a_best_k(tmp_path, opened):
 def test_the_worst_case_stays_under_five_megabytes(tmp_path, opened, k):
     """A map of noise does not compress, and every listed cluster has long names to show."""
     noise = np.random.default_rng(0).random((3, 1_548, 1_548), dtype=np.float32)
-    cube = xarray.Dataset({'"' * 300 + str(i): (("y", "x"), band) for i, band in enumerate(noise)})
-    KMeans(k, init="forgy", max_iter=1, random_state=0).fit(cube).report(tmp_path / "big.html")
+    names = ['"' * 300 + letter for letter in "abc"]
+    cube = xarray.DataArray(noise, {"band": names}, ("band", "y", "x"))
+    model = KMeans(k, init="forgy", max_iter=1, random_state=0, feature_dim="band").fit(cube)
+    model.report(tmp_path / "big.html")
     page = opened(tmp_path / "big.html")
     assert "Map" in titles(page) and "before it settled" in page.inner_text("body")
     assert page.locator("tbody tr").count() == min(k, 1_000)

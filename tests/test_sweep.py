@@ -138,7 +138,7 @@ def test_each_model_is_the_one_that_a_fit_alone_gives():
     rows = overlapping(3_000)
     found = pickle.loads(pickle.dumps(sweep(rows, "2:10:4", random_state=3)))
     assert found.ks == (2, 6, 10)
-    alone = KMeans(6, random_state=3).fit(rows)
+    alone = KMeans(6, random_state=3, tol=1e-4).fit(rows)
     assert found.model(6).cluster_centers_.tobytes() == alone.cluster_centers_.tobytes()
     np.testing.assert_array_equal(found.model(6).labels_, alone.labels_)
 
@@ -218,7 +218,7 @@ def test_an_interrupted_sweep_resumes_to_the_same_bits(tmp_path):
 
     rows = np.random.default_rng(0).random((5_000, 4))
     path, out = str(store(tmp_path / "rows", rows)), str(tmp_path / "out")
-    job = Job(path, out, (2, 5, 9), Settings(init="forgy"))
+    job = Job(path, out, (2, 5, 9), Settings(init="forgy", tol=1e-4))
     with pytest.raises(KeyboardInterrupt):
         run_sweep(job, Interrupting())
     resumed = run_sweep(job, Monitor())

@@ -13,7 +13,8 @@ from dkm.report.portrait import Portrait
 from dkm.report.words import is_cube, shortened
 from dkm.storage.result import Result, get_array
 
-MOST_CELLS = 600_000  # in all slices together; at three bytes each, the report stays small
+# In all slices together, so that the report stays small. Many colours compress less well than few.
+MOST_CELLS, MOST_CELLS_IN_MANY_COLOURS = 600_000, 300_000
 MOST_SLICES = 6
 _UPWARDS = ("y", "lat", "latitude", "northing", "rlat")
 _ACROSS = ("x", "lon", "longitude", "easting", "rlon")
@@ -27,7 +28,8 @@ def label_map(portrait: Portrait) -> Panel | None:
     others = [axis for axis in range(len(shape)) if axis not in (up, across)]
     total = math.prod(shape[axis] for axis in others)
     chosen = np.linspace(0, total - 1, min(total, MOST_SLICES)).round().astype(int)
-    step = _stride(shape[up], shape[across], MOST_CELLS // len(chosen))
+    cells = MOST_CELLS if portrait.k <= drawing.DISTINCT_COLOURS else MOST_CELLS_IN_MANY_COLOURS
+    step = _stride(shape[up], shape[across], cells // len(chosen))
     ys, xs = _coordinate(result, up), _coordinate(result, across)
 
     colours = drawing.cluster_colours(portrait)

@@ -46,7 +46,10 @@ def write_report(
     if isinstance(subject, str | os.PathLike) and overlaps(os.fspath(subject), place.url):
         raise InputError(f"Writing {place} would change the result. Choose another path.")
     page = report_html(subject, k=k).encode(errors="replace")
-    if not overwrite and place.read() not in (None, page):
+    earlier = place.read()
+    if earlier == page:
+        return
+    if earlier is not None and not overwrite:
         raise InputError(f"{place} holds another report. Add --overwrite to replace it.")
     if place.local:
         place.filesystem.makedirs(place.path.rpartition("/")[0] or "/", exist_ok=True)

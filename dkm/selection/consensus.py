@@ -11,6 +11,7 @@ from dkm.selection.measure import Measurements
 
 AGREED = 0.7  # the share of first choices below which the indices are said to disagree
 ISOLATED = 6  # a cluster this many sums of radii from all others is real, however rare
+LUMPY = 0.15  # a rise in the gap statistic, beyond its error, that noise hardly ever reaches
 SHARP_ELBOW = 2  # the objective falls this many times faster before the elbow than after it
 
 
@@ -36,7 +37,7 @@ def recommend(found: Measurements, ks: Sequence[int]) -> dict[str, Any]:
             if name in found.curves
         },
     }
-    return outcome | {"cautions": _cautions(outcome, choices, ks)}
+    return outcome | {"cautions": _cautions(outcome, found, choices, ks)}
 
 
 def _scores(found: Measurements) -> dict[str, np.ndarray]:
@@ -71,19 +72,14 @@ def _share_choosing(choices: dict[str, int | None], k: int) -> float:
 
 
 def _has_clusters(found: Measurements) -> bool | None:
-    if found.has_valleys or found.isolation > ISOLATED or _bends_beyond_chance(found):
+    """None where the evidence points neither way."""
+    lumpiness = found.curves.get("lumpiness", np.zeros(len(found.ks)))
+    # Clusters that overlap in many dimensions leave no valley, but do leave an elbow.
+    at = np.nan_to_num(found.curves["elbow"], nan=-np.inf).argmax()
+    bends = found.curves["elbow_ratio"][at] > SHARP_ELBOW and lumpiness[at] > LUMPY / 2
+    if found.has_valleys or found.isolation > ISOLATED or bends:
         return True
-    return found.has_valleys
-
-
-def _bends_beyond_chance(found: Measurements) -> bool:
-    """Clusters that overlap in many dimensions leave no valley, but do leave an elbow."""
-    curves = found.curves
-    if "gap" not in curves or np.isnan(curves["elbow"]).all():
-        return False
-    at = np.nanargmax(curves["elbow"])
-    rise = curves["gap"][at] - curves["gap"][0]
-    return curves["elbow_ratio"][at] > SHARP_ELBOW and rise > 0.1 + 2 * curves["gap_se"][at]
+    return None if (lumpiness > LUMPY).any() else found.has_valleys
 
 
 def _entry(found: Measurements, name: str, choice: int | None, asked: slice) -> dict[str, Any]:
@@ -103,7 +99,7 @@ def _listed(values: np.ndarray) -> list[float | None]:
 
 
 def _cautions(
-    outcome: dict[str, Any], choices: dict[str, int | None], ks: Sequence[int]
+    outcome: dict[str, Any], found: Measurements, choices: dict[str, int | None], ks: Sequence[int]
 ) -> list[str]:
     best_k = outcome["best_k"]
     if outcome["has_clusters"] is False:
@@ -112,8 +108,13 @@ def _cautions(
             "between the centres. Any such k only cuts one cloud into pieces."
         ]
     cautions = []
-    if outcome["has_clusters"] is None:
+    if outcome["has_clusters"] is None and found.has_valleys is None:
         cautions.append("The sample is too small to tell whether clusters this many are real.")
+    elif outcome["has_clusters"] is None:
+        cautions.append(
+            "The clusters are not distinct: the rows are lumpier than noise, but do not thin out "
+            "between the centres. They form overlapping groups, or one skewed cloud."
+        )
     if len(ks) > 1 and outcome["agreement"] < AGREED and best_k != ks[-1]:
         cautions.append(_disagreement(outcome, ks))
     if best_k == ks[-1]:
@@ -121,10 +122,8 @@ def _cautions(
     elif _share_choosing(choices, ks[-1]) >= 0.25:
         cautions.append(f"Several indices choose k={ks[-1]}, the last. Try larger values too.")
     if best_k == ks[0]:
-        advice = (
-            "Try smaller values too." if best_k > 2 else "The data does hold more than one cluster."
-        )
-        cautions.append(f"k={best_k} is at the lower edge of the range. {advice}")
+        advice = " Try smaller values too." if best_k > 2 else ""
+        cautions.append(f"k={best_k} is at the lower edge of the range.{advice}")
     return cautions
 
 

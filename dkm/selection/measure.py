@@ -91,11 +91,15 @@ def _add_refitted(found: Measurements, sample: Sample, metric: str, seed: int) -
     sample = weighty_rows(sample, resampling.refit_size(found.ks))
     size = len(sample.rows)
     ks = [k for k in found.ks if k <= min(resampling.MAX_K, size // 2)]
-    if metric == "manhattan" or len(ks) < 2:  # the refits move centres to means
+    if len(ks) < 2:
         return
     rows, rng = resampling.leading_components(sample), np.random.default_rng(seed)
-    agreement = resampling.stability(rows, sample.weights, ks[1:], rng)
-    found.add_sampled({"stability": agreement}, 1, size)
-    if metric == "euclidean":  # a box is no reference for rows on a sphere
-        gap, error = resampling.gap_statistic(rows, sample.weights, ks, rng)
-        found.add_sampled({"gap": gap, "gap_se": error}, 0, size)
+    gap, error = resampling.gap_statistic(rows, sample.weights, ks, rng)
+    # Against noise the gap is evidence under any metric, but its k is the Euclidean one.
+    curves = {"lumpiness": gap - gap[0] - 2 * np.hypot(error, error[0])}
+    if metric == "euclidean":
+        curves |= {"gap": gap, "gap_se": error}
+    found.add_sampled(curves, 0, size)
+    if metric != "manhattan":  # the refits move centres to means
+        agreement = resampling.stability(rows, sample.weights, ks[1:], rng)
+        found.add_sampled({"stability": agreement}, 1, size)
