@@ -56,10 +56,13 @@ def write_netcdf(rows: np.ndarray, path: Path) -> None:
     dataset.to_netcdf(path, encoding={name: {"chunksizes": (256, 256)} for name in dataset})
 
 
-def write_anndata(rows: np.ndarray, path: Path) -> None:
+def write_anndata(rows: np.ndarray, path: Path, layout: str | None = None) -> None:
     import anndata
+    import scipy.sparse
 
-    anndata.AnnData(rows).write_zarr(path)
+    anndata.AnnData(scipy.sparse.csr_matrix(rows).asformat(layout) if layout else rows).write_zarr(
+        path
+    )
 
 
 def as_table(rows: np.ndarray, *, lists: bool = False) -> Any:
@@ -93,6 +96,8 @@ WRITERS: dict[str, Callable[[np.ndarray, Path], None]] = {
     "tiles.tif": write_geotiff,
     "variables.nc": write_netcdf,
     "anndata.zarr": write_anndata,
+    "csr.zarr": partial(write_anndata, layout="csr"),
+    "csc.zarr": partial(write_anndata, layout="csc"),
     "columns.parquet": partial(write_parquet, lists=False, files=64),
     "lists.parquet": partial(write_parquet, lists=True, files=64),
     "one-group.parquet": partial(write_parquet, lists=True, files=1),

@@ -32,6 +32,15 @@ def test_zarr_through_failing_requests(s3, shards):
     assert SECRET_KEY.encode() not in pickle.dumps(source)
 
 
+@pytest.mark.parametrize("location", ["start", "end"])
+def test_an_empty_shard_is_damage(s3, tmp_path, location):
+    shards = {"shape": (8, 3), "index_location": location}
+    zarr.create_array(tmp_path / "x.zarr", data=X, chunks=(4, 3), shards=shards)
+    (tmp_path / "x.zarr/c/1/0").write_bytes(b"")
+    with pytest.raises(InputError, match=f"c/1/0 of {s3.url}/x.zarr is damaged"):
+        read_all(open_source(s3.upload(tmp_path / "x.zarr", "x.zarr")))
+
+
 def test_every_kind_of_file(s3, tmp_path):
     frame = pd.DataFrame(X, columns=list("abc"))
     cube = xr.DataArray(X.T.reshape(3, 4, 6), {"y": range(4), "x": range(6)}, ("band", "y", "x"))

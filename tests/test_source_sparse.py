@@ -57,8 +57,10 @@ def atlas():
 @pytest.mark.parametrize("name", ["v2.zarr", "v3.zarr", "atlas.h5ad"])
 def test_anndata(atlas, tmp_path, name):
     path = tmp_path / name
-    with anndata.settings.override(zarr_write_format=3 if "v3" in name else 2):
-        atlas.write_zarr(path) if "zarr" in name else atlas.write_h5ad(path)
+    if "zarr" in name:
+        anndata.io.write_elem(zarr.create_group(path, zarr_format=int(name[1])), "/", atlas)
+    else:
+        atlas.write_h5ad(path)
     for inside, expected in {
         "": DENSE,
         "X": DENSE,

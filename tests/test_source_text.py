@@ -77,6 +77,7 @@ def test_the_same_table_saved_in_other_ways(read, variant):
         ("land,2019,2020\nA,1,2\nB,3,4\n", ("2019", "2020"), [[1, 2], [3, 4]]),
         ("x\n1\n2\n", ("x",), [[1], [2]]),
         ("x,y\n1,NA\n#N/A,2\n,\n3,TRUE\n", ("x", "y"), [[np.nan] * 2] * 3 + [[3, 1]]),
+        ("x\n1,5\n-2\n3,25\n", ("x",), [[1.5], [-2], [3.25]]),
         ("x,y\n1,2\n", ("x", "y"), [[1, 2]]),
     ],
 )
@@ -102,6 +103,8 @@ def test_headers(read, text, names, rows):
         ("a,b\nc,d\n", "no column of numbers"),
         ("a,b\n", "a header and no rows"),
         ("\n", "is empty"),
+        ("x,y\n1,<0.1\n2,<0.1\n3,-\n4,5\n", "column 'y' is '<0.1'"),
+        ("x,y\n1,2.5\n2,low\n3,low\n4,low\n", "column 'y' is 'low'"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
     ],
 )
@@ -153,6 +156,9 @@ def test_what_appears_far_down_a_file(read):
     assert read(LONG + "z,1,2.5\n").feature_names == ("x", "late")
     with pytest.raises(InputError, match=r"data row 200001 \(line 200002\) of column 'x'"):
         read(LONG + "z,one,\n")
+    with pytest.raises(InputError, match="not UTF-8"):
+        read((LONG + "é,1,\n").encode("latin-1"))
+    assert read(LONG + "z" * 3_000_000 + ",1,\n").n_rows == 200_001
 
 
 def test_the_spill_of_a_killed_process_is_removed_by_the_next(read, tmp_path):

@@ -17,6 +17,7 @@ from dkm.storage.coordinates import array_name, fill_attribute, write_coordinate
 from dkm.storage.source import Box, Coordinate, Source
 
 _CHUNK_BYTES = 2**23
+_BUFFERS = 64_000_000  # working space that counts as the interpreter's own
 _COPIES = 4  # of a box, at the peak of reading and compressing it
 
 
@@ -79,12 +80,14 @@ def _plan(source: Source, rows: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def _threads(source: Source, box: tuple[int, ...], settings: Settings) -> int:
     needed = math.ceil(math.prod(box) * source.row_bytes * _COPIES)
-    if settings.memory and needed > settings.memory:
+    if not settings.memory:
+        return CPU_COUNT
+    if needed > settings.memory + _BUFFERS:
         raise InputError(
-            f"The memory budget is too small for one stored chunk of the input. "
-            f"{math.ceil(needed / 1e6)}MB would do."
+            "The memory budget is too small for one stored chunk of the input. "
+            f"{math.ceil((needed - _BUFFERS) / 1e6)}MB would do."
         )
-    return min(CPU_COUNT, settings.memory // needed) if settings.memory else CPU_COUNT
+    return min(CPU_COUNT, (settings.memory + _BUFFERS) // needed)
 
 
 def _storage(source: Source) -> tuple[np.dtype, Any]:

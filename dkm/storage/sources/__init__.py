@@ -40,6 +40,8 @@ def open_source(
     if isinstance(data, str | os.PathLike):
         from dkm.storage.sources.files import open_location
 
+        if not os.fspath(data):
+            raise InputError("The input's path is empty.")
         source = open_location(absolute(data), replace(request, name=redact(data)))
         source.description = replace(source.description, location=redact(absolute(data)))
     else:

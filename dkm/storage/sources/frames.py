@@ -18,6 +18,7 @@ from dkm.storage.sources.table import (
     OTHER,
     VECTOR,
     Roles,
+    are_positions,
     assign_roles,
     common_dtype,
     table_source,
@@ -96,7 +97,7 @@ def _plan(
 ) -> tuple[Roles, dict[int, int], Request]:
     """The index, unless it only counts the rows, is one more column after the last."""
     names = [str(name) for name in frame.columns]
-    request = replace(request, unnamed=names == [str(n) for n in range(len(names))])
+    request = replace(request, unnamed=are_positions(names))
     kinds = [
         NUMBER if dtype.kind in "biuf" else _kind(frame.iloc[:, n])
         for n, dtype in enumerate(frame.dtypes)

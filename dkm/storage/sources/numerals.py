@@ -11,6 +11,7 @@ MISSING = ("", "na", "n/a", "nan", "-nan", "null", "none", "<na>", "#n/a")
 
 _GAP = "[ '’]"  # between thousands, in any convention
 _EXPONENT = r"(e[+-]?\d+)?"
+_STAND_IN = r"^([-–—.?*]+|[<>≤≥] ?[\d.,]+|#.*[!?])$"  # no number, but written in place of one
 
 
 def _pattern(mark: str, group: str) -> str:
@@ -74,9 +75,10 @@ class Survey:
         return found.reshape(self.shape[0], len(found) // self.shape[0])
 
     def numeric(self, rows: slice = slice(None)) -> np.ndarray:
-        """Which columns are mostly numbers."""
-        numbers = self.number[:, rows].sum(axis=1)
-        return (numbers > 0) & (numbers >= self.word[:, rows].sum(axis=1))
+        """Which columns are mostly numbers. A fraction is stronger evidence than a code."""
+        weight = (self.number * np.where(self.where("[.,]"), 4, 1))[:, rows].sum(axis=1)
+        words = (self.word & ~self.where(_STAND_IN))[:, rows].sum(axis=1)
+        return (weight > 0) & (weight >= words)
 
     def decimal_marks(self, columns: list[int], separator: str) -> list[str | None]:
         """Each column's decimal mark, or None where 1,234 could be read either way."""

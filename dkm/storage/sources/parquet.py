@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
@@ -21,7 +21,14 @@ from dkm.storage.sources.dense import DenseSource
 from dkm.storage.sources.grid import Grid, changed
 from dkm.storage.sources.request import Request
 from dkm.storage.sources.spill import Spill
-from dkm.storage.sources.table import VECTOR, Roles, assign_roles, common_dtype, table_source
+from dkm.storage.sources.table import (
+    VECTOR,
+    Roles,
+    are_positions,
+    assign_roles,
+    common_dtype,
+    table_source,
+)
 
 _BATCH_VALUES = 2**18
 _FEWEST_COLUMNS = 4
@@ -176,6 +183,7 @@ def open_parquet(files: list[str], request: Request) -> DenseSource:
         footers = [footer for footer in pool.map(_read_footer, files) if any(footer.sizes)]
     if not footers:
         raise InputError(f"{request.name} has no rows.")
+    request = replace(request, unnamed=are_positions(list(footers[0].types)))
     roles = _roles(footers, request)
     lengths = {
         position: _length(footers, roles.names[position])

@@ -35,6 +35,10 @@ class Roles:
         return [position for position in range(len(self.names)) if position not in used]
 
 
+def are_positions(names: list[str]) -> bool:
+    return names == [str(n) for n in range(len(names))]
+
+
 def assign_roles(
     names: Sequence[str], kinds: Sequence[str], request: Request, index: Sequence[int] = ()
 ) -> Roles:

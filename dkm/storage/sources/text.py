@@ -1,13 +1,10 @@
 """CSV and TSV files, parsed once into a spill."""
 
 import csv
-import io
 import lzma
 import zlib
-from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, islice
-from typing import Any, BinaryIO
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -15,91 +12,17 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from dkm.errors import InputError
-from dkm.storage.location import open_filesystem
 from dkm.storage.sources import numerals
 from dkm.storage.sources.dense import DenseSource
 from dkm.storage.sources.numerals import Survey, matches
 from dkm.storage.sources.request import Request
 from dkm.storage.sources.spill import Spill, TextSpill
 from dkm.storage.sources.table import NUMBER, OTHER, Roles, assign_roles, table_source
-from dkm.storage.sources.text_layout import find_layout
+from dkm.storage.sources.text_file import LONGEST_BLOCK, LongRowError, TextFile
 
-_BLOCK_BYTES = 2**20
 _SURVEYED_CELLS = 2**17
-_RECOUNTED_ROWS = 10**6  # to name the line of an error
 _SERIAL_DATE = r"^(3[6-9]|4\d)\d{3}$"  # days from 1900 to between 1998 and 2036
 _TOTAL = r"(?i)^\W*(grand )?(totals?|totale|totaal|sum|summe|somme|gesamt)\W*$"
-
-
-class TextFile:
-    def __init__(self, location: str, request: Request) -> None:
-        self.location, self.name = location, request.name
-        with self._open() as file:
-            head = list(_first_lines(file))
-        self.block = max(_BLOCK_BYTES, 16 * max(map(len, head), default=0))
-        separators = ",;\t| " if ".txt" in location[-8:].lower() else ",;\t|"
-        self.layout = find_layout("".join(head), separators, request)
-
-    def _open(self) -> io.TextIOWrapper:
-        return io.TextIOWrapper(self._bytes(), "utf-8-sig", newline="")
-
-    def _bytes(self) -> BinaryIO:
-        filesystem, path = open_filesystem(self.location)
-        return filesystem.open(path, "rb", compression="infer")
-
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        """The rows of data, as text."""
-        layout, ragged = self.layout, []
-        keys = [str(n) for n in range(len(layout.names))]
-
-        def on_ragged(row: Any) -> str:
-            if row.text.strip(f"{layout.separator} \t`\x1a"):
-                ragged.append(row)
-            return "error" if ragged else "skip"
-
-        with self._bytes() as file:
-            try:
-                yield from pyarrow.csv.open_csv(
-                    file,
-                    pyarrow.csv.ReadOptions(
-                        use_threads=False,
-                        block_size=self.block,
-                        skip_rows=layout.skipped_lines,
-                        column_names=keys,
-                    ),
-                    pyarrow.csv.ParseOptions(
-                        delimiter=layout.separator,
-                        newlines_in_values=True,
-                        invalid_row_handler=on_ragged,
-                    ),
-                    pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
-                )
-            except pa.ArrowInvalid as error:
-                if not ragged:
-                    raise InputError(f"Cannot read {self.name}: {error}") from None
-                row = ragged[0]
-                raise InputError(
-                    f"Row {row.number} of {self.name} has {row.actual_columns} field(s) where the "
-                    f"others have {row.expected_columns}: {row.text[:80]!r}."
-                ) from None
-
-    def place(self, row: int) -> str:
-        """A row of data, counted from 0, in words that let a user find it."""
-        with self._open() as file:
-            skipped = self.layout.skipped_lines
-            reader = csv.reader(islice(file, skipped, None), delimiter=self.layout.separator)
-            lines = (reader.line_num for cells in reader if len(cells) == len(self.layout.names))
-            line = next(islice(lines, row, None), None) if row < _RECOUNTED_ROWS else None
-        return f"data row {row + 1}" + ("" if line is None else f" (line {line + skipped})")
-
-
-def _first_lines(file: io.TextIOWrapper) -> Iterator[str]:
-    size = 0
-    for count, line in enumerate(file):
-        yield line
-        size += len(line)
-        if size > 2**16 and count > 20:
-            return
 
 
 class Parser:
@@ -217,13 +140,17 @@ def open_text(location: str, request: Request) -> DenseSource:
         file = TextFile(location, request)
         request = replace(request, any_case=True, unnamed=not file.layout.has_header)
         late: dict[int, pa.Array] = {}
-        while (source := _parse(file, request, late)) is None:
-            pass
-    except UnicodeDecodeError:
+        while file.block <= LONGEST_BLOCK:
+            try:
+                if (source := _parse(file, request, late)) is not None:
+                    return source
+            except LongRowError:
+                file.block = min(8 * file.block, max(LONGEST_BLOCK, file.block + 1))
+    except UnicodeError:
         raise InputError(f"{request.name} is not UTF-8 text. Save it as CSV UTF-8.") from None
     except (EOFError, zlib.error, lzma.LZMAError, csv.Error) as error:
         raise InputError(f"{request.name} is damaged: {error}") from None
-    return source
+    raise InputError(f"{request.name} has a quote that is never closed, or a row of over 64 MB.")
 
 
 def _parse(file: TextFile, request: Request, late: dict[int, pa.Array]) -> DenseSource | None:

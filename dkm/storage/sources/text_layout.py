@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from dataclasses import dataclass
 from itertools import islice, pairwise
@@ -15,6 +16,7 @@ from dkm.storage.sources.request import Request
 
 _SNIFFED_CHARACTERS = 2**13
 _SURVEYED_CELLS = 2**15
+_ONE_NUMBER = re.compile(r"-?\d+(,\d+)?")
 _YEARS = range(1800, 2200)
 
 
@@ -36,6 +38,8 @@ def find_layout(head: str, separators: str, request: Request) -> Layout:
     few = max(10, _SNIFFED_CHARACTERS // max(map(len, lines)))
     dialect = clevercsv.Sniffer().sniff("\n".join(lines[:few]), delimiters=list(separators))
     separator = dialect.delimiter if dialect and dialect.delimiter else ","
+    if "," not in lines[0] and all(map(_ONE_NUMBER.fullmatch, lines[1:])) and separator == ",":
+        separator = ";"  # one column, whose commas are decimal marks
     reader = csv.reader(io.StringIO(head, newline=""), delimiter=separator)
     csv.field_size_limit(max(csv.field_size_limit(), len(head)))
     records = ((reader.line_num, row) for row in reader if "".join(row).strip())

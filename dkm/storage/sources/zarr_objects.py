@@ -1,6 +1,7 @@
 """Fetch the stored objects of a Zarr array, or ranges of them."""
 
 import asyncio
+import errno
 import os
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -62,10 +63,16 @@ class Objects:
             yield from (key.lstrip("/").removeprefix(prefix) for key in batch)
 
     async def _request(self, spans: list[Span]) -> list[np.ndarray | None]:
-        found = await asyncio.gather(
-            *((self.place / span.key).get(byte_range=_byte_range(span)) for span in spans)
-        )
-        return [None if data is None else data.as_numpy_array().view(np.uint8) for data in found]
+        return await asyncio.gather(*map(self._get, spans))
+
+    async def _get(self, span: Span) -> np.ndarray | None:
+        try:
+            data = await (self.place / span.key).get(byte_range=_byte_range(span))
+        except OSError as error:
+            if error.errno != errno.EINVAL or not span.size:
+                raise
+            return np.empty(0, np.uint8)  # S3's answer to a range past the end of an object
+        return None if data is None else data.as_numpy_array().view(np.uint8)
 
 
 def _byte_range(span: Span) -> Any:

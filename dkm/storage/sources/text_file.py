@@ -1,0 +1,98 @@
+"""A CSV or TSV file as batches of text cells."""
+
+import csv
+import io
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.csv
+
+from dkm.errors import InputError
+from dkm.storage.location import open_filesystem
+from dkm.storage.sources.request import Request
+from dkm.storage.sources.text_layout import find_layout
+
+_BLOCK_BYTES = 2**20
+LONGEST_BLOCK = 2**26
+_RECOUNTED_ROWS = 10**6  # to name the line of an error
+
+
+class LongRowError(Exception):
+    """A row is longer than a block."""
+
+
+class TextFile:
+    def __init__(self, location: str, request: Request) -> None:
+        self.location, self.name = location, request.name
+        with self._open() as file:
+            head = list(_first_lines(file))
+        self.block = min(max(_BLOCK_BYTES, 16 * max(map(len, head), default=0)), LONGEST_BLOCK)
+        separators = ",;\t| " if ".txt" in location[-8:].lower() else ",;\t|"
+        self.layout = find_layout("".join(head), separators, request)
+
+    def _open(self) -> io.TextIOWrapper:
+        return io.TextIOWrapper(self._bytes(), "utf-8-sig", newline="")
+
+    def _bytes(self) -> BinaryIO:
+        filesystem, path = open_filesystem(self.location)
+        return filesystem.open(path, "rb", compression="infer")
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """The rows of data, as text."""
+        layout, ragged = self.layout, []
+        keys = [str(n) for n in range(len(layout.names))]
+
+        def on_ragged(row: Any) -> str:
+            if row.text.strip(f"{layout.separator} \t`\x1a"):
+                ragged.append(row)
+            return "error" if ragged else "skip"
+
+        with self._bytes() as file:
+            try:
+                yield from pyarrow.csv.open_csv(
+                    file,
+                    pyarrow.csv.ReadOptions(
+                        use_threads=False,
+                        block_size=self.block,
+                        skip_rows=layout.skipped_lines,
+                        column_names=keys,
+                    ),
+                    pyarrow.csv.ParseOptions(
+                        delimiter=layout.separator,
+                        newlines_in_values=True,
+                        invalid_row_handler=on_ragged,
+                    ),
+                    pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
+                )
+            except pa.ArrowInvalid as error:
+                if "straddl" in str(error):
+                    raise LongRowError from None
+                if "invalid UTF8" in str(error):
+                    raise UnicodeError from None
+                if not ragged:
+                    raise InputError(f"Cannot read {self.name}: {error}") from None
+                row = ragged[0]
+                raise InputError(
+                    f"Row {row.number} of {self.name} has {row.actual_columns} field(s) where the "
+                    f"others have {row.expected_columns}: {row.text[:80]!r}."
+                ) from None
+
+    def place(self, row: int) -> str:
+        """A row of data, counted from 0, in words that let a user find it."""
+        with self._open() as file:
+            skipped = self.layout.skipped_lines
+            reader = csv.reader(islice(file, skipped, None), delimiter=self.layout.separator)
+            lines = (reader.line_num for cells in reader if len(cells) == len(self.layout.names))
+            line = next(islice(lines, row, None), None) if row < _RECOUNTED_ROWS else None
+        return f"data row {row + 1}" + ("" if line is None else f" (line {line + skipped})")
+
+
+def _first_lines(file: io.TextIOWrapper) -> Iterator[str]:
+    size = 0
+    for count, line in enumerate(file):
+        yield line
+        size += len(line)
+        if size > 2**16 and count > 20:
+            return
