@@ -8,6 +8,8 @@ import numpy as np
 from dkm.algorithms.forecast import forecast, standing
 from dkm.algorithms.stopping import TRUSTED, Course, Step
 from dkm.kernels.exact import to_float
+from dkm.kernels.measures import rounded
+from dkm.kernels.simd import LANES
 from dkm.kernels.totals import excess_over_anchors, tally_of, update_centers
 from dkm.passes.assign import Assign, Peek, Totals
 from dkm.passes.base import Run
@@ -19,6 +21,12 @@ def means_of(data: Dataset, totals: Totals, otherwise: np.ndarray) -> np.ndarray
     tally = tally_of(data.grid, totals.sums, totals.counts)
     update_centers(tally, data.space.spherical, centers, np.empty(len(centers)))
     return centers
+
+
+def weights_of(data: Dataset, totals: Totals) -> np.ndarray:
+    if not data.source.weighted:
+        return totals.counts.astype(float)
+    return rounded(totals.sums[..., -LANES:].copy(), data.grid[:, -LANES:].copy())[:, 0]
 
 
 def objective_of(data: Dataset, totals: Totals, anchors: np.ndarray, centers: np.ndarray) -> float:

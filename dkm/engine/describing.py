@@ -10,7 +10,7 @@ from dkm.kernels.rows import padded
 from dkm.model import Clusters, Model, Sample
 from dkm.passes.dataset import Dataset
 from dkm.passes.grids import profile_grid
-from dkm.passes.labelling import Census, Label, Sink, as_distances
+from dkm.passes.labelling import Census, Label, Profiling, Sink, as_distances
 
 
 def sample(data: Dataset, count: int) -> Sample:
@@ -28,8 +28,10 @@ def describe(
     passes = []
     for model, sink in zip(models, sinks or [None] * len(models), strict=True):
         centers = padded(model.centers)
-        grids = data.grid, profile_grid(data.facts, data.space, centers)
-        passes.append(Label(centers, sink, grids=grids))
+        # Differences from the centres lose least to rounding, but those from zero stay sparse.
+        about = np.zeros_like(centers) if data.source.sparse else centers
+        grid = profile_grid(data.facts, data.space, np.vstack([centers, about[:1]]))
+        passes.append(Label(centers, sink, profiling=Profiling(data.grid, grid, about)))
     pairs = zip(data.run_passes(passes), models, strict=True)
     return [_summarize(data, census, model.centers) for census, model in pairs]
 
@@ -48,7 +50,7 @@ def _summarize(data: Dataset, census: Census, centers: np.ndarray) -> Clusters:
         objectives=squares[:, width] * space.cost_scale,
         distances=squares[:, width + 1].copy(),
         means=means,
-        scatter=(squares[:, :d] - weights[:, None] * (means - centers) ** 2).clip(0),
+        scatter=(squares[:, :d] - weights[:, None] * (means - profile.about[:, :d]) ** 2).clip(0),
         exemplars=profile.exemplars,
         exemplar_distances=np.where(
             profile.exemplars < 0, np.nan, as_distances(space, profile.exemplar_costs)

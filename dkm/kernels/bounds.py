@@ -37,7 +37,7 @@ def present_in(tile: int, n: int) -> int:
 
 @kernel
 def charge(bounds: Bounds, labels: np.ndarray, n: int, shifts: np.ndarray, everywhere: bool) -> int:
-    """Take the centres' moves from all slack. Lists the tiles that are due, and returns how many."""
+    """Take the centres' moves from all slack, list the tiles that are due, and count them."""
     width, count = len(bounds.group_shifts), 0
     for tile in range(len(labels) // TILE):
         own_shift, left = np.float32(0.0), present_in(tile, n)

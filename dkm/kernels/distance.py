@@ -16,11 +16,11 @@ NEAR_TIE = 1e-11
 def squared_distance(left: np.ndarray, i: int, right: np.ndarray, j: int) -> float:
     """Between `left[i]` and `right[j]`, both padded to whole vectors."""
     width = left.shape[1]
-    total = floats(0.0)
+    total = other = floats(0.0)  # in turns, so that one add need not wait for the last
     for f in range(0, width, LANES):
         difference = load(left, i * width + f) - load(right, j * width + f)
-        total += difference * difference
-    return simd.sum_lanes(total)
+        total, other = other + difference * difference, total
+    return simd.sum_lanes(total + other)
 
 
 @inline

@@ -36,7 +36,8 @@ def make_grid(top: np.ndarray, low: np.ndarray, n_terms: int) -> np.ndarray:
 @inline
 def add_vector(sums: np.ndarray, j: int, grid: np.ndarray, f: int, value: Any) -> None:
     """Add to columns f and on of `sums[j]`, which is shaped like `grid`."""
-    for at in range(f, grid.size, grid.shape[1]):
+    for p in range(len(grid)):
+        at = p * grid.shape[1] + f
         rounder = load(grid, at)
         piece = (value + rounder) - rounder
         store(sums, j * grid.size + at, load(sums, j * grid.size + at) + piece)

@@ -6,14 +6,31 @@ import numpy as np
 
 from dkm.kernels import simd
 from dkm.kernels.exact import add_product, add_vector, product_error
+from dkm.kernels.instructions import DTYPES, decode, decode_tail
 from dkm.kernels.jit import inline, kernel
-from dkm.kernels.rows import Batch, Rows, load_run, new_batch, weight_of
+from dkm.kernels.rows import AS_STORED, Batch, Rows, load_run, new_batch, stored_value, weight_of
 from dkm.kernels.simd import LANES, floats, item, load, put, store
 
 LARGEST = 1e150  # squares, and sums of very many of them, still fit in float64
 HAS_NAN, TOO_LARGE, NOT_ZERO = 1, 2, 4
 _GOLDEN, _MIX_1, _MIX_2 = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15
 _LANE_SEEDS = np.arange(1, LANES + 1) * _GOLDEN
+
+
+@kernel
+def _all_ordinary(rows: Rows) -> bool:
+    count, ordinary = len(rows.data) // rows.itemsize, 0xFF
+    for at in range(0, count & -LANES, LANES):
+        ordinary &= simd.lane_bits(
+            simd.absolute(decode(rows.data, rows.kind, at, LANES)) <= LARGEST
+        )
+    tail = decode_tail(rows.data, rows.kind, count & -LANES, count % LANES)
+    return ordinary & simd.lane_bits(simd.absolute(tail) <= LARGEST) == 0xFF
+
+
+def all_ordinary(rows: Rows) -> bool:
+    """Whether no stored value is NaN or too large. Much quicker than looking row by row."""
+    return DTYPES[rows.kind].kind != "f" or bool(_all_ordinary(rows))
 
 
 @kernel
@@ -102,11 +119,36 @@ def _survey(rows: Rows, batch: Batch, ranges: Ranges, hashes: np.ndarray) -> Non
             put(hashes, first + i, simd.sum_lanes(total))
 
 
+@kernel
+def _survey_sparse(rows: Rows, ranges: Ranges, hashes: np.ndarray, stored: np.ndarray) -> None:
+    for row in range(rows.n):
+        total = 0
+        for entry in range(rows.starts[row], rows.starts[row + 1]):
+            value, f = stored_value(rows, entry), item(rows.columns, entry)
+            if value != 0.0:
+                put(stored, f, item(stored, f) + 1)
+                put(ranges.minimum, f, min(item(ranges.minimum, f), value))
+                put(ranges.maximum, f, max(item(ranges.maximum, f), value))
+                finest = simd.first_lane(_lowest_bit_value(floats(value)))
+                put(ranges.finest, f, min(item(ranges.finest, f), finest))
+                total += _mix(_mix(simd.float_bits(value)) + f * _GOLDEN)
+        hashes[row] = total
+    for f in range(rows.width):
+        if stored[f] < rows.n:
+            ranges.minimum[f], ranges.maximum[f] = (
+                min(ranges.minimum[f], 0.0),
+                max(ranges.maximum[f], 0.0),
+            )
+
+
 def survey(rows: Rows) -> tuple[Ranges, np.ndarray]:
     """Each feature's range, and a hash of each row's values."""
     ranges = Ranges(*(np.full(rows.width, start) for start in (np.inf, -np.inf, np.inf)))
     hashes = np.empty(rows.n, np.int64)
-    _survey(rows, new_batch(rows), ranges, hashes)
+    if rows.starts.size and rows.norm == AS_STORED and not rows.offset.size:
+        _survey_sparse(rows, ranges, hashes, np.zeros(rows.width, np.int64))
+    else:
+        _survey(rows, new_batch(rows), ranges, hashes)
     return ranges, hashes
 
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from dkm.kernels import simd
-from dkm.kernels.jit import inline, routine
-from dkm.kernels.rows import aligned_empty
+from dkm.kernels.jit import inline, kernel, routine
+from dkm.kernels.rows import Batch, Rows, aligned_empty, load_run, new_batch
 from dkm.kernels.simd import LANES, TILE, floats, item, load, load_tile, put, store
 
 _COLUMNS = 4  # clusters measured at a time
 _LEAST_SAVING = 1e-9
-_FARTHEST = 1e12  # in usual sizes of a row; its square still fits in float32
+_FARTHEST = 1e14  # in usual sizes of a row; its square still fits in float32
 
 
 class Points(NamedTuple):
@@ -50,19 +50,34 @@ class Desk(NamedTuple):
     budget: float
 
 
-def new_points(values: np.ndarray, d: int, weights: np.ndarray) -> Points:
-    """Centre and scale float64 rows so that float32 suits most of them. Changes `values`."""
-    probes = values[:: 1 + len(values) // 256]
-    values -= np.partition(probes, len(probes) // 2, axis=0)[len(probes) // 2]
-    sizes = np.sort(np.abs(probes).max(axis=1))
-    usual = sizes[3 * len(sizes) // 4] or np.abs(values).max()
+@kernel
+def _fill_points(
+    rows: Rows, batch: Batch, origin: np.ndarray, scale: float, points: Points
+) -> None:
+    for first in range(0, rows.n, len(batch.picks)):
+        for i in range(load_run(rows, batch, first)):
+            row = first + i
+            for f in range(rows.width):
+                value = (item(batch.values, i * rows.width + f) - item(origin, f)) * scale
+                put(points.rows, row * rows.width + f, min(max(value, -_FARTHEST), _FARTHEST))
+            for f in range(rows.d):
+                at = (row // TILE * rows.d + f) * TILE + row % TILE
+                put(points.sideways, at, item(points.rows, row * rows.width + f))
+
+
+def new_points(rows: Rows, probes: np.ndarray, weights: np.ndarray) -> Points:
+    """Centre and scale rows so that float32 suits most of them, judging by a few distinct ones."""
+    origin = np.sort(probes, axis=0)[len(probes) // 2].copy()
+    sizes = np.sort(np.abs(probes - origin).max(axis=1))
     # A power of two changes no digit, so the units of the data cannot matter.
-    values *= np.ldexp(1.0, -max(np.frexp(usual)[1], -400))
-    filled = np.zeros((-(-len(values) // TILE) * TILE, values.shape[1]), np.float32)
-    np.clip(values, -_FARTHEST, _FARTHEST, out=filled[: len(values)], casting="same_kind")
-    sideways = aligned_empty(len(filled) * d, np.float32).reshape(-1, d, TILE)
-    sideways[:] = filled.reshape(len(sideways), TILE, -1)[:, :, :d].transpose(0, 2, 1)
-    return Points(filled[: len(values)], sideways, weights * (len(weights) / math.fsum(weights)))
+    scale = 2.0 ** -max(math.frexp(sizes[len(sizes) // 2] or sizes[-1])[1], -400)
+    sideways = aligned_empty(-(-rows.n // TILE) * TILE * rows.d, np.float32).reshape(
+        -1, rows.d, TILE
+    )
+    sideways[-1] = 0.0
+    points = Points(np.empty((rows.n, rows.width), np.float32), sideways, weights / weights.mean())
+    _fill_points(rows, new_batch(rows), origin, scale, points)
+    return points
 
 
 def new_solution(points: Points, slots: int) -> Solution:

@@ -59,6 +59,7 @@ def exact_total(values: np.ndarray, weights: np.ndarray = NO_FLOATS) -> int:
 class Profile(NamedTuple):
     # Squared differences by feature, then a vector that starts with the cost and the distance.
     grid: np.ndarray
+    about: np.ndarray  # (k, width) what the differences are taken from
     sums: np.ndarray
     exemplars: np.ndarray  # (k, m) row numbers, nearest first
     exemplar_costs: np.ndarray
@@ -83,10 +84,11 @@ def add_profiles(
     labels: np.ndarray,
     costs: np.ndarray,
     centers: np.ndarray,
+    manhattan: bool,
     tally: Tally,
     profile: Profile,
 ) -> None:
-    """Add rows to their clusters' `tally`, and to a profile measured from `centers`."""
+    """Add rows to their clusters' `tally`, and to their profile."""
     width, m = rows.width, profile.exemplars.shape[1]
     for first in range(0, rows.n, len(batch.picks)):
         for i in range(load_run(rows, batch, first)):
@@ -97,9 +99,10 @@ def add_profiles(
             )
             add_row(tally, j, batch.values, i, weight)
             for f in range(0, width, LANES):
-                difference = load(batch.values, i * width + f) - load(centers, j * width + f)
-                add_vector(profile.sums, j, profile.grid, f, difference * difference * weight)
-            length = np.sqrt(squared_distance(batch.values, i, centers, j))
+                difference = load(batch.values, i * width + f) - load(profile.about, j * width + f)
+                if simd.lane_bits(difference != 0.0):
+                    add_vector(profile.sums, j, profile.grid, f, difference * difference * weight)
+            length = np.sqrt(squared_distance(batch.values, i, centers, j) if manhattan else cost)
             pair = simd.where(load(_LANE_NUMBERS, 0) == 0, floats(cost), length)
             add_vector(profile.sums, j, profile.grid, width, pair * weight)
             if cost <= item(profile.exemplar_costs, j * m + m - 1):

@@ -177,7 +177,7 @@ def load_run(rows: Rows, batch: Batch, first: int) -> int:
     """Decode a batch of consecutive rows, and return how many there were."""
     count = min(len(batch.picks), rows.n - first)
     for i in range(count):
-        batch.picks[i] = first + i
+        simd.put(batch.picks, i, first + i)
     load_picks(rows, batch, count)
     return count
 
@@ -191,7 +191,7 @@ def load_listed(rows: Rows, batch: Batch, listed: np.ndarray, first: int, stop: 
         for at in range(0, min(row_bytes + 32, 1024), 64):
             simd.prefetch(rows.data, simd.item(listed, i) * row_bytes + at)
     for i in range(count):
-        batch.picks[i] = simd.item(listed, first + i)
+        simd.put(batch.picks, i, simd.item(listed, first + i))
     load_picks(rows, batch, count)
     return count
 

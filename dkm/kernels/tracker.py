@@ -9,6 +9,7 @@ from dkm.kernels.lattice import fit_lattice, new_tiles, pack_tiles
 from dkm.kernels.rows import Rows, aligned_empty
 from dkm.kernels.scan import PLACE_BITS, Horizons, Outputs, Scanner
 from dkm.kernels.simd import TILE
+from dkm.kernels.sparse import is_sparse_enough, scan_sparse
 
 MAX_ROWS = 1 << PLACE_BITS
 _EVERYTHING = 1e15  # a shift that uses up any slack
@@ -27,25 +28,24 @@ def index_bytes(n: float, k: int, d: int) -> float:
     return n * (2 * (d + 1) + 16 + 4 * bounds_per_tile(k, d) / TILE)
 
 
-def _scan_once(scanner: Scanner, centers: np.ndarray, out: Outputs) -> int:
-    return scanner.scan(new_tiles(scanner.rows, packed=False), centers, out)[0]
-
-
-def _plain_scanner(rows: Rows, centers: np.ndarray) -> Scanner:
-    return Scanner(rows, fit_lattice(rows), group_centers(centers, rows.d, by_position=False))
+def _label_once(rows: Rows, centers: np.ndarray, labels: np.ndarray, moves: Moves) -> int:
+    if is_sparse_enough(rows):
+        return scan_sparse(rows, centers, labels, moves)
+    scanner = Scanner(rows, fit_lattice(rows), group_centers(centers, rows.d, by_position=False))
+    return scanner.scan(new_tiles(rows, packed=False), centers, Outputs(labels, moves=moves))[0]
 
 
 def nearest(rows: Rows, centers: np.ndarray) -> np.ndarray:
     """Each row's nearest centre."""
     labels = np.empty(whole_tiles(rows.n), np.int32)
-    _scan_once(_plain_scanner(rows, centers), centers, Outputs(labels))
+    _label_once(rows, centers, labels, Moves())
     return labels[: rows.n]
 
 
 def relabel(rows: Rows, centers: np.ndarray, labels: np.ndarray) -> Moves:
     """Bring `labels`, which is padded to whole tiles, up to date."""
     moves = new_moves(rows.n)
-    count = _scan_once(_plain_scanner(rows, centers), centers, Outputs(labels, moves=moves))
+    count = _label_once(rows, centers, labels, moves)
     return Moves(*(column[:count] for column in moves))
 
 
@@ -76,7 +76,7 @@ def nearest_with_horizons(
     horizons = Horizons(
         np.empty(len(labels), np.float32), *(each.astype(np.float32) for each in factors)
     )
-    _scan_once(scanner, centers, Outputs(labels, horizons=horizons))
+    scanner.scan(new_tiles(rows, packed=False), centers, Outputs(labels, horizons=horizons))
     return labels[: rows.n], np.divide(horizons.out[: rows.n], density, dtype=np.float64)
 
 
@@ -139,7 +139,7 @@ class Tracker:
         """Sort once scanning has cost as much as sorting would, unless the order is still good."""
         if self.rows.n < 4 * TILE or not self._scans:
             return False
-        sort = 60 + 2 * self.rows.d
+        sort = 150 + 3 * self.rows.d
         if not self._bounds.slack.size:
             return self._work > sort
         # A sort also loses the bounds, which takes a full scan to make good.

@@ -15,6 +15,7 @@ from dkm.kernels.doubts import Moves
 from dkm.kernels.exact import drain_bins
 from dkm.kernels.groups import Groups, group_centers
 from dkm.kernels.rows import Rows, new_batch
+from dkm.kernels.sparse import is_sparse_enough
 from dkm.kernels.totals import Tally, new_tally, transfer
 from dkm.kernels.tracker import (
     MAX_ROWS,
@@ -122,7 +123,11 @@ class Assign(Pass[Totals]):
         k, tally = len(centers), new_tally(self.grid, len(centers))
         room = memo.allowance - tally.sums.nbytes if self.epoch else 0
         size, boundary = index_bytes(sum(map(len, memo.blocks or [])), k, d), None
-        if memo.blocks is None or size > room:
+        if (
+            memo.blocks is None
+            or size > room
+            or any(is_sparse_enough(each.rows) for each in memo.blocks)
+        ):
             size, boundary = room, Boundary(self.route, room, memo)
         groups = group_centers(centers, d, by_position=room > 0)
         ledger = Ledger(self.anchors, self.epoch, centers, tally, groups, boundary)

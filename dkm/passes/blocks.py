@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from dkm.errors import InputError
-from dkm.kernels.inspection import HAS_NAN, LARGEST, NOT_ZERO, TOO_LARGE, flag_rows, uniform
+from dkm.kernels.inspection import (
+    HAS_NAN,
+    LARGEST,
+    NOT_ZERO,
+    TOO_LARGE,
+    all_ordinary,
+    flag_rows,
+    uniform,
+)
 from dkm.kernels.rows import Rows, as_rows
 from dkm.model import Space
 from dkm.storage.source import Box, Source
@@ -131,14 +139,11 @@ def _refuse_first(block: Block, faulty: np.ndarray, fault: str) -> None:
 def _drop_unusable(block: Block, nodata: np.ndarray | None, reading: Reading) -> Block:
     missing = np.zeros(len(block), bool) if nodata is None else nodata
     advice = 'Set missing to "skip" to leave such rows out.'
-    if block.values.dtype.kind == "f":
+    if not all_ordinary(block.stored_rows):
         flags = flag_rows(block.stored_rows)
-        if (flags & (TOO_LARGE | HAS_NAN)).any():
-            too_large = (flags & TOO_LARGE > 0) & ~missing
-            _refuse_first(
-                block, too_large, f"holds infinity, or a value too large (over {LARGEST:g})."
-            )
-            missing = missing | (flags & HAS_NAN > 0)
+        too_large = (flags & TOO_LARGE > 0) & ~missing
+        _refuse_first(block, too_large, f"holds infinity, or a value too large (over {LARGEST:g}).")
+        missing = missing | (flags & HAS_NAN > 0)
     if not reading.skip_missing:
         _refuse_first(block, missing, f"holds NaN, a missing value. {advice}")
     if reading.needs_direction:

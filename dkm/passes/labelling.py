@@ -1,7 +1,7 @@
 """The last pass: label the rows by final centres, write the labels, and sum up each cluster."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -36,6 +36,12 @@ def as_distances(space: Space, row_costs: np.ndarray) -> np.ndarray:
     return np.sqrt(row_costs) if space.metric == "euclidean" else row_costs * space.cost_scale
 
 
+class Profiling(NamedTuple):
+    sum_grid: np.ndarray
+    grid: np.ndarray  # see `Profile`
+    about: np.ndarray
+
+
 @dataclass(frozen=True)
 class Census:
     total_cost: int
@@ -52,7 +58,7 @@ def _join_profiles(left: Profile, right: Profile) -> Profile:
     row_costs = np.hstack([left.exemplar_costs, right.exemplar_costs])
     order = np.lexsort((numbers, row_costs))[:, :EXEMPLARS]
     nearest = (np.take_along_axis(each, order, axis=1) for each in (numbers, row_costs))
-    return Profile(left.grid, left.sums + right.sums, *nearest)
+    return Profile(left.grid, left.about, left.sums + right.sums, *nearest)
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ class Label(Pass[Census]):
     centers: np.ndarray
     sink: Sink | None = None
     with_fingerprint: bool = False
-    grids: tuple[np.ndarray, np.ndarray] | None = None  # for sums and for a profile, if wanted
+    profiling: Profiling | None = None
 
     visits_empty_blocks = True
 
@@ -108,8 +114,8 @@ class Label(Pass[Census]):
             self._write(block, labels, row_costs),
         )
         census = self._with_blank_profile(census) if state is None else self.merge(state, census)
-        if self.grids and census.sums is not None:
-            tally = tally_of(self.grids[0], census.sums, np.zeros_like(census.counts))
+        if self.profiling and census.sums is not None:
+            tally = tally_of(self.profiling.sum_grid, census.sums, np.zeros_like(census.counts))
             add_profiles(
                 block.rows,
                 new_batch(block.rows),
@@ -117,6 +123,7 @@ class Label(Pass[Census]):
                 labels,
                 row_costs,
                 self.centers,
+                block.space.metric == "manhattan",
                 tally,
                 census.profile,
             )
@@ -131,9 +138,9 @@ class Label(Pass[Census]):
         return self.sink.write(block.box, block.spread_over_box(labels, -1), distances)
 
     def _with_blank_profile(self, census: Census) -> Census:
-        if self.grids is None:
+        if self.profiling is None:
             return census
-        k, (sum_grid, grid) = len(self.centers), self.grids
+        k, (sum_grid, grid, about) = len(self.centers), self.profiling
         nobody = np.full((k, EXEMPLARS), -1), np.full((k, EXEMPLARS), np.inf)
-        profile = Profile(grid, np.zeros((k, *grid.shape)), *nobody)
+        profile = Profile(grid, about, np.zeros((k, *grid.shape)), *nobody)
         return replace(census, sums=np.zeros((k, *sum_grid.shape)), profile=profile)

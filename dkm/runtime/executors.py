@@ -184,7 +184,8 @@ class Cluster:
             except TimeoutError:
                 if self._workers - (workers := set(self._client.nthreads())):
                     self._workers = workers
-                    return self._rehouse()
+                    self._rehouse()
+                    return
         free: dict[Any, list[str]] = {home.key: [] for home in homes}
         self._client.sync(self._client.scheduler.set_restrictions, worker=free)
 

@@ -5,7 +5,7 @@ import numpy as np
 from dkm.kernels.breathing import Dice, search
 from dkm.kernels.doubts import Moves
 from dkm.kernels.local_search import new_desk, new_points, new_solution
-from dkm.kernels.rows import Rows, embed, new_batch
+from dkm.kernels.rows import Rows, new_batch
 from dkm.kernels.simd import LANES
 from dkm.kernels.totals import new_tally, transfer, update_centers
 from dkm.kernels.tracker import nearest
@@ -23,17 +23,17 @@ def breathe(
     budget: float,
     start: np.ndarray,
     *,
-    from_scratch: bool,
+    resume: bool = False,
 ) -> np.ndarray:
-    """k centres for weighted rows. `start` also stands in where they make fewer."""
+    """k centres for weighted rows. `start` fills any gaps, and is where to `resume` from."""
     k, space = request.k, request.data.space
-    points = new_points(embed(rows), rows.d, weights)
-    slots = k + max(2, k // (2 if from_scratch else 8))
+    points = new_points(rows, start[:: 1 + k // 32], weights)
+    slots = k + max(2, k // (8 if resume else 2))
     best, trial = new_solution(points, slots), new_solution(points, slots)
-    if not from_scratch:
+    if resume:
         best.labels[: rows.n] = nearest(rows, start)
     dice = Dice(
-        request.stream("breathe", from_scratch), np.zeros(1, int), np.empty(rows.n), np.empty(slots)
+        request.stream("breathe", resume), np.zeros(1, int), np.empty(rows.n), np.empty(slots)
     )
     search(points, best, trial, new_desk(points, slots, budget), dice, k)
 

@@ -31,10 +31,5 @@ def parallel(request: Request) -> Run[np.ndarray]:
     journal.drop("drawn", "rounds")
     rows = as_rows(candidates[weights > 0, :d])
     return breathe(
-        request,
-        rows,
-        weights[weights > 0],
-        _SWEEPS * cycles_per_sweep(rows.n, k, d),
-        spares,
-        from_scratch=True,
+        request, rows, weights[weights > 0], _SWEEPS * cycles_per_sweep(rows.n, k, d), spares
     )

@@ -12,7 +12,7 @@ from dkm.storage.source import Source
 
 _LEAST_SAMPLE, _USUAL_SAMPLE = 10_000, 50_000
 _SAMPLE_VALUES = 4_000_000
-ROWS_PER_CLUSTER = 16
+ROWS_PER_CLUSTER = 6
 
 
 def sample_size(source: Source, k: int) -> int:

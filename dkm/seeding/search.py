@@ -1,12 +1,19 @@
-"""`init="auto"`: a global search on a sample, a look for far groups that it missed, then Lloyd on
-growing shares of the rows. The effort follows the size of the job, and never the clock."""
+"""`init="auto"`: a global search on a small stand-in for the data, then Lloyd on growing shares.
+
+The stand-in is all rows if they are few, and otherwise a sample. Where only a few rows for each
+cluster could be afforded, it is the means of many small cells instead. Either way a draw by cost
+brings in far groups that a sample misses. The effort follows the job's size, never the clock.
+"""
 
 import numpy as np
 
+from dkm.algorithms.forecast import standing
+from dkm.algorithms.means import means_of, weights_of
 from dkm.algorithms.stopping import Limits
 from dkm.kernels.measures import costs_of
-from dkm.kernels.rows import as_rows
+from dkm.kernels.rows import as_rows, embed
 from dkm.kernels.tracker import nearest
+from dkm.passes.assign import Assign
 from dkm.passes.base import Run
 from dkm.passes.draws import Draw
 from dkm.passes.picks import Picks, stack
@@ -14,40 +21,73 @@ from dkm.seeding.breathing import breathe, cycles_per_sweep
 from dkm.seeding.forgy import distinct_rows
 from dkm.seeding.request import ROWS_PER_CLUSTER, Request
 
-REFINING = Limits(max_iter=100, tol=3e-5)
+REFINING = Limits(max_iter=100, tol=1e-5)
 LARGEST_SHARE = 1 / 16
 _MOST_SWEEPS, _FEWEST_SWEEPS = 300, 40
 _SMALL_JOB_CYCLES, _ANY_JOB_CYCLES = 7e6, 25e6
+_THIN = 48  # sampled rows for each cluster
+_CELLS_PER_CLUSTER = 4
 
 
-def _effort(request: Request) -> tuple[Picks, float]:
-    """The rows to search, and the cycles to spend: a fraction of what k-means++ would take."""
-    k, d = request.k, request.data.source.n_features
-    budget = _ANY_JOB_CYCLES + request.data.n_rows * k * (8 + d / 10)
-    affordable = int(budget / (_FEWEST_SWEEPS * cycles_per_sweep(1, k, d)))
-    sample = request.sample.take(slice(max(affordable, ROWS_PER_CLUSTER * k)))
-    return sample, min(
-        budget, _SMALL_JOB_CYCLES + _MOST_SWEEPS * cycles_per_sweep(len(sample), k, d)
-    )
+def _allowed_cycles(request: Request) -> float:
+    """A fraction of what k-means++ would take."""
+    some = request.sample.take(slice(16))
+    values_per_row = np.count_nonzero(embed(as_rows(some.values))) / len(some)
+    return _ANY_JOB_CYCLES + request.data.n_rows * request.k * (8 + values_per_row / 10)
+
+
+def _budget(request: Request, n: int, allowed: float) -> float:
+    sweep = cycles_per_sweep(n, request.k, request.data.source.n_features)
+    return min(max(allowed, sweep * _FEWEST_SWEEPS / 2), _SMALL_JOB_CYCLES + _MOST_SWEEPS * sweep)
+
+
+def _affordable_sample(request: Request, allowed: float) -> Picks:
+    per_row = _FEWEST_SWEEPS * cycles_per_sweep(1, request.k, request.data.source.n_features)
+    return request.sample.take(slice(max(int(allowed / per_row), ROWS_PER_CLUSTER * request.k)))
 
 
 def search(request: Request) -> Run[np.ndarray]:
-    data, journal = request.data, request.journal
-    sample, budget = _effort(request)
-    centers = journal.get("searched")
+    data, allowed = request.data, _allowed_cycles(request)
+    sample = _affordable_sample(request, allowed)
+    spares = (yield from distinct_rows(request)).as_centers(data.space)
+    budget = _budget(request, len(sample), allowed)
+    if data.sample_is_all and len(sample) == len(data.sample):
+        centers = breathe(request, sample.rows(data.space), sample.weights, budget, spares)
+    elif len(sample) < _THIN * request.k:
+        centers = yield from _search_cells(request, sample, spares, allowed / 4)
+    else:
+        centers = yield from _search_sample(request, sample, spares, budget)
+    # In order of position, so that cluster numbers owe nothing to the path of the search.
+    return centers[np.lexsort(centers.T[: min(16, data.source.n_features)][::-1])]  # type: ignore[no-any-return]
+
+
+def _search_cells(
+    request: Request, sample: Picks, spares: np.ndarray, allowed: float
+) -> Run[np.ndarray]:
+    data, k = request.data, request.k
+    far = yield Draw(1 + k // 2, request.stream("far"), spares, distinct=True)
+    usual = sample.take(slice(k, _CELLS_PER_CLUSTER * k - len(far)))
+    seeds = np.vstack([spares, usual.as_centers(data.space), far.as_centers(data.space)])
+    totals = yield Assign(standing(seeds), seeds, None, data.grid)
+    filled = totals.counts > 0
+    cells = as_rows(means_of(data, totals, seeds)[filled, : data.source.n_features])
+    return breathe(
+        request, cells, weights_of(data, totals)[filled], _budget(request, cells.n, allowed), spares
+    )
+
+
+def _search_sample(
+    request: Request, sample: Picks, spares: np.ndarray, budget: float
+) -> Run[np.ndarray]:
+    journal, centers = request.journal, request.journal.get("searched")
     if centers is None:
-        spares = (yield from distinct_rows(request)).as_centers(data.space)
-        centers = breathe(
-            request, sample.rows(data.space), sample.weights, budget, spares, from_scratch=True
-        )
+        centers = breathe(request, sample.rows(request.data.space), sample.weights, budget, spares)
         journal.save(searched=centers)
         journal.announce()
-    if len(sample) < len(data.sample) or not data.sample_is_all:
-        far = yield Draw(max(request.k, len(sample) // 8), request.stream("far"), centers)
-        centers = _take_in(request, centers, sample, far, budget / 2)
+    far = yield Draw(max(request.k, len(sample) // 8), request.stream("far"), centers)
+    centers = _take_in(request, centers, sample, far, budget / 2)
     journal.drop("searched")
-    # In order of position, so that cluster numbers owe nothing to the path of the search.
-    return centers[np.lexsort(centers.T[:16][::-1])]  # type: ignore[no-any-return]
+    return centers
 
 
 def _take_in(
@@ -73,7 +113,7 @@ def _take_in(
     # Rounding keeps the last bits of `expm1`, which differ between CPUs, out of the result.
     weights = (weights / weights.max()).astype(np.float32).astype(float).clip(1e-30)
     rows = as_rows(stack([sample.values, fresh.values]), None, request.data.space)
-    return breathe(request, rows, weights, budget, centers, from_scratch=False)
+    return breathe(request, rows, weights, budget, centers, resume=True)
 
 
 def _costs(picks: Picks, centers: np.ndarray, request: Request) -> np.ndarray:
@@ -83,5 +123,9 @@ def _costs(picks: Picks, centers: np.ndarray, request: Request) -> np.ndarray:
 
 def refining_shares(request: Request) -> list[float]:
     """A share is worth its passes only if it is well above the one before."""
-    rows = request.data.n_rows / len(_effort(request)[0])
-    return [share for share, least in ((1 / 256, 16), (LARGEST_SHARE, 3)) if rows * share >= least]
+    if request.data.n_rows * LARGEST_SHARE < _THIN * 4 * request.k:
+        return []  # Lloyd on so few rows for each cluster would undo what the search found
+    rows = request.data.n_rows / len(_affordable_sample(request, _allowed_cycles(request)))
+    return [
+        share for share, least in ((1 / 256, 16), (LARGEST_SHARE, 1.5)) if rows * share >= least
+    ]

@@ -1,0 +1,112 @@
+"""The screen for sparse rows, which touches only their stored values.
+
+With a row x, its place z = x / scale - o in the model's space, and o = offset / scale, the nearest
+centre c has the least |c|^2 / 2 + o.c - x.(c / scale). On the sphere the first term is the same for
+all centres, and the row's length changes no ranking.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dkm.kernels import simd
+from dkm.kernels.doubts import Doubts, Moves, decide, has_room, new_doubts, record_move
+from dkm.kernels.groups import Groups
+from dkm.kernels.jit import kernel
+from dkm.kernels.rows import AS_STORED, Rows, aligned_empty, new_batch, padded, stored_value
+from dkm.kernels.simd import LANES, item, load, put, store
+
+_SLACK = 1e-10  # of the largest term: above all rounding here, and in a direct distance
+
+
+class _Table(NamedTuple):
+    factors: np.ndarray  # (d, padded k)
+    biases: np.ndarray  # (padded k,)
+    offset_length: float
+    center_length: float  # the greatest
+    scores: np.ndarray
+
+
+def is_sparse_enough(rows: Rows) -> bool:
+    return rows.starts.size > 0 and 12 * rows.columns.size < rows.n * rows.d
+
+
+def _tabulate(rows: Rows, centers: np.ndarray) -> _Table:
+    scale = rows.scale if rows.scale.size else np.ones(rows.width)
+    offset = rows.offset / scale if rows.offset.size else np.zeros(rows.width)
+    squares = np.einsum("ij,ij->i", centers, centers)
+    biases = padded(
+        np.einsum("ij,j->i", centers, offset) + squares / 2 * (rows.norm == AS_STORED), np.inf
+    )
+    factors = aligned_empty(rows.width * len(biases), np.float64).reshape(rows.width, -1)
+    factors[:, : len(centers)], factors[:, len(centers) :] = (centers / -scale).T, 0.0
+    return _Table(
+        factors,
+        biases,
+        float(np.linalg.norm(offset)),
+        float(np.sqrt(squares.max())),
+        np.empty(len(biases)),
+    )
+
+
+@kernel
+def _screen(
+    rows: Rows,
+    table: _Table,
+    groups: Groups,
+    doubts: Doubts,
+    labels: np.ndarray,
+    moves: Moves,
+    row: int,
+    moved: int,
+) -> tuple[int, int, int]:
+    """Returns the next row, the moves so far, and the doubts queued."""
+    width, scores, queued = len(table.biases), table.scores, 0
+    while row < rows.n and has_room(doubts, queued, groups):
+        for j in range(0, width, LANES):
+            store(scores, j, load(table.biases, j))
+        square, stop = 0.0, rows.starts[row + 1]
+        for entry in range(rows.starts[row], stop):
+            value, column = stored_value(rows, entry), item(rows.columns, entry)
+            coming = item(rows.columns, min(entry + 6, len(rows.columns) - 1))
+            square += (value / item(rows.scale, column) if rows.scale.size else value) ** 2
+            for j in range(0, width, LANES):
+                simd.prefetch(table.factors, coming * width + j)
+                store(
+                    scores,
+                    j,
+                    simd.multiply_add(
+                        load(table.factors, column * width + j), value, load(scores, j)
+                    ),
+                )
+        reach = np.sqrt(square) + table.offset_length
+        least = simd.floats(np.inf)
+        for j in range(0, width, LANES):
+            least = simd.minimum(least, load(scores, j))
+        largest_term = (reach + table.center_length) ** 2 if rows.norm == AS_STORED else reach
+        limit = simd.min_lane(least) + _SLACK * largest_term + 1e-300
+        start = end = np.int64(item(doubts.ends, queued))
+        for j in range(groups.number):
+            put(doubts.suspects, end, j)
+            end += item(scores, j) <= limit
+        if end > start + 1:
+            doubts.places[queued], doubts.rows[queued], doubts.ends[queued + 1] = row, row, end
+            queued += 1
+        else:
+            if moves.rows.size and labels[row] != doubts.suspects[start]:
+                moved = record_move(moves, moved, row, labels[row], doubts.suspects[start])
+            labels[row] = doubts.suspects[start]
+        row += 1
+    return row, moved, queued
+
+
+def scan_sparse(rows: Rows, centers: np.ndarray, labels: np.ndarray, moves: Moves) -> int:
+    """Label the rows, and return the number of moves, if they are asked for."""
+    each = np.arange(len(centers), dtype=np.int32)
+    groups, table = Groups(1, len(centers), each, each), _tabulate(rows, centers)
+    batch, doubts = new_batch(rows), new_doubts(rows.n, groups)
+    row = moved = 0
+    while row < rows.n:
+        row, moved, queued = _screen(rows, table, groups, doubts, labels, moves, row, moved)
+        moved = decide(rows, batch, centers, groups, doubts, queued, labels, moves, moved)
+    return moved
