@@ -81,12 +81,12 @@ def running_slurm(monkeypatch):
         conf = folder / "slurm.conf"
         conf.write_text(CONFIGURATION.format(host=host, folder=folder, **_free_ports()))
         monkeypatch.setenv("SLURM_CONF", str(conf))
-        # Snakemake drops SLURM_CONF before its inner srun, which would then look for Slurm in DNS.
-        srun = folder / "bin" / "srun"
-        words = shlex.join(["exec", "env", f"SLURM_CONF={conf}", shutil.which("srun")])
-        srun.write_text(f'#!/bin/sh\n{words} "$@"\n')
-        srun.chmod(0o755)
-        monkeypatch.setenv("PATH", str(srun.parent), prepend=os.pathsep)
+        # Snakemake drops SLURM_CONF inside a job, where these would then look for Slurm in DNS.
+        for name in ("srun", "scontrol"):
+            words = shlex.join(["exec", "env", f"SLURM_CONF={conf}", shutil.which(name)])
+            (folder / "bin" / name).write_text(f'#!/bin/sh\n{words} "$@"\n')
+            (folder / "bin" / name).chmod(0o755)
+        monkeypatch.setenv("PATH", str(folder / "bin"), prepend=os.pathsep)
 
         slurm_command("mungekey", "--create", "--keyfile", folder / "munge.key")
         files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "log", "seed")]
