@@ -1,5 +1,6 @@
 """What the benchmarks share: clocks, a clean process, a neutral judge and Markdown tables."""
 
+import argparse
 import multiprocessing
 import platform
 import time
@@ -110,3 +111,21 @@ def print_header(*titles: str) -> None:
     print()
     print_row(*titles)
     print_row(*["---"] * len(titles))
+
+
+def section_parser(module: str, description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        f"python -m benchmarks.{module}",
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all")
+    return parser
+
+
+def run_sections(sections: dict[str, Callable[[Any], None]], options: argparse.Namespace) -> None:
+    if unknown := set(options.sections) - set(sections):
+        raise SystemExit(f"unknown section {min(unknown)}: choose from {', '.join(sections)}")
+    print(hardware())
+    for name in options.sections or sections:
+        sections[name](options)

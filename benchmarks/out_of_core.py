@@ -23,10 +23,11 @@ from dask.utils import parse_bytes
 
 from benchmarks.measure import (
     CHUNK_BYTES,
-    hardware,
     in_new_process,
     print_header,
     print_row,
+    run_sections,
+    section_parser,
     timed,
     worker_processes,
     write_store,
@@ -229,13 +230,8 @@ SECTIONS = {"memory": memory, "reads": reads, "peers": peers, "virtual": virtual
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.out_of_core",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = section_parser("out_of_core", __doc__)
     add = parser.add_argument
-    add("sections", nargs="*", metavar="SECTION", help="default: all")
     add("--budget", type=parse_bytes, default="128MB", help="sets the size of every store")
     add("--iterations", type=int, default=200, help="of the long fit")
     add(
@@ -244,13 +240,10 @@ def main() -> None:
     add("--virtual-rows", type=int, default=2**31 + 2**24)
     add("--folder", type=Path, help="keep the stores here for the next run")
     options = parser.parse_args()
-    if unknown := set(options.sections) - set(SECTIONS):
-        parser.error(f"unknown section {min(unknown)}: choose from {', '.join(SECTIONS)}")
-    print(f"Budget: {options.budget / 1e6:.0f} MB. {hardware()}")
+    print(f"Budget: {options.budget / 1e6:.0f} MB.")
     with tempfile.TemporaryDirectory() as scratch:
         options.folder = options.folder or Path(scratch)
-        for name in options.sections or SECTIONS:
-            SECTIONS[name](options)
+        run_sections(SECTIONS, options)
 
 
 if __name__ == "__main__":
