@@ -1,0 +1,178 @@
+"""The first two guarantees: the naive oracle's labels, and the same bits however work is cut."""
+
+import os
+import subprocess
+import sys
+
+import dask.array as da
+import numpy as np
+import oracle
+import pytest
+import zarr
+from conftest import require
+from fitting import bits, blobs, fit
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from dkm.kernels.jit import CPU_FEATURES
+
+SHAPES = {
+    "blobs": lambda random, n, d: blobs(n, d, 7, random.integers(100)),
+    "uniform": lambda random, n, d: random.random((n, d)) * 100,
+    "tied": lambda random, n, d: random.integers(0, 4, (n, d)).astype(float),
+    "decimals": lambda random, n, d: random.integers(0, 30, (n, d)) / 10,
+    "sorted": lambda random, n, d: np.sort(random.normal(size=(n, d)) * 20, axis=0),
+    "heavy tails": lambda random, n, d: random.standard_cauchy((n, d)).clip(-3e4, 3e4),
+    "far apart": lambda random, n, d: (
+        random.normal(size=(n, d)) + 3e4 * (random.random((n, 1)) < 0.5)
+    ),
+}
+
+
+@st.composite
+def problems(draw, most_rows=600, most_k=45):
+    random = np.random.default_rng(draw(st.integers(0, 2**16)))
+    n, d = (
+        draw(st.integers(2, most_rows)),
+        draw(st.sampled_from([1, 2, 3, 7, 8, 9, 17, 33, 131, 300])),
+    )
+    rows = SHAPES[draw(st.sampled_from(sorted(SHAPES)))](random, n, d)
+    dtype = np.dtype(
+        draw(st.sampled_from(["f2", "f4", "f8", "f8", "u1", "i1", "i2", "u2", "i4", "i8"]))
+    )
+    if dtype.kind != "f":
+        rows = rows.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    rows = rows.astype(dtype)
+    k = draw(st.integers(1, min(most_k, len(np.unique(rows + 0.0, axis=0)))))
+    return rows, rows[random.integers(n, size=k)].astype(float)
+
+
+cuts = st.fixed_dictionaries(
+    {
+        "block_rows": st.integers(7, 400),
+        "partitions": st.integers(1, 11),
+        "memory": st.sampled_from([None, "300kB", "40kB", "1kB"]),
+    }
+)
+
+
+@settings(max_examples=150)
+@given(problems(), st.integers(1, 25))
+def test_lloyd_has_the_oracles_centres_and_labels_after_any_iteration(problem, max_iter):
+    rows, start = problem
+    model = fit(rows, init=start, max_iter=max_iter)
+    centers, labels = oracle.lloyd(rows, start, max_iter)
+    assert np.array_equal(model.cluster_centers_, centers)
+    assert np.array_equal(model.labels_, labels)
+    assert model.inertia_ == pytest.approx(oracle.objective(rows.astype(float), centers), rel=1e-13)
+
+
+@pytest.mark.parametrize(
+    ("shape", "n", "d", "k"),
+    [
+        ("blobs", 6000, 2, 300),
+        ("uniform", 5000, 20, 90),
+        ("uniform", 9000, 3, 20),
+        ("tied", 4000, 6, 70),
+        ("heavy tails", 5000, 4, 150),
+        ("sorted", 4000, 1, 200),
+        ("far apart", 3000, 40, 33),
+    ],
+)
+def test_pruning_changes_no_label_over_a_long_fit(shape, n, d, k):
+    rows = SHAPES[shape](np.random.default_rng(1), n, d).astype("f4")
+    centers, labels = oracle.lloyd(rows, rows[:k], 30)
+    model = fit(rows, init=rows[:k], max_iter=30)
+    assert np.array_equal(model.cluster_centers_, centers)
+    assert np.array_equal(model.labels_, labels)
+
+
+@settings(max_examples=60)
+@given(
+    problems(most_rows=400, most_k=14),
+    cuts,
+    st.sampled_from(["auto", "forgy", "random-partition", "k-means++", "k-means||"]),
+    st.sampled_from(
+        [
+            {},
+            {"scale": "standardize", "n_init": 2},
+            {"algorithm": "macqueen"},
+            {"algorithm": "hartigan-wong", "scale": "center"},
+            {"metric": "manhattan"},
+        ]
+    ),
+    st.booleans(),
+)
+def test_the_same_bits_for_any_cut_and_budget(problem, cut, init, method, weighted):
+    rows, start = problem
+    weights = np.random.default_rng(0).random(len(rows)) + 0.01 if weighted else None
+    job = {"k": len(start), "init": init, "weights": weights, "tol": 1e-5, "max_iter": 12} | method
+    assert bits(fit(rows, **job, **cut)) == bits(fit(rows, **job))
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("init", ["auto", "forgy"])
+def test_the_same_bits_in_memory_and_out_of_core(tmp_path, init, metric):
+    rows = blobs(200_000, 5, 30, spread=1.5).astype("f4")
+    rows[::1001, 2] = np.nan
+    store = zarr.create_array(tmp_path / "rows.zarr", data=rows, chunks=(5000, 5))
+    job = {"k": 12, "init": init, "metric": metric, "missing": "skip", "max_iter": 40}
+    small = fit(store, **job, memory="500kB")
+    assert small.result_.summary["store_reads"] > 2
+    assert bits(small) == bits(fit(rows, **job))
+
+
+@pytest.mark.parametrize("algorithm", ["lloyd", "hartigan-wong"])
+def test_the_same_bits_on_two_worker_processes(request, algorithm):
+    rows = blobs(5000, 6, 20).astype("f4")
+    job = {"k": 9, "init": "k-means||", "algorithm": algorithm, "scale": "standardize"}
+    on_threads = bits(fit(rows, **job))
+    request.getfixturevalue("client")
+    assert bits(fit(rows, **job)) == on_threads
+    assert (
+        bits(fit(da.from_array(rows, chunks=(333, 4)), **job, block_rows=100, partitions=15))
+        == on_threads
+    )
+
+
+@settings(max_examples=40)
+@given(problems(most_rows=200, most_k=10), st.sampled_from(["euclidean", "manhattan"]))
+def test_whole_weights_equal_repeated_rows(problem, metric):
+    rows, start = problem
+    weights = np.random.default_rng(0).integers(0, 5, len(rows))
+    assume(len(np.unique(rows[weights > 0] + 0.0, axis=0)) >= len(start))
+    weighted = fit(rows, init=start, weights=weights, metric=metric)
+    repeated = fit(np.repeat(rows, weights, axis=0), init=start, metric=metric)
+    assert np.array_equal(weighted.cluster_centers_, repeated.cluster_centers_)
+    assert weighted.inertia_ == pytest.approx(repeated.inertia_, rel=1e-13)
+
+
+_DIGEST = """
+import hashlib
+from fitting import bits, blobs, fit
+from dkm.kernels.simd import TILE
+rows = blobs(3000, 21, 40).astype("f2")
+models = [fit(rows, 37), fit(rows, 150, init="forgy", metric="cosine", max_iter=15)]
+print(TILE, hashlib.sha256(repr([bits(model) for model in models]).encode()).hexdigest())
+"""
+
+
+def test_the_same_bits_at_each_vector_width():
+    require("+avx2" in CPU_FEATURES, "only an x86 CPU with AVX2 can run narrower vectors too")
+    machines = [
+        {},
+        {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"},
+        {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""},
+    ]
+    runs = [
+        subprocess.Popen(
+            [sys.executable, "-c", _DIGEST],
+            env=os.environ | machine | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for machine in machines
+    ]
+    widths, digests = zip(*(run.communicate()[0].split() for run in runs), strict=True)
+    assert widths[1:] == ("16", "8")
+    assert len(set(digests)) == 1

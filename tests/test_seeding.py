@@ -1,0 +1,110 @@
+"""Each seeding has its stated distribution."""
+
+from collections import Counter
+from itertools import permutations
+
+import numpy as np
+import oracle
+import pytest
+from fitting import blobs, fit
+from scipy.stats import chisquare, kstest
+
+from dkm import engine
+from dkm.algorithms.journal import Journal
+from dkm.engine.fitting import SEEDINGS
+from dkm.passes.draws import Draw
+from dkm.seeding.request import Request
+from dkm.settings import Settings
+from dkm.storage.sources import open_source
+
+DRAWS = 1500
+
+
+def starts(rows, k, init, weights=None, count=DRAWS):
+    source = open_source(np.array(rows, float)[:, None], weights=weights)
+    for seed in range(count):
+        with engine.open_dataset(source, Settings(seed=seed), [k]) as data:
+            (centers,) = data.run_together([SEEDINGS[init](Request(data, k, 0, Journal()))])
+        yield tuple(centers[:, 0])
+
+
+def assert_follows(outcomes, chances):
+    seen = Counter(outcomes)
+    assert seen.keys() <= chances.keys()
+    expected = np.array(list(chances.values())) * seen.total()
+    assert chisquare([seen[outcome] for outcome in chances], expected).pvalue > 1e-3
+
+
+def in_turn(order, rates):
+    """The chance of drawing these first, in this order, without replacement."""
+    left = sum(rates.values()) - np.cumsum([0, *(rates[each] for each in order[:-1])])
+    return np.prod([rates[each] for each in order] / left)
+
+
+@pytest.mark.parametrize(
+    ("rows", "weights"), [([0, 0, 0, 1, 5, 5], None), ([0, 1, 5, 9], [3, 1, 2, 0])]
+)
+def test_forgy_draws_distinct_values_by_their_weight(rows, weights):
+    rates = {0: 3, 1: 1, 5: 2}
+    chances = {pair: in_turn(pair, rates) for pair in permutations(rates, 2)}
+    assert_follows(starts(rows, 2, "forgy", weights), chances)
+
+
+def test_plusplus_keeps_the_better_of_two_rows_drawn_by_cost():
+    weights = {0: 1.0, 2: 2.0, 5: 1.5, 9: 0.7}
+    chances = Counter()
+    for first in weights:
+        rates = {
+            row: weight * (row - first) ** 2 for row, weight in weights.items() if row != first
+        }
+
+        def objective(second, first=first):
+            return sum(
+                w * min((row - first) ** 2, (row - second) ** 2) for row, w in weights.items()
+            )
+
+        for pair in permutations(rates, 2):
+            chances[first, min(pair, key=objective)] += in_turn([first], weights) * in_turn(
+                pair, rates
+            )
+    assert_follows(starts(list(weights), 2, "k-means++", list(weights.values())), chances)
+
+
+def test_a_round_of_parallel_seeding_draws_by_cost():
+    rates = {1: 1, 2: 4, 3: 9}
+    with engine.open_dataset(open_source(np.arange(4.0)[:, None]), Settings(), [1]) as data:
+        drawn = data.run_passes(
+            [Draw(2, stream, np.zeros((1, 8)), True) for stream in range(0, DRAWS * 977, 977)]
+        )
+    chances = {pair: in_turn(pair, rates) for pair in permutations(rates, 2)}
+    assert_follows((tuple(picks.index) for picks in drawn), chances)
+
+
+def test_random_partition_starts_from_means_of_random_groups():
+    rows = np.random.default_rng(0).normal(size=2000)
+    means = np.array(list(starts(rows, 4, "random-partition", count=300)))[:, 0]
+    assert kstest((means - rows.mean()) / (rows.std() * np.sqrt(3 / 2000)), "norm").pvalue > 1e-3
+
+
+@pytest.mark.parametrize("init", ["auto", "k-means++", "k-means||"])
+def test_careful_seedings_find_separate_groups(init):
+    rows = blobs(3000, 8, 25, spread=50)
+    assert fit(rows, 25, init=init, max_iter=1).inertia_ < 1.05 * rows.size
+
+
+def test_restarts_keep_the_best():
+    rows = blobs(2000, 2, 25, spread=20)
+    inertias = [fit(rows, 25, init="forgy", n_init=n_init).inertia_ for n_init in (1, 3, 12)]
+    assert inertias == sorted(inertias, reverse=True)
+    assert inertias[-1] < inertias[0]
+
+
+@pytest.mark.parametrize("sample", [700, 0.1])
+def test_a_sample_trains_on_that_many_rows_and_labels_all(sample):
+    rows = np.zeros((7000, 2))
+    rows[:, 0] = np.arange(7000) ** 0.5
+    model = fit(rows, 700, sample=sample, init="forgy")
+    assert np.isin(model.cluster_centers_[:, 0], rows[:, 0]).all()
+    assert np.array_equal(model.labels_, oracle.nearest(rows, model.cluster_centers_))
+    with pytest.raises(ValueError, match="700 distinct"):
+        fit(rows, 701, sample=sample)
