@@ -67,7 +67,6 @@ class Clusters:
     counts: np.ndarray  # (k,) int64 rows
     weights: np.ndarray  # (k,) total weight
     objectives: np.ndarray  # (k,) each cluster's part of the inertia
-    distances: np.ndarray  # (k,) sum of Euclidean distances to the centre
     means: np.ndarray  # (k, d) the centre itself where a cluster is empty
     scatter: np.ndarray  # (k, d) sum of squared differences from the mean
     exemplars: np.ndarray  # (k, m) numbers of the rows nearest the centre, padded with -1

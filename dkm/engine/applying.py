@@ -70,8 +70,8 @@ def label(
 def describe_with_labels(data: Dataset, model: Model) -> tuple[Clusters, Any]:
     """Labels are a NumPy array for data in memory, and a lazy Dask array for other data."""
     if not data.source.in_memory:
-        labels = _lazily(data.source, data.runner.plan, data.reading, _labels_by(model))
-        return describe(data, [model])[0], labels
+        clusters = describe(data, [model])[0]
+        return clusters, _lazily(data.source, data.runner.plan, data.reading, _labels_by(model))
     if active_client() is not None:
         settings = Settings(missing="skip", memory=data.runner.plan.budget)
         return describe(data, [model])[0], predict(data.source, model, settings)

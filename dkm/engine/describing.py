@@ -40,19 +40,24 @@ def _summarize(data: Dataset, census: Census, centers: np.ndarray) -> Clusters:
     assert census.sums is not None and census.profile is not None
     space, d, profile = data.space, data.source.n_features, census.profile
     sums, squares = rounded(census.sums, data.grid), rounded(profile.sums, profile.grid)
-    width = len(data.facts.ranges.minimum)
-    weights = sums[:, width].copy() if data.source.weighted else census.counts.astype(float)
-    means = np.divide(sums[:, :d], weights[:, None], out=centers.copy(), where=weights[:, None] > 0)
+    weights = sums[:, -1].copy() if data.source.weighted else census.counts.astype(float)
+    mass = weights[:, None]
+    means = np.divide(sums[:, :d], mass, out=centers.copy(), where=mass > 0)
+    scatter = (squares[:, :d] - mass * (means - profile.about[:, :d]) ** 2).clip(0)
+    if space.metric == "manhattan":
+        objectives = squares[:, -1].copy()
+    elif data.source.sparse:
+        objectives = (scatter + mass * (means - centers) ** 2).sum(axis=1) * space.cost_scale
+    else:
+        objectives = squares.sum(axis=1) * space.cost_scale
+    nearest = as_distances(space, profile.exemplar_costs)
     return Clusters(
         inertia=to_float(census.total_cost) * space.cost_scale,
         counts=census.counts,
         weights=weights,
-        objectives=squares[:, width] * space.cost_scale,
-        distances=squares[:, width + 1].copy(),
+        objectives=objectives,
         means=means,
-        scatter=(squares[:, :d] - weights[:, None] * (means - profile.about[:, :d]) ** 2).clip(0),
+        scatter=scatter,
         exemplars=profile.exemplars,
-        exemplar_distances=np.where(
-            profile.exemplars < 0, np.nan, as_distances(space, profile.exemplar_costs)
-        ),
+        exemplar_distances=np.where(profile.exemplars < 0, np.nan, nearest),
     )

@@ -9,7 +9,7 @@ from dkm.algorithms.journal import Journal
 from dkm.algorithms.lloyd import lloyd
 from dkm.algorithms.sequential import hartigan_wong, macqueen
 from dkm.algorithms.stopping import Course, Limits
-from dkm.engine.opening import restarts
+from dkm.engine.opening import restarts, searches
 from dkm.errors import InputError
 from dkm.kernels.inspection import LARGEST, NOT_ZERO, flag_rows
 from dkm.kernels.rows import as_rows, embed
@@ -55,7 +55,7 @@ def fit(
         for restart in range(restarts(settings))
     ]
     starts = training.run_together([_seed(request, settings.init) for request in requests], seeding)
-    if isinstance(settings.init, str) and settings.init == "auto":
+    if searches(settings):
         starts = _refine(training, requests, starts, seeding)
 
     data, training = data.without_stash(), training.without_stash()

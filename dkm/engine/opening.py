@@ -28,6 +28,10 @@ def restarts(settings: Settings) -> int:
     return settings.n_init if isinstance(settings.init, str) else 1
 
 
+def searches(settings: Settings) -> bool:
+    return isinstance(settings.init, str) and settings.init == "auto"
+
+
 def plan(
     source: Source,
     settings: Settings,
@@ -43,7 +47,8 @@ def plan(
     else:
         budget = worker_budget(worker_memory, settings.memory) if worker_memory else settings.memory
         machines = Machines(workers, threads or 1, budget or local_budget() // workers, remote=True)
-    demand = demand_of(source, _runs(source, settings, ks), sample_size(source, max(ks)))
+    size = sample_size(source, max(ks), searching=searches(settings))
+    demand = demand_of(source, _runs(source, settings, ks), size)
     return make_plan(demand, machines)
 
 
@@ -55,6 +60,8 @@ def open_dataset(
     `space` is that of an existing model, for which any number of rows will do.
     """
     runs = list(ks) if space else _runs(source, settings, ks)
-    searching = space is None and isinstance(settings.init, str) and settings.init == "auto"
+    searching = space is None and searches(settings)
     stash = LARGEST_SHARE if searching and settings.sample is None else 0.0
-    return survey_source(source, settings, runs, sample_size(source, max(ks)), space, stash)
+    return survey_source(
+        source, settings, runs, sample_size(source, max(ks), searching=searching), space, stash
+    )

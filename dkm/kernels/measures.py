@@ -6,14 +6,11 @@ import numpy as np
 
 from dkm.kernels import simd
 from dkm.kernels.direct import distance
-from dkm.kernels.distance import squared_distance
 from dkm.kernels.exact import add_to_bins, add_vector, drain_bins, new_bins, round_sum
 from dkm.kernels.jit import inline, kernel
 from dkm.kernels.rows import NO_FLOATS, Batch, Rows, load_run, new_batch, weight_of
 from dkm.kernels.simd import LANES, floats, item, load, put, store
 from dkm.kernels.totals import Tally, add_row
-
-_LANE_NUMBERS = np.arange(LANES)
 
 
 @kernel
@@ -57,8 +54,7 @@ def exact_total(values: np.ndarray, weights: np.ndarray = NO_FLOATS) -> int:
 
 
 class Profile(NamedTuple):
-    # Squared differences by feature, then a vector that starts with the cost and the distance.
-    grid: np.ndarray
+    grid: np.ndarray  # squared differences by feature, then a vector for any Manhattan cost
     about: np.ndarray  # (k, width) what the differences are taken from
     sums: np.ndarray
     exemplars: np.ndarray  # (k, m) row numbers, nearest first
@@ -83,12 +79,10 @@ def add_profiles(
     index: np.ndarray,
     labels: np.ndarray,
     costs: np.ndarray,
-    centers: np.ndarray,
-    manhattan: bool,
     tally: Tally,
     profile: Profile,
 ) -> None:
-    """Add rows to their clusters' `tally`, and to their profile."""
+    """Add rows to their clusters' profile, and to `tally` unless that is empty."""
     width, m = rows.width, profile.exemplars.shape[1]
     for first in range(0, rows.n, len(batch.picks)):
         for i in range(load_run(rows, batch, first)):
@@ -97,14 +91,14 @@ def add_profiles(
                 item(costs, first + i),
                 weight_of(rows, first + i),
             )
-            add_row(tally, j, batch.values, i, weight)
+            if tally.sums.size:
+                add_row(tally, j, batch.values, i, weight)
             for f in range(0, width, LANES):
                 difference = load(batch.values, i * width + f) - load(profile.about, j * width + f)
                 if simd.lane_bits(difference != 0.0):
                     add_vector(profile.sums, j, profile.grid, f, difference * difference * weight)
-            length = np.sqrt(squared_distance(batch.values, i, centers, j) if manhattan else cost)
-            pair = simd.where(load(_LANE_NUMBERS, 0) == 0, floats(cost), length)
-            add_vector(profile.sums, j, profile.grid, width, pair * weight)
+            if profile.grid.shape[1] > width:
+                add_vector(profile.sums, j, profile.grid, width, floats(cost * weight))
             if cost <= item(profile.exemplar_costs, j * m + m - 1):
                 _offer_exemplar(profile, j, item(index, first + i), cost)
 

@@ -62,13 +62,26 @@ class Ledger:
     def book(self, rows: Rows, moves: Moves) -> int:
         if len(moves.new):
             transfer(rows, new_batch(rows), moves, len(moves.new), self.anchors, self.tally)
+            self.to_anchors += drain_bins(self.tally.bins)
         return len(moves.new)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.boundary is None or self.boundary.keeps_all
+
+    def labels_of(self, rows: Rows) -> np.ndarray | None:
+        for kept, labels in self.boundary.pieces if self.boundary else []:
+            if kept is rows:
+                return labels[: rows.n]
+        return next((each.labels for each in self.trackers if each.rows is rows), None)
 
     def covers(self, centers: np.ndarray) -> bool:
         return self.boundary is None or self.boundary.covers(centers)
 
     def follow(self, centers: np.ndarray) -> int:
         """Move to new centres, and return how many rows changed cluster."""
+        if centers is self.centers or np.array_equal(centers, self.centers):
+            return 0
         if self.boundary is not None:
             moved = sum(
                 self.book(rows, relabel(rows, centers, labels))
@@ -83,7 +96,6 @@ class Ledger:
         return moved
 
     def totals(self, moved: int | None) -> Totals:
-        self.to_anchors += drain_bins(self.tally.bins)
         return Totals(self.tally.sums, self.tally.counts, self.to_anchors, moved)
 
 

@@ -53,7 +53,7 @@ class Boundary:
         self._route = route
         self._room, self._unseen, self._n_rows = room, memo.n_rows, memo.n_rows
         # Rows that are in memory anyway need no copy, only their labels.
-        self._keeps_all = memo.blocks is not None and 4 * sum(map(len, memo.blocks)) <= room
+        self.keeps_all = memo.blocks is not None and 4 * sum(map(len, memo.blocks)) <= room
         self._horizon = np.inf if room > 0 else -np.inf
         self._offers: list[tuple[Block, np.ndarray, np.ndarray]] = []
         self._bytes = 0.0
@@ -67,9 +67,9 @@ class Boundary:
 
     def offer(self, block: Block, groups: Groups) -> np.ndarray:
         """Keep what is worth keeping of a block, and return its labels."""
-        if self._keeps_all or self._horizon <= 0:
+        if self.keeps_all or self._horizon <= 0:
             labels = nearest(block.rows, self._route.start)
-            if self._keeps_all:
+            if self.keeps_all:
                 self.pieces.append((block.rows, np.resize(labels, whole_tiles(len(labels)))))
             return labels
         labels, horizons = self._route.horizons(block.rows, groups)

@@ -11,7 +11,7 @@ from dkm.passes.statistics import Facts, exponents
 # Bits below a feature's largest value. Sums are exact for stored values, up to the first figure.
 _MOST_BITS = 400
 _DERIVED_BITS = 87  # for scaled or normalised values, which are rounded already
-_LEAST_SQUARE_BITS = 72
+_LEAST_SQUARE_BITS = 70
 
 
 def _value_exponents(facts: Facts, space: Space) -> tuple[np.ndarray, np.ndarray]:
@@ -55,17 +55,13 @@ def weight_grid(facts: Facts) -> np.ndarray:
 
 def profile_grid(facts: Facts, space: Space, centers: np.ndarray) -> np.ndarray:
     """For `kernels.measures.Profile`. Squares are rounded, so the grid need not reach their end."""
-    top, low = _value_exponents(facts, space)
+    _, low = _value_exponents(facts, space)
     least, greatest = (-1.0, 1.0) if space.spherical else value_range(facts, space)
     reach = np.maximum(greatest - centers.min(axis=0), centers.max(axis=0) - least)
-    square_top = 2 * np.frexp(reach)[1]
-    square_low = np.minimum(2 * low + 48, square_top - _LEAST_SQUARE_BITS)
-    # The last vector takes whole squared distances, and plain ones.
-    total_top = int(square_top.max()) + len(top).bit_length()
-    plain_top = total_top // 2 + len(top).bit_length()
-    bits = max(total_top - int(square_low[square_top.argmax()]), _LEAST_SQUARE_BITS)
-    last_top = np.full(LANES, plain_top)
-    last_top[0] = plain_top if space.metric == "manhattan" else total_top
-    top, low = np.append(square_top, last_top), np.append(square_low, last_top - bits)
+    top = 2 * np.frexp(reach)[1]
+    low = np.minimum(2 * low + 48, top - _LEAST_SQUARE_BITS)
+    if space.metric == "manhattan":
+        cost_top = np.full(LANES, np.frexp(2 * reach.sum())[1])
+        top, low = np.append(top, cost_top), np.append(low, cost_top - (top - low).max())
     weight_top, weight_low = _weight_exponents(facts)
     return make_grid(top + weight_top, low + min(weight_top, weight_low + 48), facts.n_rows)

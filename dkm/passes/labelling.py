@@ -86,11 +86,11 @@ class Label(Pass[Census]):
         )
 
     def recall(self, memo: Memo) -> None:
-        """Lloyd's trackers, if they are still here, are at most a step from the final labels."""
+        """Lloyd's ledger, if it has all rows, is at most a step from the final labels and sums."""
         ledger = memo.kept
         if (
             isinstance(ledger, Ledger)
-            and ledger.trackers
+            and ledger.is_whole
             and ledger.centers.shape == self.centers.shape
         ):
             ledger.follow(self.centers)
@@ -98,10 +98,8 @@ class Label(Pass[Census]):
             memo.keep(None, 0)
 
     def _labels(self, memo: Memo, block: Block) -> np.ndarray:
-        for tracker in memo.kept.trackers if memo.kept else []:
-            if tracker.rows is block.rows:
-                return tracker.labels  # type: ignore[no-any-return]
-        return label(block, self.centers)
+        known = memo.kept.labels_of(block.rows) if memo.kept else None
+        return label(block, self.centers) if known is None else known
 
     def visit(self, memo: Memo, state: Census | None, block: Block) -> Census:
         labels = self._labels(memo, block)
@@ -113,20 +111,16 @@ class Label(Pass[Census]):
             self.sink,
             self._write(block, labels, row_costs),
         )
-        census = self._with_blank_profile(census) if state is None else self.merge(state, census)
+        census = (
+            self._with_blank_profile(census, memo) if state is None else self.merge(state, census)
+        )
         if self.profiling and census.sums is not None:
-            tally = tally_of(self.profiling.sum_grid, census.sums, np.zeros_like(census.counts))
-            add_profiles(
-                block.rows,
+            sums = census.sums[:0] if memo.kept else census.sums
+            tally, batch = (
+                tally_of(self.profiling.sum_grid, sums, 0 * census.counts),
                 new_batch(block.rows),
-                block.index(),
-                labels,
-                row_costs,
-                self.centers,
-                block.space.metric == "manhattan",
-                tally,
-                census.profile,
             )
+            add_profiles(block.rows, batch, block.index(), labels, row_costs, tally, census.profile)
         return census
 
     def _write(self, block: Block, labels: np.ndarray, row_costs: np.ndarray) -> Any:
@@ -137,10 +131,11 @@ class Label(Pass[Census]):
             distances = block.spread_over_box(as_distances(block.space, row_costs), np.nan)
         return self.sink.write(block.box, block.spread_over_box(labels, -1), distances)
 
-    def _with_blank_profile(self, census: Census) -> Census:
+    def _with_blank_profile(self, census: Census, memo: Memo) -> Census:
         if self.profiling is None:
             return census
         k, (sum_grid, grid, about) = len(self.centers), self.profiling
         nobody = np.full((k, EXEMPLARS), -1), np.full((k, EXEMPLARS), np.inf)
         profile = Profile(grid, about, np.zeros((k, *grid.shape)), *nobody)
-        return replace(census, sums=np.zeros((k, *sum_grid.shape)), profile=profile)
+        sums = memo.kept.tally.sums if memo.kept else np.zeros((k, *sum_grid.shape))
+        return replace(census, sums=sums, profile=profile)

@@ -9,9 +9,12 @@ import numpy as np
 
 from dkm.passes.base import Memo, Pass
 from dkm.passes.blocks import Block, Reading, read_block, size_of, span_of, take_share
+from dkm.runtime.budget import return_free_memory
 from dkm.runtime.cache import Cache
 from dkm.runtime.plan import Blocks
 from dkm.storage.source import Box, Source
+
+_TIDY_BYTES = 32_000_000
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ class _Reader:
         self.n_rows: int = cache.get("n_rows") or cache.setdefault(
             "n_rows", sum(map(size_of, self.boxes))
         )
-        self.rows_read = 0
+        self.rows_read = self._tidied = 0
         self._stashing: list[Block] | None = None
 
     @property
@@ -160,6 +163,14 @@ class _Reader:
             yield last
         self._cache["last"] = last
 
+    def tidy(self, allowance: int) -> None:
+        """Hand freed memory back each time that about an allowance's worth of rows has gone by."""
+        if (self.rows_read - self._tidied) * self.partition.source.row_bytes > max(
+            allowance, _TIDY_BYTES
+        ):
+            self._tidied = self.rows_read
+            return_free_memory()
+
     def _read(self, box: Box) -> Block:
         if self._cancelled():
             raise CancelledError
@@ -236,6 +247,7 @@ def answer(
             ):
                 states[run] = passes[run].visit(memos[run], states.get(run), block)
         del block  # or it would live on while the next one is read
+        reader.tidy(allowance)
     summaries = {run: summary for run, summary in recalled.items() if run not in spans}
     summaries |= {run: passes[run].finish(memos[run], state) for run, state in states.items()}
     return Answers(summaries, reader.rows_read)

@@ -1,6 +1,7 @@
 """What a partition keeps on its worker between passes. Losing it costs time and nothing else."""
 
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -39,7 +40,14 @@ class Home:
             cache = {}
         # All partitions in a process share its budget, those of other fits included.
         allowance = self._cache_bytes // max(1, len(_living))
-        result = work(self.partition, cache, allowance, self._closed.is_set, argument)
+        try:
+            result = work(self.partition, cache, allowance, self._closed.is_set, argument)
+        except BaseException as error:
+            # The fit is over, but a worker holds the traceback until it next collects garbage.
+            traceback.clear_frames(error.__traceback__)
+            cache.clear()
+            self.close()
+            raise
         self._shelf[:] = [] if self._closed.is_set() else [cache]
         return result
 

@@ -10,15 +10,18 @@ from dkm.passes.dataset import Dataset
 from dkm.passes.picks import Picks
 from dkm.storage.source import Source
 
-_LEAST_SAMPLE, _USUAL_SAMPLE = 10_000, 50_000
-_SAMPLE_VALUES = 4_000_000
 ROWS_PER_CLUSTER = 6
 
 
-def sample_size(source: Source, k: int) -> int:
+def sample_size(source: Source, k: int, *, searching: bool) -> int:
     """Rows to draw in the first pass. Neither the budget nor the stored type may affect this."""
-    fitting = _SAMPLE_VALUES // source.n_features
-    return max(ROWS_PER_CLUSTER * k, min(_USUAL_SAMPLE, fitting), min(_LEAST_SAMPLE, 2 * fitting))
+    d = source.n_features
+    least = max(ROWS_PER_CLUSTER * k, min(10_000, 8_000_000 // d))
+    return (
+        max(least, min(50_000, 4_000_000 // d), min(150_000, 1_000_000 // d))
+        if searching
+        else least
+    )
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Request:
     def random(self, *names: object) -> np.random.Generator:
         return np.random.default_rng(self.stream(*names) % 2**64)
 
-    @property
-    def sample(self) -> Picks:
+    def sample(self, *, searching: bool) -> Picks:
         """The same rows whatever other k share this dataset."""
-        return self.data.sample.take(slice(sample_size(self.data.source, self.k)))
+        size = sample_size(self.data.source, self.k, searching=searching)
+        return self.data.sample.take(slice(size))

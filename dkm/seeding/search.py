@@ -31,7 +31,7 @@ _CELLS_PER_CLUSTER = 4
 
 def _allowed_cycles(request: Request) -> float:
     """A fraction of what k-means++ would take."""
-    some = request.sample.take(slice(16))
+    some = request.data.sample.take(slice(min(16, ROWS_PER_CLUSTER * request.k)))
     values_per_row = np.count_nonzero(embed(as_rows(some.values))) / len(some)
     return _ANY_JOB_CYCLES + request.data.n_rows * request.k * (8 + values_per_row / 10)
 
@@ -43,7 +43,9 @@ def _budget(request: Request, n: int, allowed: float) -> float:
 
 def _affordable_sample(request: Request, allowed: float) -> Picks:
     per_row = _FEWEST_SWEEPS * cycles_per_sweep(1, request.k, request.data.source.n_features)
-    return request.sample.take(slice(max(int(allowed / per_row), ROWS_PER_CLUSTER * request.k)))
+    return request.sample(searching=True).take(
+        slice(max(int(allowed / per_row), ROWS_PER_CLUSTER * request.k))
+    )
 
 
 def search(request: Request) -> Run[np.ndarray]:
