@@ -54,7 +54,7 @@ def _sweep_until_still(data: Dataset, course: Course, hartigan: bool) -> Run[Non
                 to_float((yield Label(centers)).total_cost) * data.space.cost_scale
             )
         # Rounding can send near-tied rows round in a circle, which shows as centres seen before.
-        digest = int.from_bytes(hashlib.blake2b(centers, digest_size=8).digest(), signed=True)
+        digest = int.from_bytes(hashlib.blake2b(centers.data, digest_size=8).digest(), signed=True)
         reason = "converged" if not moves else "near-ties" if digest in seen else None
         seen = np.append(seen, digest)
         course.record(

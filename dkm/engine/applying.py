@@ -85,7 +85,7 @@ class _Output:
 
     compute: PerRow
     shape: tuple[int, ...]
-    dtype: type
+    dtype: type[np.generic]
     missing: float
 
     def __call__(self, block: Block, out: np.ndarray) -> None:

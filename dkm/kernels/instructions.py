@@ -6,9 +6,19 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from dkm.kernels.simd import I32, LANES, REGISTER, TILE, Vector, address, call, shuffle, splat
+from dkm.kernels.simd import (
+    I32,
+    LANES,
+    REGISTER,
+    TILE,
+    Vector,
+    address,
+    call,
+    intrinsic,
+    shuffle,
+    splat,
+)
 
 DTYPES = tuple(
     np.dtype(code) for code in ["f4", "f8", "f2", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8"]

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 
 from dkm.kernels.jit import CPU_FEATURES
 
@@ -21,6 +21,8 @@ REGISTER = 16 if "+avx512bw" in CPU_FEATURES else 8 if "+avx2" in CPU_FEATURES e
 TILE = 2 * REGISTER  # rows screened side by side
 
 I32 = ir.IntType(32)
+# Kernels call an intrinsic with values, whereas its definition takes their types.
+intrinsic: Any = extending.intrinsic
 
 
 class Vector(types.Type):

@@ -39,7 +39,7 @@ class Pass(ABC, Generic[Summary]):
 
     @staticmethod
     @abstractmethod
-    def merge(left: Summary, right: Summary) -> Summary:
+    def merge(left: Summary, right: Summary, /) -> Summary:
         """Join the summaries of neighbouring rows, without changing either."""
 
     def recall(self, memo: Memo) -> Summary | None:

@@ -1,5 +1,6 @@
 """Passes that choose rows: at random, by their distance from centres, or the farthest."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -137,7 +138,7 @@ class Shares(BlockPass[np.ndarray]):
     centers: np.ndarray
     weight_grid: np.ndarray
 
-    merge = staticmethod(np.add)
+    merge = staticmethod(operator.add)
 
     def summarize(self, block: Block) -> np.ndarray:
         labels, pieces = label(block, self.centers), []

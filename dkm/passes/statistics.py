@@ -89,7 +89,7 @@ class Statistics(Pass[Facts]):
             ranges,
             weight_ranges,
             _moments(block, ranges, weight_ranges) if self.with_moments else {},
-            pick(state and state.sample, block, keys, self.sample_size),
+            pick(state.sample if state else None, block, keys, self.sample_size),
         )
         return facts if state is None else _join(state, facts, facts.sample)
 
