@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from dkm.selection import resampling, summaries
 from dkm.selection.catalogue import Curves
 from dkm.selection.geometry import nearest_centers
 from dkm.selection.pairwise import pairwise_indices
+from dkm.selection.radii import MeasuredClusters
 from dkm.selection.valleys import find_valleys
 
 ROWS_PER_CLUSTER = 5  # with fewer, on average, a sample says nothing about the clusters
@@ -59,7 +61,8 @@ def _add_exact(found: Measurements, clusters: Sequence[Clusters], metric: str) -
     if metric != "euclidean":
         curves["objective"] = np.array([one.inertia for one in clusters])
     if metric != "manhattan":  # sums of squares are not what its medians minimise
-        figures = [summaries.variance_indices(one, whole) for one in clusters]
+        measured = cast(Sequence[MeasuredClusters], clusters)
+        figures = [summaries.variance_indices(one, measured[0]) for one in measured]
         curves |= {name: np.array([one[name] for one in figures]) for name in figures[0]}
         curves["hartigan"] = summaries.hartigan(ks, curves["wcss"], summaries.effective_rows(whole))
     if metric == "euclidean":

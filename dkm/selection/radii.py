@@ -1,7 +1,8 @@
 """Distances to the clusters' means, which are known only once every row has been labelled."""
 
+import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,18 @@ _STEPS = 2.0**60  # in the greatest possible sum, which leaves room in an int64
 
 
 @dataclass(frozen=True)
+class MeasuredClusters(Clusters):
+    distances: np.ndarray  # (k,) the sum of Euclidean distances to the mean
+
+
+@dataclass(frozen=True)
 class _Radii(Label):
     """Labels rows by `centers`, and sums their distances to `means`."""
 
     means: np.ndarray = field(kw_only=True)
     per_unit: np.ndarray = field(kw_only=True)
 
-    merge = staticmethod(np.add)  # type: ignore[assignment]
+    merge = staticmethod(operator.add)  # type: ignore[assignment]
 
     def visit(self, memo: Memo, state: Any, block: Block) -> Any:
         sums = np.zeros(len(self.means), np.int64) if state is None else state
@@ -38,7 +44,7 @@ class _Radii(Label):
 
 def about_means(
     data: Dataset, models: Sequence[Model], clusters: Sequence[Clusters]
-) -> list[Clusters]:
+) -> list[MeasuredClusters]:
     """The clusters with `distances` measured to their means, in one read for all models."""
     passes = []
     for model, one in zip(models, clusters, strict=True):
@@ -48,6 +54,6 @@ def about_means(
         per_unit = _STEPS / np.maximum(greatest, 1e-280)
         passes.append(_Radii(padded(model.centers), means=padded(one.means), per_unit=per_unit))
     return [
-        replace(one, distances=sums / each.per_unit)
+        MeasuredClusters(**vars(one), distances=sums / each.per_unit)
         for one, each, sums in zip(clusters, passes, data.run_passes(passes), strict=True)
     ]

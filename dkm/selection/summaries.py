@@ -6,6 +6,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from dkm.model import Clusters
+from dkm.selection.radii import MeasuredClusters
 
 _BLOCK = 256  # centres compared at a time, so that memory grows with k and not its square
 
@@ -16,7 +17,7 @@ def effective_rows(clusters: Clusters) -> float:
 
 
 def pooled(clusters: Clusters, spherical: bool) -> Clusters:
-    """The same rows as one cluster. Its sum of distances takes another read, and is left NaN."""
+    """The same rows as one cluster."""
     total = clusters.weights.sum(keepdims=True)
     # From one of the means, so that data far from the origin loses no digits.
     origin = clusters.means[np.argmax(clusters.weights)]
@@ -30,7 +31,6 @@ def pooled(clusters: Clusters, spherical: bool) -> Clusters:
         counts=clusters.counts.sum(keepdims=True),
         weights=total,
         objectives=np.array([inertia]),
-        distances=np.array([np.nan]),
         means=mean[None],
         scatter=scatter[None],
         exemplars=np.empty((1, 0), np.int64),
@@ -38,7 +38,7 @@ def pooled(clusters: Clusters, spherical: bool) -> Clusters:
     )
 
 
-def variance_indices(clusters: Clusters, whole: Clusters) -> dict[str, float]:
+def variance_indices(clusters: MeasuredClusters, whole: MeasuredClusters) -> dict[str, float]:
     """The indices of one model. `whole` describes the same rows as a single cluster."""
     n, used = effective_rows(clusters), clusters.weights > 0
     unit = n / clusters.weights.sum()
