@@ -99,7 +99,7 @@ def decide(
     listed = doubts.rows[:queued]
     for first in range(0, queued, len(batch.picks)):
         for i in range(load_listed(rows, batch, listed, first, queued)):
-            holder = -1, np.inf
+            holder = np.int64(-1), np.inf
             for suspect in range(item(doubts.ends, first + i), item(doubts.ends, first + i + 1)):
                 start = item(doubts.suspects, suspect) * groups.size
                 for place in range(start, min(start + groups.size, len(centers))):

@@ -158,7 +158,10 @@ def panel_products(
                 for half, total in zip(halves, pair_of_totals, strict=True):
                     products = _pair_products(builder, half, factor)
                     builder.store(builder.add(builder.load(total), products), total)
-        joined = [shuffle(builder, *map(builder.load, pair), range(TILE)) for pair in totals]
+        joined = [
+            shuffle(builder, builder.load(low), builder.load(high), range(TILE))
+            for low, high in totals
+        ]
         return context.make_tuple(builder, signature.return_type, joined)
 
     returns = types.UniTuple(Vector(types.int32, TILE), PANEL)
