@@ -11,8 +11,11 @@ import numpy as np
 import pytest
 import zarr
 from command_line import blobs, dkm, nearest, refusal, snapshot, store, summary_of
+from distributed import Client
+from sklearn.base import clone
 
 from dkm import KMeans, load_model
+from dkm.storage.labels import LabelSink
 
 FIT = ("fit", "data.zarr", "-k", 3, "-o", "out.zarr")
 
@@ -78,6 +81,8 @@ def test_both_fronts_give_the_same_bits_on_threads_and_workers(shared, cluster):
         store(name, rows, len(rows) // 7)
         job = ("fit", name, "-k", 10, "--init", "forgy", "--max-iter", 8)
         model = KMeans(10, init="forgy", max_iter=8, random_state=0).fit(name)
+        with Client(cluster):
+            assert clone(model).fit(name).inertia_ == model.inertia_
         for number, where in enumerate([(), ("--scheduler", cluster.scheduler_address)]):
             assert summary_of(*job, "-o", f"{name}{number}", *where)["inertia"] == model.inertia_
             result = stored(f"{name}{number}")
@@ -135,6 +140,14 @@ def test_an_output_that_holds_anything_else_is_never_replaced(tmp_path, output):
     before = snapshot(".")
     assert re.search("Choose another|Name a new", refusal(*FIT[:-1], output, "--overwrite"))
     assert snapshot(".") == before
+
+
+def test_labels_that_never_arrive_fail_the_job(monkeypatch):
+    """As when workers write to disks of their own."""
+    with monkeypatch.context() as patch:
+        patch.setattr(LabelSink, "write", lambda *args: [])
+        assert "all workers share" in dkm(*FIT, status=1)[1] and not os.path.lexists("out.zarr")
+    assert summary_of(*FIT)["resumed_from"] is not None
 
 
 def test_missing_rows_are_skipped_and_counted():

@@ -13,6 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dkm.errors import InputError
+from dkm.model import Progress
+from dkm.storage import checkpoints
 from dkm.storage.labels import LabelSink
 from dkm.storage.workspace import Workspace
 
@@ -94,6 +96,28 @@ def test_the_users_own_files_are_never_deleted(tmp_path, name):
     with pytest.raises(InputError, match=r"notes\.txt|holds something else"):
         publish(tmp_path / "out.zarr", 2)
     assert snapshot(tmp_path) == before
+
+
+def test_a_checkpoint_returns_its_arrays_or_says_that_it_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "PIECE_BYTES", 1_000)
+    arrays = {
+        "large": np.arange(5_000, dtype=np.uint16),
+        "columns": np.arange(6.0).reshape(2, 3).T,
+        "empty": np.empty((0, 3)),
+        "word": np.array("tol"),
+    }
+    workspace = Workspace(tmp_path / "out.zarr", ("fit",))
+    with workspace.claimed(), checkpoints.Checkpointer(workspace) as checkpointer:
+        checkpointer.offer(Progress("iterating", 7, None, None, lambda: arrays))
+    loaded, iteration = checkpoints.load_checkpoint(workspace)
+    assert iteration == 7 and loaded.keys() == arrays.keys()
+    for name, array in arrays.items():
+        np.testing.assert_array_equal(loaded[name], array, strict=True)
+    content = bytearray(workspace.checkpoint.read())
+    content[3_000] ^= 1
+    workspace.checkpoint.write(content)
+    with pytest.raises(InputError, match="damaged"):
+        checkpoints.load_checkpoint(workspace)
 
 
 @settings(max_examples=30)
