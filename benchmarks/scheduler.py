@@ -32,7 +32,7 @@ from dkm import engine
 from dkm.settings import Settings
 from dkm.storage.sources import open_source
 
-TCP_BYTES = struct.Struct("120x QQ")  # tcpi_bytes_acked and tcpi_bytes_received of tcp_info
+TCP_BYTES = "120x QQ"  # tcpi_bytes_acked and tcpi_bytes_received of tcp_info
 
 
 def per_iteration(
@@ -82,8 +82,8 @@ def socket_bytes() -> np.ndarray:
     total = np.zeros(2, np.int64)
     for connection in psutil.Process().net_connections("tcp4"):
         with socket.fromfd(connection.fd, socket.AF_INET, socket.SOCK_STREAM) as copy:
-            info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, TCP_BYTES.size)
-            total += TCP_BYTES.unpack(info)
+            info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, struct.calcsize(TCP_BYTES))
+            total += struct.unpack(TCP_BYTES, info)
     return total
 
 
