@@ -19,7 +19,7 @@ from dkm.passes.dataset import Dataset
 from dkm.passes.windows import Screen
 
 _UNSCREENED = 1 << 15  # a window this short is visited whole
-_SCREENED_SHARE = 6
+_SCREENED_SHARE = 4
 _MASS_ALLOWANCE = 0.75
 
 
@@ -67,7 +67,9 @@ class Sweeper:
                 moves += moved
             self._lasted += reached - position
             position = reached
-            self._length = max(self._shortest, min(2 * self._lasted, MOST_IN_HAND))
+            self._length = max(
+                self._shortest, min(int((2 if holds else 1.1) * self._lasted), MOST_IN_HAND)
+            )
             if not holds:
                 self._window = None
         return moves, saved

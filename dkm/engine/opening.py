@@ -32,6 +32,14 @@ def searches(settings: Settings) -> bool:
     return isinstance(settings.init, str) and settings.init == "auto"
 
 
+def _drawn(source: Source, settings: Settings, ks: Sequence[int], searching: bool) -> int:
+    """Rows to draw in the first pass. Of a counted sample, one more shows where it ends."""
+    size = sample_size(source, max(ks), searching=searching)
+    if isinstance(settings.sample, int):
+        return max(min(size, settings.sample + 1), sample_size(source, max(ks), searching=False))
+    return size
+
+
 def plan(
     source: Source,
     settings: Settings,
@@ -47,7 +55,7 @@ def plan(
     else:
         budget = worker_budget(worker_memory, settings.memory) if worker_memory else settings.memory
         machines = Machines(workers, threads or 1, budget or local_budget() // workers, remote=True)
-    size = sample_size(source, max(ks), searching=searches(settings))
+    size = _drawn(source, settings, ks, searches(settings))
     demand = demand_of(source, _runs(source, settings, ks), size)
     return make_plan(demand, machines)
 
@@ -63,5 +71,5 @@ def open_dataset(
     searching = space is None and searches(settings)
     stash = LARGEST_SHARE if searching and settings.sample is None else 0.0
     return survey_source(
-        source, settings, runs, sample_size(source, max(ks), searching=searching), space, stash
+        source, settings, runs, _drawn(source, settings, ks, searching), space, stash
     )

@@ -170,7 +170,7 @@ def search(points: Points, best: Solution, now: Solution, desk: Desk, dice: Dice
     _restate(points, best, desk)
     descend(points, best, desk, fine, np.inf)
     depth, failures = max(1, spare // 2), 0
-    while desk.work[0] < desk.budget and failures < 60 + 10 * k and best.objective[0] > 0.0:
+    while desk.work[0] < desk.budget and failures < 25 + 5 * k and best.objective[0] > 0.0:
         _copy(best, now)
         desk.work[0] += len(now.buffer) / 4
         _breathe(points, now, desk, dice, k, depth)

@@ -9,33 +9,34 @@ from dkm.kernels.distance import NEAR_TIE, manhattan_distance, new_stack, square
 from dkm.kernels.exact import add_to_bins
 from dkm.kernels.jit import inline, kernel, routine
 from dkm.kernels.rows import Batch, Rows, aligned_empty, load_run, new_batch, weight_of
-from dkm.kernels.simd import LANES, TILE, item, load, load_tile, put, store
+from dkm.kernels.simd import LANES, STRIP, item, load, put, store
 
-_FEW = 12  # with this many centres or fewer, vectors run along the features instead
+AT_ONCE = 4  # rows, which then cost little more than one
+_FEW = 4  # with about this many centres or fewer, vectors run along the features instead
 
 
 class Panels(NamedTuple):
     centers: np.ndarray  # (k, width)
-    sideways: np.ndarray  # (panels, d, TILE) the same centres, TILE side by side
+    sideways: np.ndarray  # (panels, d, STRIP) the same centres, STRIP side by side
     manhattan: bool
-    distances: np.ndarray  # (rows of a batch + 1, panels * TILE), infinite past k
+    distances: np.ndarray  # (rows of a batch, panels * STRIP), infinite past k
     stack: np.ndarray
 
 
 def new_panels(rows: Rows, batch: Batch, centers: np.ndarray, manhattan: bool) -> Panels:
-    k, count = len(centers), -(-len(centers) // TILE)
-    filled = np.full((count * TILE, rows.d), np.inf)
+    k, count = len(centers), -(-len(centers) // STRIP)
+    filled = np.full((count * STRIP, rows.d), np.inf)
     filled[:k] = centers[:, : rows.d]
-    sideways = aligned_empty(filled.size, np.float64).reshape(count, rows.d, TILE)
-    sideways[:] = filled.reshape(count, TILE, rows.d).transpose(0, 2, 1)
-    distances = np.full((len(batch.picks) + 1, count * TILE), np.inf)
+    sideways = aligned_empty(filled.size, np.float64).reshape(count, rows.d, STRIP)
+    sideways[:] = filled.reshape(count, STRIP, rows.d).transpose(0, 2, 1)
+    distances = np.full((len(batch.picks), count * STRIP), np.inf)
     return Panels(centers, sideways, manhattan, distances, new_stack())
 
 
 @inline
 def copy_sideways(panels: Panels, j: int) -> None:
     for f in range(panels.sideways.shape[1]):
-        panels.sideways[j // TILE, f, j % TILE] = panels.centers[j, f]
+        panels.sideways[j // STRIP, f, j % STRIP] = panels.centers[j, f]
 
 
 @inline
@@ -50,27 +51,29 @@ def fill_distances(panels: Panels, values: np.ndarray, start: int, stop: int) ->
     """Fill the rows of `distances` for `values[start:stop]`: squared, or Manhattan."""
     count, d, _ = panels.sideways.shape
     k, width = panels.centers.shape
-    if k <= _FEW:
+    if k <= _FEW or (k <= 2 * _FEW and d >= 64):
         for i in range(start, stop):
             for j in range(k):
                 put(
                     panels.distances,
-                    i * count * TILE + j,
+                    i * count * STRIP + j,
                     distance(values, i, panels.centers, j, panels.manhattan),
                 )
         return
+    manhattan = panels.manhattan
     for panel in range(count):
-        for i in range(start, stop, 2):
-            other = min(i + 1, stop - 1)
-            first = second = simd.tile_doubles(0.0)
+        for i in range(start, stop, AT_ONCE):
+            some = i, min(i + 1, stop - 1), min(i + 2, stop - 1), min(i + 3, stop - 1)
+            a = b = c = e = simd.strip_floats(0.0)
             for f in range(d):
-                centers = load_tile(panels.sideways, (panel * d + f) * TILE)
-                first = _add_term(first, centers - item(values, i * width + f), panels.manhattan)
-                second = _add_term(
-                    second, centers - item(values, other * width + f), panels.manhattan
-                )
-            store(panels.distances, (i * count + panel) * TILE, first)
-            store(panels.distances, (other * count + panel) * TILE, second)
+                centers = simd.load_strip(panels.sideways, (panel * d + f) * STRIP)
+                a = _add_term(a, centers - item(values, some[0] * width + f), manhattan)
+                b = _add_term(b, centers - item(values, some[1] * width + f), manhattan)
+                c = _add_term(c, centers - item(values, some[2] * width + f), manhattan)
+                e = _add_term(e, centers - item(values, some[3] * width + f), manhattan)
+            totals = a, b, c, e
+            for row in range(AT_ONCE):
+                store(panels.distances, (some[row] * count + panel) * STRIP, totals[row])
 
 
 @inline

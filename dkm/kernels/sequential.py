@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dkm.kernels import simd
-from dkm.kernels.direct import Panels, closest, copy_sideways, fill_distances
+from dkm.kernels.direct import AT_ONCE, Panels, closest, copy_sideways, fill_distances
 from dkm.kernels.distance import squared_distance
 from dkm.kernels.jit import inline, kernel
 from dkm.kernels.rows import AS_STORED, Batch, Rows, load_listed, weight_of
@@ -89,7 +89,7 @@ def visit(
         count, fresh = load_listed(rows, batch, listed, first, len(listed)), 0
         for i in range(count):
             if i >= fresh:
-                fresh = min(i + 2, count)  # two rows cost no more than one
+                fresh = min(i + AT_ONCE, count)
                 fill_distances(panels, batch.values, i, fresh)
             row, squares = batch.picks[i], panels.distances[i]
             old, weight = np.int64(labels[row]), weight_of(rows, row)

@@ -19,6 +19,7 @@ from dkm.kernels.jit import CPU_FEATURES
 LANES = 8
 REGISTER = 16 if "+avx512bw" in CPU_FEATURES else 8 if "+avx2" in CPU_FEATURES else 4
 TILE = 2 * REGISTER  # rows screened side by side
+STRIP = max(LANES, REGISTER)  # centres measured side by side, each in its own float64 lane
 
 I32 = ir.IntType(32)
 # Kernels call an intrinsic with values, whereas its definition takes their types.
@@ -228,7 +229,7 @@ def _filler(element: Any, lanes: int) -> Any:
 load, load_tile, load_four = _loader(LANES), _loader(TILE), _loader(4)
 floats, integers = _filler(types.float64, LANES), _filler(types.int64, LANES)
 tile_floats, tile_integers = _filler(types.float32, TILE), _filler(types.int32, TILE)
-tile_doubles = _filler(types.float64, TILE)
+load_strip, strip_floats = _loader(STRIP), _filler(types.float64, STRIP)
 
 
 @intrinsic

@@ -3,7 +3,8 @@
 import ctypes
 import os
 import sys
-from functools import cache
+import time
+from functools import cache, lru_cache
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -14,7 +15,6 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
-@cache
 def cgroup_limits() -> list[int]:
     """The limits of this process's control groups and their ancestors, in versions 1 and 2."""
     files = []
@@ -40,6 +40,12 @@ def slurm_limits() -> list[int]:
 
 def local_budget() -> int:
     """A share of what this process can still get, leaving room for the allocator's slack."""
+    return _local_budget_during(int(time.monotonic()))
+
+
+@lru_cache(1)
+def _local_budget_during(second: int) -> int:
+    """Asking the system takes a tenth of a small fit, so the answer stands for a second."""
     used = max(psutil.Process().memory_info().rss, INTERPRETER)
     rooms = [limit - used for limit in (*cgroup_limits(), *slurm_limits())]
     return max(int(0.7 * min([psutil.virtual_memory().available, *rooms])), _SMALLEST_DEFAULT)

@@ -1,15 +1,19 @@
 """The global search, on rows that the client holds."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from dkm.kernels.breathing import Dice, search
 from dkm.kernels.doubts import Moves
-from dkm.kernels.local_search import new_desk, new_points, new_solution
-from dkm.kernels.rows import Rows, new_batch
+from dkm.kernels.local_search import Points, Solution, new_desk, new_points, new_solution
+from dkm.kernels.rows import NO_INT32, Rows, new_batch
 from dkm.kernels.simd import LANES
 from dkm.kernels.totals import new_tally, transfer, update_centers
 from dkm.kernels.tracker import nearest
 from dkm.seeding.request import Request
+
+_MOST_VALUES_SEARCHED_TWICE = 2_000_000
 
 
 def cycles_per_sweep(n: int, k: int, d: int) -> float:
@@ -26,36 +30,40 @@ def breathe(
     resume: bool = False,
 ) -> np.ndarray:
     """k centres for weighted rows. `start` fills any gaps, and is where to `resume` from."""
-    k, space = request.k, request.data.space
+    k = request.k
     points = new_points(rows, start[:: 1 + k // 32], weights)
+    labels = nearest(rows, start) if resume else NO_INT32
     slots = k + max(2, k // (8 if resume else 2))
-    best, trial = new_solution(points, slots), new_solution(points, slots)
-    if resume:
-        best.labels[: rows.n] = nearest(rows, start)
-    dice = Dice(
-        request.stream("breathe", resume), np.zeros(1, int), np.empty(rows.n), np.empty(slots)
-    )
-    search(points, best, trial, new_desk(points, slots, budget), dice, k)
 
-    # The search saw rounded rows, so the centres are taken afresh from the true ones.
-    used = np.flatnonzero(best.counts)
-    numbers = np.zeros(slots, np.int32)
-    numbers[used] = np.arange(len(used)).clip(max=k - 1)
+    def attempt(number: int) -> Solution:
+        best, trial = new_solution(points, slots), new_solution(points, slots)
+        best.labels[: len(labels)] = labels
+        stream = request.stream("breathe", resume, number)
+        dice = Dice(stream, np.zeros(1, int), np.empty(rows.n), np.empty(slots))
+        search(points, best, trial, new_desk(points, slots, budget), dice, k)
+        return best
+
+    if rows.n * rows.d > _MOST_VALUES_SEARCHED_TWICE:
+        return _centers(request, rows, points, attempt(0), start)
+    # Two searches seldom both end in a poor optimum, and a second core makes one of them free.
+    with ThreadPoolExecutor(1) as pool:
+        second = pool.submit(attempt, 1)
+        best = min(attempt(0), second.result(), key=lambda solution: solution.objective[0])
+    return _centers(request, rows, points, best, start)
+
+
+def _centers(
+    request: Request, rows: Rows, points: Points, solution: Solution, spares: np.ndarray
+) -> np.ndarray:
+    """The search saw rounded rows, so the centres are taken afresh from the true ones."""
+    k, used = len(spares), np.flatnonzero(solution.counts)
+    numbers = np.zeros(len(solution.counts), np.int32)
+    numbers[used] = np.minimum(np.arange(len(used)), k - 1)
+    # Rounders of zero cut nothing off: plain sums, which are enough in a fixed order.
+    tally = new_tally(np.zeros((1, rows.width + LANES)), k)
+    joining = Moves(new=numbers[solution.labels[: rows.n]])
     weighted = rows._replace(weights=points.weights)
-    tally = new_tally(plain_grid(rows.width), k)
-    transfer(
-        weighted,
-        new_batch(rows),
-        Moves(new=numbers[best.labels[: rows.n]]),
-        rows.n,
-        np.empty((0, 0)),
-        tally,
-    )
-    centers = start.copy()
-    update_centers(tally, space.spherical, centers, np.empty(k))
+    transfer(weighted, new_batch(rows), joining, rows.n, np.empty((0, 0)), tally)
+    centers = spares.copy()
+    update_centers(tally, request.data.space.spherical, centers, np.empty(k))
     return centers
-
-
-def plain_grid(width: int) -> np.ndarray:
-    """With rounders of zero nothing is cut off: plain sums, which is enough in a fixed order."""
-    return np.zeros((1, width + LANES))

@@ -23,8 +23,8 @@ from dkm.seeding.request import ROWS_PER_CLUSTER, Request
 
 REFINING = Limits(max_iter=100, tol=1e-5)
 LARGEST_SHARE = 1 / 16
-_MOST_SWEEPS, _FEWEST_SWEEPS = 300, 40
-_SMALL_JOB_CYCLES, _ANY_JOB_CYCLES = 7e6, 25e6
+_MOST_SWEEPS, _FEWEST_SWEEPS = 200, 40
+_SMALL_JOB_CYCLES, _ANY_JOB_CYCLES = 3.5e6, 25e6
 _THIN = 48  # sampled rows for each cluster
 _CELLS_PER_CLUSTER = 4
 
