@@ -30,8 +30,9 @@ R_PROGRAM = """
 a <- commandArgs(TRUE); d <- as.integer(a[3])
 rows <- function(file) matrix(readBin(file, "double", file.size(file) / 8), ncol = d, byrow = TRUE)
 x <- rows(a[1]); start <- rows(a[2])
-seconds <- system.time(fit <- suppressWarnings(kmeans(x, start, as.integer(a[5]), algorithm = a[4])))
-cat(seconds[["elapsed"]], sprintf("%.12g", fit$tot.withinss), min(fit$iter, as.integer(a[5])))
+most <- as.integer(a[5])
+seconds <- system.time(fit <- suppressWarnings(kmeans(x, start, most, algorithm = a[4])))
+cat(seconds[["elapsed"]], sprintf("%.12g", fit$tot.withinss), min(fit$iter, most))
 """
 
 

@@ -114,7 +114,7 @@ def test_the_default_budget_honours_cgroups_and_slurm(monkeypatch, tmp_path):
     (tmp_path / "membership").write_text("0::/job/step\n")
     monkeypatch.setattr(budget, "_CGROUPS", tmp_path)
     monkeypatch.setattr(budget, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(budget, "cgroup_limits", budget.cgroup_limits.__wrapped__)
+    monkeypatch.setattr(budget, "_local_budget_during", budget._local_budget_during.__wrapped__)
     assert budget.cgroup_limits() == [1_500_000_000]
     assert budget.local_budget() < 1_000_000_000
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "250")

@@ -23,7 +23,8 @@ def r_cases(shared, algorithm):
 def test_rs_starts_give_rs_labels(shared, algorithm):
     for case, rows, start in r_cases(shared, algorithm):
         model = fit(rows, init=start, algorithm=algorithm.lower(), max_iter=1000, block_rows=97)
-        if (case.get("ties_on_path") or case["init_ties"] or case["has_ties"]) and model.labels_.tolist() != case["labels"]:
+        tied = case.get("ties_on_path") or case["init_ties"] or case["has_ties"]
+        if tied and model.labels_.tolist() != case["labels"]:
             naive = (
                 oracle.lloyd(rows, start)
                 if algorithm == "Lloyd"
