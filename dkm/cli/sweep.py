@@ -9,7 +9,6 @@ from dkm.cli.request import Request
 from dkm.cli.summary import format_facts, format_table, input_facts, run_facts, show
 from dkm.jobs.job import Job
 from dkm.jobs.sweep import run_sweep
-from dkm.selection import SWEEP_TOL
 from dkm.selection.catalogue import INDICES
 
 _COLUMNS = {
@@ -21,7 +20,6 @@ _COLUMNS = {
 
 
 def run(request: Request) -> None:
-    request = Request(request.command, {"tol": SWEEP_TOL} | request.values)
     if request.values.get("dry_run"):
         show_plan(request)
         return
