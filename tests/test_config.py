@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import zarr
-from shell_tools import AWKWARD, REPOSITORY
+from shell_tools import AWKWARD, REPOSITORY, run
 
 from dkm.cli import main
 from dkm.cli.config import load_config
@@ -171,3 +171,10 @@ def test_a_dry_run_prints_the_plan_and_starts_and_writes_nothing(config, job, fo
 def test_a_dry_run_refuses_what_the_job_would(config, job, capsys, flags, cause):
     assert main(["fit", "--config", config(job), "--dry-run", *flags]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_bad_rows_found_by_a_local_cluster_give_one_message(config, job, folder):
+    zarr.open_array(folder / "rows.zarr", mode="r+")[4000, 1] = np.inf
+    log = run("dkm", "fit", "--config", config(f"{job}[cluster]\nworkers = 1"), status=2).stderr
+    assert log.count("4000") + log.count("4,000") == 1
+    assert "Traceback" not in log

@@ -54,7 +54,7 @@ def local_cluster(workers: int, threads: int = 1, memory: int | None = None) -> 
         dashboard_address=ANY_LOOPBACK_PORT,
         worker_dashboard_address=ANY_LOOPBACK_PORT,
         scheduler_kwargs={"dashboard": False},
-        silence_logs=logging.ERROR,
+        silence_logs=logging.CRITICAL,  # a task's error reaches the caller, who reports it once
     )
 
 
