@@ -152,7 +152,11 @@ def add_gains(
         fill_distances(panels, batch.values, 0, count)
         for i in range(count):
             cost = item(costs, first + i)
-            for j in range(len(panels.centers)):
-                gain = cost - item(panels.distances, i * panels.distances.shape[1] + j)
-                if gain > 0.0:
+            at = i * panels.distances.shape[1]
+            for start in range(0, len(panels.centers), LANES):
+                closer = simd.lane_bits(load(panels.distances, at + start) < cost)
+                while closer:
+                    j = start + simd.lowest_bit(closer)
+                    gain = cost - item(panels.distances, at + j)
                     add_to_bins(bins[j], gain * weight_of(rows, first + i), 1)
+                    closer &= closer - 1
