@@ -20,7 +20,7 @@ from benchmarks.workloads import WORKLOADS, Mixture
 
 KS = range(2, 21)
 SILHOUETTE_ROWS = 2_000  # as many as dkm uses
-SHAPES = ("2000x16", "5000x2", "20000x8", "200000x4", "200000x32", "5000x768", "50000x128")
+SHAPES = ("2000x16", "5000x2", "20000x8", "200000x4", "200000x32", "5000x768")
 
 
 def sklearn_loop(rows: np.ndarray) -> float:
