@@ -158,20 +158,39 @@ def compare(kinds: list[str], folder: Path, options: argparse.Namespace) -> None
         print_row(kind, f"{seconds:.1f}", f"{seconds / baseline:.2f}", f"{peak / 1e6:.0f}", verdict)
 
 
-def race_sparse(iterations: int) -> None:
+def sparse_rows(topical: float) -> Any:
+    """200,000 x 20,000 at 1% density. A share of each row's entries follows its topic."""
     import scipy.sparse
+
+    n, d, per_row, random = 200_000, 20_000, 200, np.random.default_rng(0)
+    columns = random.integers(0, d, (n, per_row), np.int32)
+    count, topics = int(topical * per_row), random.integers(0, d - 1000, 80)
+    columns[:, :count] = random.choice(topics, (n, 1)) + random.integers(0, 1000, (n, count))
+    values, ends = (
+        random.random(columns.size, np.float32),
+        np.arange(n + 1, dtype=np.int32) * per_row,
+    )
+    matrix = scipy.sparse.csr_array((values, columns.ravel(), ends), shape=(n, d))
+    matrix.sum_duplicates()
+    return matrix
+
+
+def race_sparse(iterations: int) -> None:
     from sklearn.cluster import KMeans as Peer
 
     from dkm import KMeans
 
-    shape, k = (200_000, 20_000), 50
-    matrix = scipy.sparse.random_array(shape, density=0.01, dtype=np.float32, format="csr", rng=0)
-    options: Any = {"init": matrix[:k].toarray(), "n_init": 1, "max_iter": iterations, "tol": 0}
-    KMeans(k, **options).fit(matrix[:2000])  # compiles
-    print_header("Sparse, 200,000 x 20,000, k=50", "Seconds", "Iterations", "Inertia")
-    for name, estimator in (("dkm", KMeans), ("scikit-learn", Peer)):
-        seconds, model = timed(partial(estimator(k, **options).fit, matrix))
-        print_row(name, f"{seconds:.1f}", model.n_iter_, f"{model.inertia_:.8g}")
+    k = 50
+    print_header("Sparse rows", "Library", "Seconds", "Iterations", "Inertia")
+    for title, topical in (("uniform", 0.0), ("topics", 0.2)):
+        matrix = sparse_rows(topical)
+        # Single rows would be poor starts: the shortest of them would take all the others.
+        start = np.array([matrix[n * 100 : (n + 1) * 100].mean(axis=0) for n in range(k)])
+        options: Any = {"init": start, "n_init": 1, "max_iter": iterations, "tol": 0}
+        KMeans(k, **options).fit(matrix[:5000])  # compiles
+        for name, estimator in (("dkm", KMeans), ("scikit-learn", Peer)):
+            seconds, model = timed(partial(estimator(k, **options).fit, matrix))
+            print_row(title, name, f"{seconds:.1f}", model.n_iter_, f"{model.inertia_:.8g}")
 
 
 def main() -> None:
