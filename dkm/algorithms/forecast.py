@@ -12,9 +12,9 @@ from dkm.passes.assign import Guess, Peek, Totals
 from dkm.passes.base import Run
 from dkm.passes.boundary import Route
 
-_MOST_STEPS, _WAYPOINTS = 40, 4
+_MOST_STEPS, _WAYPOINTS = 16, 4
 _MOVERS_SHARE = 0.14  # of the kept rows; the others make the margin around the route
-_OVERSHOOT = 2.0
+_STRIDE, _OVERSHOOT = 1.8, 2.0
 # A centre's spread is its guessed stray, plus a part of its leg, plus a part of the mean of those.
 _LEG_PART, _MEAN_PART = 0.3, 0.3
 
@@ -34,7 +34,8 @@ def forecast(
         movers += guess.totals.moved
         if movers > _MOVERS_SHARE * guess.kept * (2 if step == 1 else 1):
             break
-        end = move(guess.totals, end)
+        # Lloyd creeps on in one direction, so longer strides find the same route in fewer passes.
+        end = end + (_STRIDE if step > 1 else 1) * (move(guess.totals, end) - end)
         if step % spacing == 0:
             waypoints.append(end)
         if len(waypoints) > _WAYPOINTS:

@@ -12,11 +12,11 @@ from dkm.passes.dataset import Dataset
 from dkm.passes.draws import Farthest
 
 
-def lloyd(data: Dataset, course: Course) -> Run[None]:
+def lloyd(data: Dataset, course: Course, *, refills: bool = True) -> Run[None]:
     update = Medians(data) if data.space.metric == "manhattan" else Means(data, course)
     while not course.stop_reason:
         step, empty = yield from update.step(course.centers)
-        if empty.any():
+        if refills and empty.any():
             refilled = yield from refill(data, course.centers, step.centers, empty)
             step = replace(step, centers=refilled, telling=False)
         # No row can change cluster once the centres stand still.

@@ -34,10 +34,16 @@ def objective_of(data: Dataset, totals: Totals, anchors: np.ndarray, centers: np
     return max(0.0, to_float(totals.to_anchors) + float(excess)) * data.space.cost_scale
 
 
+def first_anchors(data: Dataset, centers: np.ndarray) -> np.ndarray:
+    """Rows that are mostly zeros lie near the origin, and are cheap to measure from it."""
+    mostly_zeros = data.space.offset is None and 8 * data.values_per_row < data.source.n_features
+    return np.zeros_like(centers) if mostly_zeros else centers
+
+
 class Means:
     def __init__(self, data: Dataset, course: Course) -> None:
         self._data = data
-        self._anchor_at(course.journal.get("anchors", course.centers))
+        self._anchor_at(course.journal.get("anchors", first_anchors(data, course.centers)))
 
     @property
     def state(self) -> dict[str, np.ndarray]:

@@ -18,6 +18,7 @@ from dkm.kernels.exact import to_float
 from dkm.kernels.totals import tally_of
 from dkm.passes.assign import Assign
 from dkm.passes.base import Run
+from dkm.passes.boundary import label_type
 from dkm.passes.dataset import Dataset
 from dkm.passes.labelling import Label
 from dkm.passes.windows import Nearest
@@ -78,7 +79,7 @@ def _assign_all(
     tally = tally_of(data.grid, totals.sums.copy(), totals.counts.copy())
     if (empty := tally.counts == 0).any():
         centers = yield from refill(data, start, centers, empty)
-    memberships = Memberships(data.source.n_rows, np.min_scalar_type(len(start) - 1))
+    memberships = Memberships(data.source.n_rows, label_type(len(start)))
     for span in memberships.spans():
         for where, labels in (yield Nearest(span, start, memberships.labels.dtype)) or []:
             memberships.write(where, labels)

@@ -127,7 +127,9 @@ def _refine(
             for run in range(len(requests))
             if share in wanted[run]
         }
-        part.run_together([lloyd(part, course) for course in courses.values()], report)
+        # A rare group may have no row in a share, and must keep its centre all the same.
+        runs = [lloyd(part, course, refills=False) for course in courses.values()]
+        part.run_together(runs, report)
         for run, course in courses.items():
             starts[run] = course.centers
     return starts

@@ -8,7 +8,7 @@ from dkm.kernels import simd
 from dkm.kernels.exact import add_product, add_vector, product_error
 from dkm.kernels.instructions import DTYPES, decode, decode_tail
 from dkm.kernels.jit import inline, kernel
-from dkm.kernels.rows import AS_STORED, Batch, Rows, load_run, new_batch, stored_value, weight_of
+from dkm.kernels.rows import Batch, Rows, keeps_zeros, load_run, new_batch, stored_value, weight_of
 from dkm.kernels.simd import LANES, floats, item, load, put, store
 
 LARGEST = 1e150  # squares, and sums of very many of them, still fit in float64
@@ -145,7 +145,7 @@ def survey(rows: Rows) -> tuple[Ranges, np.ndarray]:
     """Each feature's range, and a hash of each row's values."""
     ranges = Ranges(*(np.full(rows.width, start) for start in (np.inf, -np.inf, np.inf)))
     hashes = np.empty(rows.n, np.int64)
-    if rows.starts.size and rows.norm == AS_STORED and not rows.offset.size:
+    if keeps_zeros(rows):
         _survey_sparse(rows, ranges, hashes, np.zeros(rows.width, np.int64))
     else:
         _survey(rows, new_batch(rows), ranges, hashes)

@@ -8,9 +8,18 @@ from dkm.kernels import simd
 from dkm.kernels.direct import distance
 from dkm.kernels.exact import add_to_bins, add_vector, drain_bins, new_bins, round_sum
 from dkm.kernels.jit import inline, kernel
-from dkm.kernels.rows import NO_FLOATS, Batch, Rows, load_run, new_batch, weight_of
+from dkm.kernels.rows import (
+    NO_FLOATS,
+    Batch,
+    Rows,
+    keeps_zeros,
+    load_run,
+    new_batch,
+    stored_vector,
+    weight_of,
+)
 from dkm.kernels.simd import LANES, floats, item, load, put, store
-from dkm.kernels.totals import Tally, add_row
+from dkm.kernels.totals import Tally, add_row, add_sparse_row
 
 
 @kernel
@@ -72,8 +81,18 @@ def _offer_exemplar(profile: Profile, j: int, number: int, cost: float) -> None:
         costs[place], numbers[place] = cost, number
 
 
+@inline
+def _note_cost(
+    profile: Profile, j: int, width: int, number: int, cost: float, weight: float
+) -> None:
+    if profile.grid.shape[1] > width:
+        add_vector(profile.sums, j, profile.grid, width, floats(cost * weight))
+    if cost <= item(profile.exemplar_costs, (j + 1) * profile.exemplars.shape[1] - 1):
+        _offer_exemplar(profile, j, number, cost)
+
+
 @kernel
-def add_profiles(
+def _add_profiles(
     rows: Rows,
     batch: Batch,
     index: np.ndarray,
@@ -82,25 +101,52 @@ def add_profiles(
     tally: Tally,
     profile: Profile,
 ) -> None:
-    """Add rows to their clusters' profile, and to `tally` unless that is empty."""
-    width, m = rows.width, profile.exemplars.shape[1]
+    width = rows.width
     for first in range(0, rows.n, len(batch.picks)):
         for i in range(load_run(rows, batch, first)):
-            j, cost, weight = (
-                item(labels, first + i),
-                item(costs, first + i),
-                weight_of(rows, first + i),
-            )
+            j, cost = item(labels, first + i), item(costs, first + i)
+            weight = weight_of(rows, first + i)
             if tally.sums.size:
                 add_row(tally, j, batch.values, i, weight)
             for f in range(0, width, LANES):
                 difference = load(batch.values, i * width + f) - load(profile.about, j * width + f)
                 if simd.lane_bits(difference != 0.0):
                     add_vector(profile.sums, j, profile.grid, f, difference * difference * weight)
-            if profile.grid.shape[1] > width:
-                add_vector(profile.sums, j, profile.grid, width, floats(cost * weight))
-            if cost <= item(profile.exemplar_costs, j * m + m - 1):
-                _offer_exemplar(profile, j, item(index, first + i), cost)
+            _note_cost(profile, j, width, item(index, first + i), cost, weight)
+
+
+@kernel
+def _add_sparse_profiles(
+    rows: Rows,
+    index: np.ndarray,
+    labels: np.ndarray,
+    costs: np.ndarray,
+    tally: Tally,
+    profile: Profile,
+) -> None:
+    for row in range(rows.n):
+        j, weight = np.int64(labels[row]), weight_of(rows, row)
+        if tally.sums.size:
+            add_sparse_row(tally, j, rows, row, weight)
+        for entry in range(rows.starts[row], rows.starts[row + 1]):
+            f, value = stored_vector(rows, entry)
+            add_vector(profile.sums, j, profile.grid, f, value * value * weight)
+        _note_cost(profile, j, rows.width, index[row], costs[row], weight)
+
+
+def add_profiles(
+    rows: Rows,
+    index: np.ndarray,
+    labels: np.ndarray,
+    costs: np.ndarray,
+    tally: Tally,
+    profile: Profile,
+) -> None:
+    """Add rows to their clusters' profile, and to `tally` unless that is empty."""
+    if keeps_zeros(rows) and not profile.about.any():
+        _add_sparse_profiles(rows, index, labels, costs, tally, profile)
+    else:
+        _add_profiles(rows, new_batch(rows), index, labels, costs, tally, profile)
 
 
 @kernel

@@ -116,6 +116,19 @@ def stored_value(rows: Rows, entry: int) -> float:
 
 
 @inline
+def stored_vector(rows: Rows, entry: int) -> tuple[int, Any]:
+    """A sparse row's entry alone in its vector, and that vector's first feature."""
+    column = simd.item(rows.columns, entry)
+    mask = load(_LANE_NUMBERS, 0) == column % LANES
+    return column & -LANES, simd.where(mask, floats(stored_value(rows, entry)), 0.0)
+
+
+def keeps_zeros(rows: Rows) -> bool:
+    """Whether the rows are sparse, and stay so in their space."""
+    return rows.starts.size > 0 and rows.norm == AS_STORED and not rows.offset.size
+
+
+@inline
 def _subtract_row_mean(row: np.ndarray, d: int) -> None:
     # Measuring from the first value makes a constant row exactly zero.
     first, total = row[0], floats(0.0)

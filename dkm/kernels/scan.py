@@ -23,6 +23,7 @@ from dkm.kernels.screen import (
     Bench,
     Ranks,
     compete,
+    lattice_distance,
     list_centers,
     lower_bounds,
     margins,
@@ -51,7 +52,7 @@ class Horizons(NamedTuple):
     stretches: np.ndarray = NO_FLOAT32
     group_spreads: np.ndarray = NO_FLOAT32
     group_shrinks: np.ndarray = NO_FLOAT32
-    group_sags: np.ndarray = NO_FLOAT32
+    group_sags: np.ndarray = NO_FLOAT32  # squared
 
 
 class Outputs(NamedTuple):
@@ -68,10 +69,12 @@ class Outputs(NamedTuple):
 def _write_horizons(horizons: Horizons, tile: int, bench: Bench, chosen: int, ranks: Ranks) -> None:
     spreads = of_own_centers(horizons.spreads, bench)
     uppers = of_own_centers(horizons.stretches, bench) * ranks.uppers
+    # sqrt(distance ** 2 - sag ** 2) is at least distance - sag ** 2 / the least distance.
+    nearest_other = lattice_distance(ranks.second, ranks.half_norms) - ranks.error
+    closeness = 1.0 / simd.maximum(nearest_other, 1e-3)
     least = simd.tile_floats(np.inf)
     for i in range(chosen):
-        lowers, sag = lower_bounds(bench, i, ranks), item(horizons.group_sags, i)
-        lowers = simd.sqrt(simd.maximum(lowers - sag, 0.0) * simd.absolute(lowers + sag))
+        lowers = lower_bounds(bench, i, ranks) - closeness * item(horizons.group_sags, i)
         margin = lowers * item(horizons.group_shrinks, i) - uppers
         least = simd.minimum(least, margin / (spreads + item(horizons.group_spreads, i)))
     store(horizons.out, tile * TILE, least)
@@ -99,7 +102,10 @@ def _write_labels(
     out: Outputs, tile: int, settled: int, order: np.ndarray, bench: Bench, moved: int
 ) -> int:
     old, new = load_tile(out.labels, tile * TILE), load_tile(bench.labels, 0)
-    changed = simd.lane_bits(old != new) & settled if out.moves.rows.size else 0
+    changed = simd.lane_bits(old != new) & settled
+    if not changed:
+        return moved  # which spares the memory a write
+    changed *= out.moves.rows.size > 0
     while changed:
         place = tile * TILE + simd.lowest_bit(changed)
         row = item(order, place) if order.size else place

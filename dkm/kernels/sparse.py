@@ -1,7 +1,7 @@
 """The screen for sparse rows, which touches only their stored values.
 
 With a row x, its place z = x / scale - o in the model's space, and o = offset / scale, the nearest
-centre c has the least |c|^2 / 2 + o.c - x.(c / scale). On the sphere the first term is the same for
+centre c has the least |c|^2 / 2 + o.c - (x / scale).c. On the sphere the first term is the same for
 all centres, and the row's length changes no ranking.
 """
 
@@ -12,19 +12,22 @@ import numpy as np
 from dkm.kernels import simd
 from dkm.kernels.doubts import Doubts, Moves, decide, has_room, new_doubts, record_move
 from dkm.kernels.groups import Groups
-from dkm.kernels.jit import kernel
-from dkm.kernels.rows import AS_STORED, Rows, aligned_empty, new_batch, padded, stored_value
-from dkm.kernels.simd import LANES, item, load, put, store
+from dkm.kernels.instructions import decode_tail
+from dkm.kernels.jit import inline, kernel
+from dkm.kernels.rows import AS_STORED, Rows, aligned_empty, new_batch
+from dkm.kernels.simd import LANES, TILE, item, load, load_tile, put, store
 
 _SLACK = 1e-10  # of the largest term: above all rounding here, and in a direct distance
+_FLOAT32_SLACK = 2e-7  # of a product: the factors' rounding, in two scores
 
 
 class _Table(NamedTuple):
-    factors: np.ndarray  # (d, padded k)
+    factors: np.ndarray  # (d, padded k) float32: the centres over their greatest length
     biases: np.ndarray  # (padded k,)
     offset_length: float
     center_length: float  # the greatest
     scores: np.ndarray
+    values: np.ndarray  # of the row in hand
 
 
 def is_sparse_enough(rows: Rows) -> bool:
@@ -35,18 +38,42 @@ def _tabulate(rows: Rows, centers: np.ndarray) -> _Table:
     scale = rows.scale if rows.scale.size else np.ones(rows.width)
     offset = rows.offset / scale if rows.offset.size else np.zeros(rows.width)
     squares = np.einsum("ij,ij->i", centers, centers)
-    biases = padded(
-        np.einsum("ij,j->i", centers, offset) + squares / 2 * (rows.norm == AS_STORED), np.inf
+    biases = np.full(-(-len(centers) // TILE) * TILE, np.inf)
+    biases[: len(centers)] = np.einsum("ij,j->i", centers, offset) + squares / 2 * (
+        rows.norm == AS_STORED
     )
-    factors = aligned_empty(rows.width * len(biases), np.float64).reshape(rows.width, -1)
-    factors[:, : len(centers)], factors[:, len(centers) :] = (centers / -scale).T, 0.0
+    length = max(float(np.sqrt(squares.max())), 1e-150)
+    factors = aligned_empty(rows.width * len(biases), np.float32).reshape(rows.width, -1)
+    factors[:, : len(centers)], factors[:, len(centers) :] = centers.T * (-1 / length), 0.0
     return _Table(
         factors,
         biases,
         float(np.linalg.norm(offset)),
-        float(np.sqrt(squares.max())),
+        length,
         np.empty(len(biases)),
+        np.empty(rows.width),
     )
+
+
+@inline
+def _score(rows: Rows, row: int, table: _Table) -> float:
+    """Fill in a row's scores, and return the squared length of x / scale."""
+    start, count = rows.starts[row], rows.starts[row + 1] - rows.starts[row]
+    for i in range(0, count, LANES):
+        store(table.values, i, decode_tail(rows.data, rows.kind, start + i, count - i))
+    for i in range(count if rows.scale.size else 0):
+        table.values[i] /= rows.scale[rows.columns[start + i]]
+    squares, width = simd.floats(0.0), len(table.biases)
+    for i in range(0, count, LANES):
+        squares += load(table.values, i) * load(table.values, i)
+    for first in range(0, width, TILE):
+        total = load_tile(table.biases, first)
+        for i in range(count):
+            factors = load_tile(table.factors, item(rows.columns, start + i) * width + first)
+            value = item(table.values, i) * table.center_length
+            total = simd.multiply_add(simd.to_float64(factors), value, total)
+        store(table.scores, first, total)
+    return simd.sum_lanes(squares)
 
 
 @kernel
@@ -63,28 +90,14 @@ def _screen(
     """Returns the next row, the moves so far, and the doubts queued."""
     width, scores, queued = len(table.biases), table.scores, 0
     while row < rows.n and has_room(doubts, queued, groups):
-        for j in range(0, width, LANES):
-            store(scores, j, load(table.biases, j))
-        square, stop = 0.0, rows.starts[row + 1]
-        for entry in range(rows.starts[row], stop):
-            value, column = stored_value(rows, entry), item(rows.columns, entry)
-            coming = item(rows.columns, min(entry + 6, len(rows.columns) - 1))
-            square += (value / item(rows.scale, column) if rows.scale.size else value) ** 2
-            for j in range(0, width, LANES):
-                simd.prefetch(table.factors, coming * width + j)
-                store(
-                    scores,
-                    j,
-                    simd.multiply_add(
-                        load(table.factors, column * width + j), value, load(scores, j)
-                    ),
-                )
+        square = _score(rows, row, table)
         reach = np.sqrt(square) + table.offset_length
         least = simd.floats(np.inf)
         for j in range(0, width, LANES):
             least = simd.minimum(least, load(scores, j))
         largest_term = (reach + table.center_length) ** 2 if rows.norm == AS_STORED else reach
         limit = simd.min_lane(least) + _SLACK * largest_term + 1e-300
+        limit += _FLOAT32_SLACK * np.sqrt(square) * table.center_length
         start = end = np.int64(item(doubts.ends, queued))
         for j in range(groups.number):
             put(doubts.suspects, end, j)

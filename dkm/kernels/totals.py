@@ -14,8 +14,20 @@ from dkm.kernels.distance import squared_distance
 from dkm.kernels.doubts import Moves
 from dkm.kernels.exact import add_product, add_to_bins, add_vector, new_bins, round_sum
 from dkm.kernels.jit import inline, kernel, routine
-from dkm.kernels.rows import Batch, Rows, load_listed, load_run, normalize, weight_of
+from dkm.kernels.rows import (
+    Batch,
+    Rows,
+    keeps_zeros,
+    load_listed,
+    load_run,
+    new_batch,
+    normalize,
+    stored_vector,
+    weight_of,
+)
 from dkm.kernels.simd import LANES, floats, item, load, store
+
+_NO_ANCHORS = np.empty((0, 0))
 
 
 class Tally(NamedTuple):
@@ -44,9 +56,22 @@ def add_row(tally: Tally, j: int, values: np.ndarray, i: int, weight: float) -> 
         value = load(values, i * width + f)
         if simd.lane_bits(value != 0.0):
             add_product(tally.sums, j, tally.grid, f, value, weight)
+    _add_weight(tally, j, width, weight)
+
+
+@inline
+def _add_weight(tally: Tally, j: int, width: int, weight: float) -> None:
     if tally.grid.shape[1] > width:
         add_vector(tally.sums, j, tally.grid, width, floats(weight))
     simd.put(tally.counts, j, item(tally.counts, j) + (weight > 0.0) - (weight < 0.0))
+
+
+@routine
+def add_sparse_row(tally: Tally, j: int, rows: Rows, row: int, weight: float) -> None:
+    for entry in range(rows.starts[row], rows.starts[row + 1]):
+        f, value = stored_vector(rows, entry)
+        add_product(tally.sums, j, tally.grid, f, value, weight)
+    _add_weight(tally, j, rows.width, weight)
 
 
 @inline
@@ -59,10 +84,9 @@ def _book(
 
 
 @kernel
-def transfer(
+def _transfer(
     rows: Rows, batch: Batch, moves: Moves, count: int, anchors: np.ndarray, tally: Tally
 ) -> None:
-    """Book the first `count` moves. With only `moves.new`, every row joins that cluster."""
     for first in range(0, count, len(batch.picks)):
         if moves.rows.size:
             loaded = load_listed(rows, batch, moves.rows, first, count)
@@ -73,6 +97,33 @@ def transfer(
             _book(tally, anchors, item(moves.new, first + i), batch.values, i, weight, 1)
             if moves.old.size:
                 _book(tally, anchors, item(moves.old, first + i), batch.values, i, weight, -1)
+
+
+@kernel
+def _transfer_sparse(rows: Rows, moves: Moves, tally: Tally, squares: np.ndarray) -> None:
+    """For anchors at the origin, to which a row is as far whichever cluster it is in."""
+    for i in range(len(moves.new)):
+        row = np.int64(moves.rows[i] if moves.rows.size else i)
+        weight = weight_of(rows, row)
+        add_sparse_row(tally, np.int64(moves.new[i]), rows, row, weight)
+        if moves.old.size:
+            add_sparse_row(tally, np.int64(moves.old[i]), rows, row, -weight)
+            continue
+        # The two running sums of `squared_distance`, so that dense rows give the same bits.
+        store(squares, 0, floats(0.0))
+        store(squares, LANES, floats(0.0))
+        for entry in range(rows.starts[row], rows.starts[row + 1]):
+            f, value = stored_vector(rows, entry)
+            store(squares, f & LANES, load(squares, f & LANES) + value * value)
+        add_to_bins(tally.bins, weight * simd.sum_lanes(load(squares, 0) + load(squares, LANES)), 1)
+
+
+def transfer(rows: Rows, moves: Moves, tally: Tally, anchors: np.ndarray = _NO_ANCHORS) -> None:
+    """Book moves. With only `moves.new`, each row in turn joins that cluster."""
+    if keeps_zeros(rows) and not anchors.any():
+        _transfer_sparse(rows, moves, tally, np.empty(2 * LANES))
+    else:
+        _transfer(rows, new_batch(rows), moves, len(moves.new), anchors, tally)
 
 
 @inline

@@ -6,13 +6,13 @@ from dkm.kernels.bounds import Bounds, charge
 from dkm.kernels.doubts import Moves
 from dkm.kernels.groups import Groups, bounds_per_tile, group_centers, per_group
 from dkm.kernels.lattice import fit_lattice, new_tiles, pack_tiles
-from dkm.kernels.rows import Rows, aligned_empty
+from dkm.kernels.rows import NO_FLOAT32, NO_INT32, Rows, aligned_empty
 from dkm.kernels.scan import PLACE_BITS, Horizons, Outputs, Scanner
 from dkm.kernels.simd import TILE
 from dkm.kernels.sparse import is_sparse_enough, scan_sparse
 
 MAX_ROWS = 1 << PLACE_BITS
-_EVERYTHING = 1e15  # a shift that uses up any slack
+_EVERYTHING = 1e12  # a shift that uses up any slack
 
 
 def whole_tiles(n: int) -> int:
@@ -57,8 +57,8 @@ def nearest_with_horizons(
     stretches: np.ndarray | float = 1.0,
     shrinks: np.ndarray | float = 1.0,
     sags: np.ndarray | float = 0.0,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's nearest centre, and its horizon as `Horizons` defines it, in the rows' units."""
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Each row's nearest centre, its horizon as `Horizons` defines it, and the length of a step."""
     labels, scanner = (
         np.empty(whole_tiles(rows.n), np.int32),
         Scanner(rows, fit_lattice(rows), groups),
@@ -71,13 +71,13 @@ def nearest_with_horizons(
         stretches * more,
         per_group(groups, spreads * more, np.maximum),
         per_group(groups, shrinks * less, np.minimum),
-        per_group(groups, np.minimum(sags * more * density, _EVERYTHING), np.maximum),
+        per_group(groups, np.minimum(sags * more * density, _EVERYTHING) ** 2, np.maximum),
     )
     horizons = Horizons(
         np.empty(len(labels), np.float32), *(each.astype(np.float32) for each in factors)
     )
     scanner.scan(new_tiles(rows, packed=False), centers, Outputs(labels, horizons=horizons))
-    return labels[: rows.n], np.divide(horizons.out[: rows.n], density, dtype=np.float64)
+    return labels[: rows.n], horizons.out[: rows.n], 1 / density
 
 
 def shifts_between(old: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -102,6 +102,7 @@ class Tracker:
         self._work = 0.0  # cycles per row since the last sort, roughly
         self._just_sorted = False
         self._pack()
+        charge(self._bounds, NO_INT32, 0, NO_FLOAT32, False)  # compiles with the rest, not mid-fit
 
     @property
     def labels(self) -> np.ndarray:

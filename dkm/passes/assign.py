@@ -7,6 +7,7 @@ A partition answers in one of three ways, by the memory that it has, with the sa
 3. With nothing kept, or once they stray, it reads its rows once.
 """
 
+from copy import deepcopy
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from dkm.kernels.doubts import Moves
 from dkm.kernels.exact import drain_bins
 from dkm.kernels.groups import Groups, group_centers
-from dkm.kernels.rows import Rows, new_batch
+from dkm.kernels.rows import Rows
 from dkm.kernels.sparse import is_sparse_enough
 from dkm.kernels.totals import Tally, new_tally, transfer
 from dkm.kernels.tracker import (
@@ -26,7 +27,7 @@ from dkm.kernels.tracker import (
 )
 from dkm.passes.base import Memo, Pass
 from dkm.passes.blocks import Block
-from dkm.passes.boundary import Boundary, Route
+from dkm.passes.boundary import Boundary, Route, label_type
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,22 @@ class Totals:
 
 
 @dataclass
+class LastRead:
+    """Totals and labels as of the last read, so that the next one books only the rows that moved."""
+
+    totals: Totals | None = None
+    labels: list[np.ndarray] = field(default_factory=list)  # of each block, in turn
+
+    def swap(self, labels: np.ndarray, dtype: np.dtype) -> Moves:
+        self.labels.append(labels.astype(dtype))
+        if self.totals is None:
+            return Moves(new=labels)
+        old = self.labels.pop(0)
+        rows = np.flatnonzero(old != self.labels[-1]).astype(np.int32)
+        return Moves(rows, old[rows].astype(np.int32), labels[rows])
+
+
+@dataclass
 class Ledger:
     """A partition's totals under `centers`, and what it takes to bring them up to date."""
 
@@ -58,10 +75,17 @@ class Ledger:
     boundary: Boundary | None
     trackers: list[Tracker] = field(default_factory=list)
     to_anchors: int = 0
+    last_read: LastRead | None = None
+
+    def resume_from(self, last_read: LastRead) -> None:
+        self.last_read = last_read
+        if (totals := last_read.totals) is not None:
+            self.tally.sums[:], self.tally.counts[:] = totals.sums, totals.counts
+            self.to_anchors = totals.to_anchors
 
     def book(self, rows: Rows, moves: Moves) -> int:
         if len(moves.new):
-            transfer(rows, new_batch(rows), moves, len(moves.new), self.anchors, self.tally)
+            transfer(rows, moves, self.tally, self.anchors)
             self.to_anchors += drain_bins(self.tally.bins)
         return len(moves.new)
 
@@ -131,27 +155,28 @@ class Assign(Pass[Totals]):
         return ledger.totals(ledger.follow(centers))
 
     def _open_ledger(self, memo: Memo, d: int) -> Ledger:
-        centers = self.route.start
+        centers, old = self.route.start, _ledger(memo, self.epoch)
         k, tally = len(centers), new_tally(self.grid, len(centers))
         room = memo.allowance - tally.sums.nbytes if self.epoch else 0
-        size, boundary = index_bytes(sum(map(len, memo.blocks or [])), k, d), None
-        if (
-            memo.blocks is None
-            or size > room
-            or any(is_sparse_enough(each.rows) for each in memo.blocks)
-        ):
-            size, boundary = room, Boundary(self.route, room, memo)
         groups = group_centers(centers, d, by_position=room > 0)
-        ledger = Ledger(self.anchors, self.epoch, centers, tally, groups, boundary)
+        ledger = Ledger(self.anchors, self.epoch, centers, tally, groups, None)
+        size = index_bytes(sum(map(len, memo.blocks or [])), k, d)
+        if memo.blocks is None or size > room or any(is_sparse_enough(b.rows) for b in memo.blocks):
+            size, labels_size = room, tally.sums.nbytes + memo.n_rows * label_type(k).itemsize
+            if memo.blocks is None and labels_size < room / 12:
+                ledger.resume_from(old.last_read if old and old.last_read else LastRead())
+                room -= labels_size
+            last_horizon = old.boundary.horizon if old and old.boundary else 0.0
+            ledger.boundary = Boundary(self.route, room, memo, last_horizon)
         memo.keep(ledger if room > 0 else None, size + tally.sums.nbytes)
         return ledger
 
     def visit(self, memo: Memo, state: Ledger | None, block: Block) -> Ledger:
-        if state is None:
-            memo.keep(None, 0)
-            state = self._open_ledger(memo, block.rows.d)
+        state = state or self._open_ledger(memo, block.rows.d)
         if state.boundary is not None:
-            state.book(block.rows, Moves(new=state.boundary.offer(block, state.groups)))
+            labels, last = state.boundary.offer(block, state.groups), state.last_read
+            moves = last.swap(labels, label_type(len(state.centers))) if last else Moves(new=labels)
+            state.book(block.rows, moves)
             return state
         for rows in in_pieces(block):
             state.trackers.append(tracker := Tracker(rows, state.groups))
@@ -161,6 +186,8 @@ class Assign(Pass[Totals]):
     def finish(self, memo: Memo, state: Ledger) -> Totals:
         if state.boundary is not None:
             state.boundary.seal()
+        if state.last_read is not None:
+            state.last_read.totals = deepcopy(state.totals(None))
         return state.totals(None)
 
 

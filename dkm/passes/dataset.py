@@ -15,8 +15,9 @@ from dkm.model import Space
 from dkm.passes.base import Pass, Run
 from dkm.passes.blocks import Reading
 from dkm.passes.grids import sum_grid
-from dkm.passes.partition import Merger, Partition, Round, answer
+from dkm.passes.partition import Merger, Round, answer
 from dkm.passes.picks import Picks
+from dkm.passes.reader import Partition
 from dkm.passes.statistics import Facts, Statistics
 from dkm.runtime.executors import Cluster, Threads, active_client, find_machines
 from dkm.runtime.plan import Demand, make_plan
@@ -148,6 +149,12 @@ class Dataset:
     def sample_is_all(self) -> bool:
         drawn = self.facts.sample
         return len(self.sample) < drawn.count or len(drawn) == self.facts.n_rows
+
+    @cached_property
+    def values_per_row(self) -> float:
+        """How many are not zero, in a few rows. The same for dense and sparse storage."""
+        some = self.facts.sample.take(slice(6))
+        return np.count_nonzero(some.as_centers(Space())) / len(some)
 
     def share(self, share: float) -> "Dataset":
         return replace(self, reading=replace(self.reading, share=self.reading.share * share))

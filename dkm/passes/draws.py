@@ -124,10 +124,8 @@ class Deal(BlockPass[Totals]):
 
     def summarize(self, block: Block) -> Totals:
         labels = (uniform(self.stream, block.index()) * self.k).astype(np.int32)
-        tally, no_anchors = new_tally(self.grid, self.k), np.empty((0, 0))
-        transfer(
-            block.rows, new_batch(block.rows), Moves(new=labels), len(block), no_anchors, tally
-        )
+        tally = new_tally(self.grid, self.k)
+        transfer(block.rows, Moves(new=labels), tally)
         return Totals(tally.sums, tally.counts, 0, None)
 
 

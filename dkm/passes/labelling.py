@@ -7,7 +7,6 @@ import numpy as np
 
 from dkm.kernels.inspection import survey
 from dkm.kernels.measures import Profile, add_profiles, exact_total
-from dkm.kernels.rows import new_batch
 from dkm.kernels.totals import tally_of
 from dkm.model import Space
 from dkm.passes.assign import Ledger
@@ -87,13 +86,9 @@ class Label(Pass[Census]):
 
     def recall(self, memo: Memo) -> None:
         """Lloyd's ledger, if it has all rows, is at most a step from the final labels and sums."""
-        ledger = memo.kept
-        if (
-            isinstance(ledger, Ledger)
-            and ledger.is_whole
-            and ledger.centers.shape == self.centers.shape
-        ):
-            ledger.follow(self.centers)
+        kept = memo.kept
+        if isinstance(kept, Ledger) and kept.is_whole and len(kept.centers) == len(self.centers):
+            kept.follow(self.centers)
         else:
             memo.keep(None, 0)
 
@@ -115,12 +110,9 @@ class Label(Pass[Census]):
             self._with_blank_profile(census, memo) if state is None else self.merge(state, census)
         )
         if self.profiling and census.sums is not None:
-            sums = census.sums[:0] if memo.kept else census.sums
-            tally, batch = (
-                tally_of(self.profiling.sum_grid, sums, 0 * census.counts),
-                new_batch(block.rows),
-            )
-            add_profiles(block.rows, batch, block.index(), labels, row_costs, tally, census.profile)
+            unknown = census.sums[:0] if memo.kept else census.sums
+            tally = tally_of(self.profiling.sum_grid, unknown, np.zeros_like(census.counts))
+            add_profiles(block.rows, block.index(), labels, row_costs, tally, census.profile)
         return census
 
     def _write(self, block: Block, labels: np.ndarray, row_costs: np.ndarray) -> Any:

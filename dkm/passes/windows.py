@@ -55,8 +55,9 @@ class Screen(Pass[Picks]):
         if self.count > len(self.rows) or not len(block):
             return pick(state, block, block.index().astype(float), self.count)
         groups = group_centers(self.centers, block.rows.d, by_position=False)
-        nearest, horizons = nearest_with_horizons(
+        nearest, steps, step = nearest_with_horizons(
             block.rows, self.centers, groups, self.stretches, self.stretches, self.shrinks
         )
+        horizons = np.multiply(steps, step, dtype=float)
         horizons[nearest != self.labels[block.index() - self.rows.start]] = -np.inf
         return pick(state, block, horizons, self.count)

@@ -7,7 +7,7 @@ import numpy as np
 from dkm.kernels.breathing import Dice, search
 from dkm.kernels.doubts import Moves
 from dkm.kernels.local_search import Points, Solution, new_desk, new_points, new_solution
-from dkm.kernels.rows import NO_INT32, Rows, new_batch
+from dkm.kernels.rows import NO_INT32, Rows
 from dkm.kernels.simd import LANES
 from dkm.kernels.totals import new_tally, transfer, update_centers
 from dkm.kernels.tracker import nearest
@@ -63,7 +63,7 @@ def _centers(
     tally = new_tally(np.zeros((1, rows.width + LANES)), k)
     joining = Moves(new=numbers[solution.labels[: rows.n]])
     weighted = rows._replace(weights=points.weights)
-    transfer(weighted, new_batch(rows), joining, rows.n, np.empty((0, 0)), tally)
+    transfer(weighted, joining, tally)
     centers = spares.copy()
     update_centers(tally, request.data.space.spherical, centers, np.empty(k))
     return centers

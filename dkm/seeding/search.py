@@ -8,10 +8,10 @@ brings in far groups that a sample misses. The effort follows the job's size, ne
 import numpy as np
 
 from dkm.algorithms.forecast import standing
-from dkm.algorithms.means import means_of, weights_of
+from dkm.algorithms.means import first_anchors, means_of, weights_of
 from dkm.algorithms.stopping import Limits
 from dkm.kernels.measures import costs_of
-from dkm.kernels.rows import as_rows, embed
+from dkm.kernels.rows import as_rows
 from dkm.kernels.tracker import nearest
 from dkm.passes.assign import Assign
 from dkm.passes.base import Run
@@ -31,9 +31,8 @@ _CELLS_PER_CLUSTER = 4
 
 def _allowed_cycles(request: Request) -> float:
     """A fraction of what k-means++ would take."""
-    some = request.data.sample.take(slice(min(16, ROWS_PER_CLUSTER * request.k)))
-    values_per_row = np.count_nonzero(embed(as_rows(some.values))) / len(some)
-    return _ANY_JOB_CYCLES + request.data.n_rows * request.k * (8 + values_per_row / 10)
+    data = request.data
+    return _ANY_JOB_CYCLES + data.n_rows * request.k * (8 + data.values_per_row / 10)
 
 
 def _budget(request: Request, n: int, allowed: float) -> float:
@@ -70,7 +69,7 @@ def _search_cells(
     far = yield Draw(1 + k // 2, request.stream("far"), spares, distinct=True)
     usual = sample.take(slice(k, _CELLS_PER_CLUSTER * k - len(far)))
     seeds = np.vstack([spares, usual.as_centers(data.space), far.as_centers(data.space)])
-    totals = yield Assign(standing(seeds), seeds, None, data.grid)
+    totals = yield Assign(standing(seeds), first_anchors(data, seeds), None, data.grid)
     filled = totals.counts > 0
     cells = as_rows(means_of(data, totals, seeds)[filled, : data.source.n_features])
     return breathe(
