@@ -176,3 +176,10 @@ def test_the_same_bits_at_each_vector_width():
     widths, digests = zip(*(run.communicate()[0].split() for run in runs), strict=True)
     assert widths[1:] == ("16", "8")
     assert len(set(digests)) == 1
+
+
+@pytest.mark.parametrize("units", [1e-120, 1e-42, 1.0, 1e39, 1e140])
+def test_rows_left_unread_keep_their_labels_in_any_units(tmp_path, units):
+    rows = blobs(20_000, 3, 12, spread=1.5) * units
+    store = zarr.create_array(tmp_path / "rows.zarr", data=rows, chunks=(1000, 3))
+    assert bits(fit(store, init=rows[:7], memory="100kB")) == bits(fit(rows, init=rows[:7]))
