@@ -49,7 +49,7 @@ class Totals:
 
 @dataclass
 class LastRead:
-    """Totals and labels as of the last read, so that the next one books only the rows that moved."""
+    """Totals and labels as of the last read, so that the next books only the rows that moved."""
 
     totals: Totals | None = None
     labels: list[np.ndarray] = field(default_factory=list)  # of each block, in turn
