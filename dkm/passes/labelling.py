@@ -109,7 +109,7 @@ class Label(Pass[Census]):
         census = (
             self._with_blank_profile(census, memo) if state is None else self.merge(state, census)
         )
-        if self.profiling and census.sums is not None:
+        if self.profiling and census.profile and census.sums is not None:
             unknown = census.sums[:0] if memo.kept else census.sums
             tally = tally_of(self.profiling.sum_grid, unknown, np.zeros_like(census.counts))
             add_profiles(block.rows, block.index(), labels, row_costs, tally, census.profile)
