@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dkm.passes.blocks import Block, Reading, read_block, size_of, take_share
-from dkm.runtime.budget import return_free_memory
+from dkm.runtime.allocator import return_free_memory
 from dkm.runtime.cache import Cache
 from dkm.runtime.plan import Blocks
 from dkm.storage.source import Box, Source

@@ -1,10 +1,8 @@
 """How much memory a process may use for data when the user has not said."""
 
-import ctypes
 import os
-import sys
 import time
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -55,14 +53,3 @@ def worker_budget(limit: int, asked: int | None) -> int:
     """A Dask worker starts to spill at 70% of its limit, so no budget may take it past that."""
     room = max(int(0.7 * limit) - INTERPRETER, _SMALLEST_DEFAULT)
     return int(0.85 * room) if asked is None else min(asked, max(room, limit // 2))
-
-
-def return_free_memory() -> None:
-    """glibc keeps what each thread has freed, which over many blocks adds up to several budgets."""
-    if sys.platform == "linux" and (trim := getattr(_c_library(), "malloc_trim", None)):
-        trim(0)
-
-
-@cache
-def _c_library() -> ctypes.CDLL:
-    return ctypes.CDLL(None)

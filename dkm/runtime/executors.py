@@ -13,6 +13,7 @@ import dask.threaded
 from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
 
+from dkm.runtime.allocator import reusing_memory
 from dkm.runtime.budget import local_budget, worker_budget
 from dkm.runtime.cache import Home
 from dkm.runtime.plan import Machines, Plan
@@ -65,7 +66,8 @@ def _fold(merge: Merge, *results: Any) -> Any:
 
 
 def _run(home: Home, work: Callable[..., Any], argument: Any) -> Any:
-    return home.run(work, argument)
+    with reusing_memory():
+        return home.run(work, argument)
 
 
 def _tree(
@@ -150,7 +152,6 @@ class Cluster:
 
     def _rehouse(self) -> None:
         """Leave each worker up to a fair share of its partitions; the least busy get the rest."""
-
         fair_share = -(-len(self._partitions) // max(1, len(self._workers)))
         loads = dict.fromkeys(sorted(self._workers), 0)
         for number, (worker, home) in list(self._homes.items()):
