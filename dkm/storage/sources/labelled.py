@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from dkm.storage.sources.grid import Grid, MemoryGrid, SlicedGrid
 from dkm.storage.sources.layered import LayeredSource
 from dkm.storage.sources.objects import as_grid
 from dkm.storage.sources.request import Request
+from dkm.storage.sources.spill import Folder
 
 _GDAL_CACHE_BYTES = 2**22  # its default is a twentieth of the machine's memory
 _NETCDF_SETTINGS = threading.Lock()  # the library reads on one thread at a time in any case
@@ -115,14 +117,19 @@ def open_geotiff(location: str, request: Request) -> LayeredSource:
     from rasterio.enums import MaskFlags
 
     filesystem, path = open_filesystem(location)
-    options = {"opener": filesystem} if is_url(location) else {}
+    download = None
+    if is_url(location):
+        # Closing a file that GDAL reads through a Python opener can crash the process.
+        download = Folder(request.scratch)
+        copy = str(download.path / PurePosixPath(path).name)
+        filesystem.get_file(path, copy)
+        path = copy
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        with rasterio.open(path, **options) as file:
+        with rasterio.open(path) as file:
             masked = MaskFlags.per_dataset in file.mask_flag_enums[0]  # a mask or an alpha band
-        image: Any = rioxarray.open_rasterio(
-            path, masked=masked, cache=False, lock=False, **options
-        )
+        image: Any = rioxarray.open_rasterio(path, masked=masked, cache=False, lock=False)
+    image.encoding["download"] = download  # which lasts as long as the image does
     if masked:
         image.attrs["_FillValue"] = np.nan
     return open_xarray(image, request)
