@@ -7,6 +7,7 @@ import numpy as np
 
 from dkm.algorithms.forecast import forecast, standing
 from dkm.algorithms.stopping import TRUSTED, Course, Step
+from dkm.kernels.arrays import padded
 from dkm.kernels.exact import to_float
 from dkm.kernels.measures import rounded
 from dkm.kernels.simd import LANES
@@ -17,7 +18,7 @@ from dkm.passes.dataset import Dataset
 
 
 def means_of(data: Dataset, totals: Totals, otherwise: np.ndarray) -> np.ndarray:
-    centers = otherwise.copy()
+    centers = padded(otherwise)
     tally = tally_of(data.grid, totals.sums, totals.counts)
     update_centers(tally, data.space.spherical, centers, np.empty(len(centers)))
     return centers

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from dkm.algorithms.memberships import MOST_IN_HAND, Memberships
+from dkm.kernels.arrays import padded
 from dkm.kernels.direct import new_panels
-from dkm.kernels.rows import Rows, as_rows, new_batch, padded
+from dkm.kernels.rows import Rows, as_rows, new_batch
 from dkm.kernels.sequential import Leash, visit
 from dkm.kernels.totals import Tally, update_centers
 from dkm.passes.base import Run

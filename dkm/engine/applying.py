@@ -11,9 +11,9 @@ import numpy as np
 
 from dkm.engine.describing import describe
 from dkm.errors import InputError
+from dkm.kernels.arrays import padded
 from dkm.kernels.direct import tabulate
 from dkm.kernels.exact import to_float
-from dkm.kernels.rows import padded
 from dkm.model import Clusters, Model
 from dkm.passes.base import label as label_block
 from dkm.passes.blocks import Block, Reading, read_block

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dkm.kernels.arrays import padded
 from dkm.kernels.exact import to_float
 from dkm.kernels.measures import rounded
-from dkm.kernels.rows import padded
 from dkm.model import Clusters, Model, Sample
 from dkm.passes.dataset import Dataset
 from dkm.passes.grids import profile_grid
-from dkm.passes.labelling import Census, Label, Profiling, Sink, as_distances
+from dkm.passes.labelling import Describe, Description, Sink, as_distances
 
 
 def sample(data: Dataset, count: int) -> Sample:
@@ -31,15 +31,15 @@ def describe(
         # Differences from the centres lose least to rounding, but those from zero stay sparse.
         about = np.zeros_like(centers) if data.source.sparse else centers
         grid = profile_grid(data.facts, data.space, np.vstack([centers, about[:1]]))
-        passes.append(Label(centers, sink, profiling=Profiling(data.grid, grid, about)))
+        passes.append(Describe(centers, sink, data.grid, grid, about))
     pairs = zip(data.run_passes(passes), models, strict=True)
-    return [_summarize(data, census, model.centers) for census, model in pairs]
+    return [_summarize(data, found, model.centers) for found, model in pairs]
 
 
-def _summarize(data: Dataset, census: Census, centers: np.ndarray) -> Clusters:
-    assert census.sums is not None and census.profile is not None
-    space, d, profile = data.space, data.source.n_features, census.profile
-    sums, squares = rounded(census.sums, data.grid), rounded(profile.sums, profile.grid)
+def _summarize(data: Dataset, found: Description, centers: np.ndarray) -> Clusters:
+    space, d = data.space, data.source.n_features
+    census, profile = found.census, found.profile
+    sums, squares = rounded(found.sums, data.grid), rounded(profile.sums, profile.grid)
     weights = sums[:, -1].copy() if data.source.weighted else census.counts.astype(float)
     mass = weights[:, None]
     means = np.divide(sums[:, :d], mass, out=centers.copy(), where=mass > 0)

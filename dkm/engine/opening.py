@@ -61,7 +61,12 @@ def plan(
 
 
 def open_dataset(
-    source: Source, settings: Settings, ks: Sequence[int], *, space: Space | None = None
+    source: Source,
+    settings: Settings,
+    ks: Sequence[int],
+    *,
+    space: Space | None = None,
+    with_fingerprint: bool = False,
 ) -> AbstractContextManager[Dataset]:
     """Check and survey the rows. Everything that workers keep is freed on leaving.
 
@@ -70,6 +75,5 @@ def open_dataset(
     runs = list(ks) if space else _runs(source, settings, ks)
     searching = space is None and searches(settings)
     stash = LARGEST_SHARE if searching and settings.sample is None else 0.0
-    return survey_source(
-        source, settings, runs, _drawn(source, settings, ks, searching), space, stash
-    )
+    drawn = _drawn(source, settings, ks, searching)
+    return survey_source(source, settings, runs, drawn, space, stash, with_fingerprint)

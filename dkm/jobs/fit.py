@@ -42,7 +42,7 @@ def run_job(job: Job, monitor: Monitor, choose: Choose | None = None) -> dict[st
         with (
             output.begun(identity),
             running(job, monitor),
-            engine.open_dataset(source, settings, job.ks) as data,
+            engine.open_dataset(source, settings, job.ks, with_fingerprint=True) as data,
         ):
             identity = identity | {"values": data.fingerprint}
             run = _Run(output, data, settings, identity, monitor, started)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dkm.kernels import simd
+from dkm.kernels.arrays import NO_FLOAT32, NO_INT32
 from dkm.kernels.groups import Groups
 from dkm.kernels.jit import inline, kernel
-from dkm.kernels.rows import NO_FLOAT32, NO_INT32
 from dkm.kernels.screen import Bench, Ranks, lower_bounds
 from dkm.kernels.simd import TILE, item, load_tile, lowest_bit, put, store
 

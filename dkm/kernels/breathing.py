@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dkm.kernels.chance import uniform_at
 from dkm.kernels.distance import squared_distance
-from dkm.kernels.inspection import uniform_at
 from dkm.kernels.jit import inline, kernel, routine
 from dkm.kernels.local_search import Desk, Points, Solution, book, descend, measure, move, square_to
 from dkm.kernels.simd import LANES, item, load, put, store

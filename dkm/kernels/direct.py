@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkm.kernels import simd
+from dkm.kernels.arrays import aligned_empty
 from dkm.kernels.distance import NEAR_TIE, manhattan_distance, new_stack, squared_distance, wins
 from dkm.kernels.exact import add_to_bins
 from dkm.kernels.jit import inline, kernel, routine
-from dkm.kernels.rows import Batch, Rows, aligned_empty, load_run, new_batch, weight_of
+from dkm.kernels.rows import Batch, Rows, load_run, new_batch, weight_of
 from dkm.kernels.simd import LANES, STRIP, item, load, put, store
 
 AT_ONCE = 4  # rows, which then cost little more than one
@@ -27,9 +28,9 @@ def new_panels(rows: Rows, batch: Batch, centers: np.ndarray, manhattan: bool) -
     k, count = len(centers), -(-len(centers) // STRIP)
     filled = np.full((count * STRIP, rows.d), np.inf)
     filled[:k] = centers[:, : rows.d]
-    sideways = aligned_empty(filled.size, np.float64).reshape(count, rows.d, STRIP)
+    sideways = aligned_empty(filled.size, dtype=np.float64).reshape(count, rows.d, STRIP)
     sideways[:] = filled.reshape(count, STRIP, rows.d).transpose(0, 2, 1)
-    distances = np.full((len(batch.picks), count * STRIP), np.inf)
+    distances = np.full((batch.size, count * STRIP), np.inf)
     return Panels(centers, sideways, manhattan, distances, new_stack())
 
 
@@ -107,7 +108,7 @@ def closest(panels: Panels, values: np.ndarray, i: int) -> int:
 
 @kernel
 def _label(rows: Rows, batch: Batch, panels: Panels, out: np.ndarray) -> None:
-    for first in range(0, rows.n, len(batch.picks)):
+    for first in range(0, rows.n, batch.size):
         count = load_run(rows, batch, first)
         fill_distances(panels, batch.values, 0, count)
         for i in range(count):
@@ -123,7 +124,7 @@ def nearest_by_manhattan(rows: Rows, centers: np.ndarray) -> np.ndarray:
 @kernel
 def _tabulate(rows: Rows, batch: Batch, panels: Panels, spherical: bool, out: np.ndarray) -> None:
     k, stride = out.shape[1], panels.distances.shape[1]
-    for first in range(0, rows.n, len(batch.picks)):
+    for first in range(0, rows.n, batch.size):
         count = load_run(rows, batch, first)
         fill_distances(panels, batch.values, 0, count)
         for i in range(count):
@@ -147,7 +148,7 @@ def add_gains(
     rows: Rows, batch: Batch, panels: Panels, costs: np.ndarray, bins: np.ndarray
 ) -> None:
     """Add to `bins[j]` what the rows would save on their `costs` if centre j were there too."""
-    for first in range(0, rows.n, len(batch.picks)):
+    for first in range(0, rows.n, batch.size):
         count = load_run(rows, batch, first)
         fill_distances(panels, batch.values, 0, count)
         for i in range(count):

@@ -16,8 +16,12 @@ NEAR_TIE = 1e-11
 def squared_distance(left: np.ndarray, i: int, right: np.ndarray, j: int) -> float:
     """Between `left[i]` and `right[j]`, both padded to whole vectors."""
     width = left.shape[1]
-    total = other = floats(0.0)  # in turns, so that one add need not wait for the last
-    for f in range(0, width, LANES):
+    difference = load(left, i * width) - load(right, j * width)
+    if width == LANES:
+        return simd.sum_lanes(difference * difference)
+    # Two sums take turns, so that one add need not wait for the last.
+    total, other = floats(0.0), difference * difference
+    for f in range(LANES, width, LANES):
         difference = load(left, i * width + f) - load(right, j * width + f)
         total, other = other + difference * difference, total
     return simd.sum_lanes(total + other)

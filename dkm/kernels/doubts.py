@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dkm.kernels import simd
+from dkm.kernels.arrays import NO_INT32
 from dkm.kernels.distance import new_stack, squared_distance, wins
 from dkm.kernels.groups import Groups
 from dkm.kernels.jit import inline, kernel
-from dkm.kernels.rows import NO_INT32, Batch, Rows, load_listed
+from dkm.kernels.rows import Batch, Rows, load_listed
 from dkm.kernels.screen import Bench, Ranks
 from dkm.kernels.simd import TILE, item, put, store
 
@@ -97,7 +98,7 @@ def decide(
 ) -> int:
     """Label the queued rows. Returns the new number of moves."""
     listed = doubts.rows[:queued]
-    for first in range(0, queued, len(batch.picks)):
+    for first in range(0, queued, batch.size):
         for i in range(load_listed(rows, batch, listed, first, queued)):
             holder = np.int64(-1), np.inf
             for suspect in range(item(doubts.ends, first + i), item(doubts.ends, first + i + 1)):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dkm.kernels import simd
+from dkm.kernels.arrays import aligned_empty
 from dkm.kernels.jit import inline
 from dkm.kernels.simd import floats, item, load, put, store
 
@@ -30,18 +31,31 @@ def make_grid(top: np.ndarray, low: np.ndarray, n_terms: int) -> np.ndarray:
     """Rounders (pieces, columns), coarse to fine, for multiples of 2 ** low below 2 ** top."""
     bits = piece_bits(n_terms)
     pieces = max(1, -(-int((top - low).max()) // bits))
-    return rounders_for(low + bits * np.arange(pieces - 1, -1, -1)[:, None])
+    grid = aligned_empty(pieces, len(low))
+    grid[:] = rounders_for(low + bits * np.arange(pieces - 1, -1, -1)[:, None])
+    return grid
+
+
+@inline
+def _add_piece(sums: np.ndarray, start: int, grid: np.ndarray, at: int, value: Any) -> Any:
+    rounder = load(grid, at)
+    piece = (value + rounder) - rounder
+    store(sums, start + at, load(sums, start + at) + piece)
+    return value - piece
 
 
 @inline
 def add_vector(sums: np.ndarray, j: int, grid: np.ndarray, f: int, value: Any) -> None:
     """Add to columns f and on of `sums[j]`, which is shaped like `grid`."""
-    for p in range(len(grid)):
-        at = p * grid.shape[1] + f
-        rounder = load(grid, at)
-        piece = (value + rounder) - rounder
-        store(sums, j * grid.size + at, load(sums, j * grid.size + at) + piece)
-        value -= piece
+    (pieces, columns), start = grid.shape, j * grid.size
+    # Few grids have more than three pieces, and a loop would cost as much as they do.
+    value = _add_piece(sums, start, grid, f, value)
+    if pieces > 1:
+        value = _add_piece(sums, start, grid, columns + f, value)
+    if pieces > 2:
+        value = _add_piece(sums, start, grid, 2 * columns + f, value)
+        for p in range(3, pieces):
+            value = _add_piece(sums, start, grid, p * columns + f, value)
 
 
 @inline

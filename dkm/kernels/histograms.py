@@ -47,7 +47,7 @@ def add_to_histograms(
     """Add to `out`, (k, d, bins, 2 + pieces), the values that lie within their brackets."""
     _, d, bins, entries = out.shape
     low, high, width = brackets.low, brackets.high, rows.width
-    for first in range(0, rows.n, len(batch.picks)):
+    for first in range(0, rows.n, batch.size):
         for i in range(load_run(rows, batch, first)):
             j, weight = item(labels, first + i), weight_of(rows, first + i)
             for start in range(0, width if weight else 0, LANES):

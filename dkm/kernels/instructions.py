@@ -1,14 +1,15 @@
-"""The steps that are written as LLVM instructions: decoding values, and integer products."""
+"""The steps on int16 lattice points that are written as LLVM instructions."""
 
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from dkm.kernels.simd import (
+    I16,
     I32,
+    I64,
     LANES,
     REGISTER,
     TILE,
@@ -20,105 +21,51 @@ from dkm.kernels.simd import (
     splat,
 )
 
-DTYPES = tuple(
-    np.dtype(code) for code in ["f4", "f8", "f2", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8"]
-)
 PANEL = 4  # centres multiplied with a tile at a time
-
-_I16, _I64 = ir.IntType(16), ir.IntType(64)
-_DOUBLES, _LONGS = ir.VectorType(ir.DoubleType(), LANES), ir.VectorType(_I64, LANES)
-
-
-def _widen_half(builder: Any, bits: Any) -> Any:
-    """Decode float16 with integer steps, as not every CPU has an instruction for it."""
-
-    def constant(value: int) -> Any:
-        return ir.Constant(_LONGS, [value] * LANES)
-
-    bits = builder.zext(bits, _LONGS)
-    size = builder.and_(bits, constant(0x7FFF))
-    special = builder.icmp_unsigned(">=", size, constant(0x7C00))
-    bias = builder.select(special, constant(2016 << 52), constant(1008 << 52))
-    normal = builder.bitcast(builder.add(builder.shl(size, constant(42)), bias), _DOUBLES)
-    # A subnormal has no leading 1: take away the one that `normal` assumed.
-    subnormal = builder.fsub(builder.fadd(normal, normal), _DOUBLES([2.0**-14] * LANES))
-    value = builder.select(builder.icmp_unsigned("<", size, constant(0x400)), subnormal, normal)
-    sign = builder.shl(builder.lshr(bits, constant(15)), constant(63))
-    return builder.bitcast(builder.or_(builder.bitcast(value, _LONGS), sign), _DOUBLES)
-
-
-def _widen(builder: Any, dtype: np.dtype, raw: Any) -> Any:
-    if dtype.kind != "f":
-        return (builder.sitofp if dtype.kind == "i" else builder.uitofp)(raw, _DOUBLES)
-    if dtype.itemsize == 2:
-        return _widen_half(builder, raw)
-    if dtype.itemsize == 4:
-        return builder.fpext(builder.bitcast(raw, ir.VectorType(ir.FloatType(), LANES)), _DOUBLES)
-    return builder.bitcast(raw, _DOUBLES)
-
-
-def _decoder(masked: bool) -> Any:
-    """`decode(data, kind, at, count)`: values from `at` on of bytes that hold `DTYPES[kind]`.
-
-    The type is chosen at run time, so that one compiled kernel serves all of them.
-    """
-
-    def read(builder: Any, start: Any, dtype: np.dtype, at: Any, count: Any) -> Any:
-        element = ir.IntType(8 * dtype.itemsize)
-        vector = ir.VectorType(element, LANES)
-        first = builder.gep(builder.bitcast(start, element.as_pointer()), [at])
-        pointer = builder.bitcast(first, vector.as_pointer())
-        if not masked:
-            return builder.load(pointer, align=1)
-        mask = builder.icmp_signed("<", _LONGS(list(range(LANES))), splat(builder, count, LANES))
-        name = f"llvm.masked.load.v{LANES}i{element.width}.p0"
-        return call(builder, name, vector, pointer, I32(1), mask, vector(None))
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        data, kind, at, count = values
-        start = address(context, builder, signature.args[0], data, _I64(0))
-        cases = [builder.append_basic_block() for _ in DTYPES]
-        done = builder.append_basic_block()
-        switch = builder.switch(kind, cases[0])
-        with builder.goto_block(done):
-            result = builder.phi(_DOUBLES)
-        for number, (dtype, case) in enumerate(zip(DTYPES, cases, strict=True)):
-            switch.add_case(number, case)
-            builder.position_at_end(case)
-            result.add_incoming(
-                _widen(builder, dtype, read(builder, start, dtype, at, count)), case
-            )
-            builder.branch(done)
-        builder.position_at_end(done)
-        return result
-
-    returns = Vector(types.float64, LANES)
-    return intrinsic(lambda _, data, kind, at, count: (returns(data, *[types.intp] * 3), generate))
-
-
-decode, decode_tail = _decoder(masked=False), _decoder(masked=True)
+WORDS = LANES // 2  # in one vector's worth of int16
+NORM_CAP = 2**30 - 1  # two capped norms add up without overflow
 
 
 @intrinsic
-def store_pairs(_: Any, words: Any, at: Any, stride: Any, vector: Any) -> Any:
-    """Store the low 16 bits of each lane, two to a word, with the words `stride` apart."""
+def store_shorts(_: Any, words: Any, at: Any, vector: Any) -> Any:
+    """Store the low 16 bits of each lane, two to a word."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        array, at, stride, longs = values
-        shorts = builder.trunc(longs, ir.VectorType(_I16, LANES))
-        pairs = builder.bitcast(shorts, ir.VectorType(I32, LANES // 2))
-        for pair in range(LANES // 2):
-            offset = builder.add(at, builder.mul(stride, _I64(pair)))
-            word = builder.extract_element(pairs, I32(pair))
-            builder.store(word, address(context, builder, words, array, offset))
+        shorts = builder.trunc(values[2], ir.VectorType(I16, LANES))
+        pointer = address(context, builder, words, *values[:2])
+        builder.store(shorts, builder.bitcast(pointer, shorts.type.as_pointer()), align=1)
 
-    return types.none(words, types.intp, types.intp, vector), generate
+    return types.none(words, types.intp, vector), generate
+
+
+@intrinsic
+def turn_sideways(_: Any, words: Any, at: Any) -> Any:
+    """Transpose the (TILE, WORDS) words at `at`, and return each row's capped squared norm."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        register, size = ir.VectorType(I32, REGISTER), WORDS * REGISTER
+        start = address(context, builder, words, *values)
+        halves = builder.bitcast(start, ir.VectorType(I32, size).as_pointer())
+        halves = [builder.load(builder.gep(halves, [I64(half)]), align=1) for half in (0, 1)]
+        start, norms = builder.bitcast(start, register.as_pointer()), []
+        for half, rows in enumerate(halves):
+            norm = register(None)
+            for word in range(WORDS):
+                column = shuffle(builder, rows, rows, range(word, size, WORDS))
+                builder.store(column, builder.gep(start, [I64(2 * word + half)]), align=1)
+                name = f"llvm.uadd.sat.v{REGISTER}i32"
+                norm = call(builder, name, register, norm, _pair_products(builder, column, column))
+            norms.append(call(builder, f"llvm.umin.v{REGISTER}i32", register, norm, cap))
+        return shuffle(builder, *norms, range(TILE))
+
+    cap = ir.Constant(ir.VectorType(I32, REGISTER), [NORM_CAP] * REGISTER)
+    return Vector(types.int32, TILE)(words, types.intp), generate
 
 
 def _pair_products(builder: Any, left: Any, right: Any) -> Any:
     """For each word of one register: low * low + high * high, of its two int16 halves."""
     words = left.type
-    shorts = ir.VectorType(_I16, 2 * REGISTER)
+    shorts = ir.VectorType(I16, 2 * REGISTER)
     left, right = builder.bitcast(left, shorts), builder.bitcast(right, shorts)
     name = {16: "llvm.x86.avx512.pmaddw.d.512", 8: "llvm.x86.avx2.pmadd.wd"}.get(REGISTER)
     if name:
@@ -143,16 +90,16 @@ def panel_products(
         )
         numbers = address(context, builder, listed, listed_value, first)
         starts = [
-            builder.mul(builder.zext(builder.load(builder.gep(numbers, [_I64(p)])), _I64), stride)
+            builder.mul(builder.zext(builder.load(builder.gep(numbers, [I64(p)])), I64), stride)
             for p in range(PANEL)
         ]
         bases = [address(context, builder, centers, centers_value, start) for start in starts]
         totals = [[cgutils.alloca_once_value(builder, register(None)) for _ in "lh"] for _ in bases]
         with cgutils.for_range(builder, pairs) as loop:
-            offset = builder.add(at, builder.mul(loop.index, _I64(TILE)))
+            offset = builder.add(at, builder.mul(loop.index, I64(TILE)))
             row = address(context, builder, tile, tile_value, offset)
             row = builder.bitcast(row, register.as_pointer())
-            halves = [builder.load(builder.gep(row, [_I64(half)]), align=1) for half in (0, 1)]
+            halves = [builder.load(builder.gep(row, [I64(half)]), align=1) for half in (0, 1)]
             for base, pair_of_totals in zip(bases, totals, strict=True):
                 factor = splat(builder, builder.load(builder.gep(base, [loop.index])), REGISTER)
                 for half, total in zip(halves, pair_of_totals, strict=True):

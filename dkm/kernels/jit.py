@@ -17,8 +17,13 @@ from platformdirs import user_cache_path
 CPU_NAME = config.CPU_NAME or binding.get_host_cpu_name()
 CPU_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 
-# Kernels never allocate, so they can do without reference counts, which cost more than a short row.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_OPTIONS: dict[str, Any] = {
+    "nogil": True,
+    "error_model": "numpy",
+    "no_cfunc_wrapper": True,
+    "forceinline": False,  # or a function would inherit it from its first caller
+    "_nrt": False,  # kernels never allocate, and reference counts cost more than a short row
+}
 
 
 def _cache_folder() -> str:
@@ -43,21 +48,19 @@ def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls. Its code is cached on disk."""
     users_folder, config.CACHE_DIR = config.CACHE_DIR, _CACHE_FOLDER
     try:
-        return numba.njit(function, cache=True, no_cfunc_wrapper=True, **_OPTIONS)
+        return numba.njit(function, cache=True, **_OPTIONS)
     finally:
         config.CACHE_DIR = users_folder
 
 
 def routine(function: Callable[..., Any]) -> Any:
     """Compile a function that only kernels call."""
-    return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+    return numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
 
 
 def inline(function: Callable[..., Any]) -> Any:
     """Compile a function into each kernel that calls it."""
-    return numba.njit(
-        function, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS
-    )
+    return numba.njit(function, no_cpython_wrapper=True, **(_OPTIONS | {"forceinline": True}))
 
 
 class _FirstCompile(event.Listener):

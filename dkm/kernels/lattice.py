@@ -6,24 +6,16 @@ The lattice covers a ball that holds nearly all rows. A row outside it is "wild"
 screened. A centre outside it is pulled onto its surface, which keeps lower bounds valid.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dkm.kernels import simd
+from dkm.kernels.arrays import NO_FLOAT32, NO_INT32, aligned_empty, aligned_zeros
 from dkm.kernels.distance import squared_distance
-from dkm.kernels.instructions import store_pairs
+from dkm.kernels.instructions import NORM_CAP, WORDS, store_shorts, turn_sideways
 from dkm.kernels.jit import inline, kernel, routine
-from dkm.kernels.rows import (
-    NO_FLOAT32,
-    NO_INT32,
-    Batch,
-    Rows,
-    aligned_empty,
-    load_listed,
-    load_run,
-    new_batch,
-)
+from dkm.kernels.rows import Batch, Rows, load_listed, load_span, new_batch
 from dkm.kernels.simd import LANES, TILE, floats, load, store
 
 RADIUS = 31_500.0  # in steps; with rounding on top, scores fit in int32 up to MAX_FEATURES
@@ -67,12 +59,12 @@ def _probe(
     rows: Rows, batch: Batch, probes: np.ndarray, origin: np.ndarray, out: np.ndarray
 ) -> None:
     """Put the mean of the probed rows in `origin`, and their squared distances to it in `out`."""
-    for first in range(0, len(probes), len(batch.picks)):
+    for first in range(0, len(probes), batch.size):
         for i in range(load_listed(rows, batch, probes, first, len(probes))):
             for f in range(0, rows.width, LANES):
                 share = load(batch.values, i * rows.width + f) * (1.0 / len(probes))
                 store(origin, f, load(origin, f) + share)
-    for first in range(0, len(probes), len(batch.picks)):
+    for first in range(0, len(probes), batch.size):
         for i in range(load_listed(rows, batch, probes, first, len(probes))):
             out[first + i] = squared_distance(batch.values, i, origin, 0)
 
@@ -85,7 +77,7 @@ def fit_lattice(rows: Rows) -> Lattice:
     if count == rows.n:
         probes = np.arange(count, dtype=np.int32)
     while True:
-        origin, squares = np.zeros((1, rows.width)), np.empty(len(probes))
+        origin, squares = aligned_zeros(1, rows.width), np.empty(len(probes))
         _probe(rows, batch, probes, origin, squares)
         largest = squares.max(initial=0.0)
         # A few stray rows must not coarsen the lattice for all the others.
@@ -99,24 +91,10 @@ def fit_lattice(rows: Rows) -> Lattice:
 
 
 @inline
-def _round_point(
-    points: np.ndarray,
-    i: int,
-    origin: np.ndarray,
-    density: float,
-    words: np.ndarray,
-    at: int,
-    stride: int,
-) -> float:
-    """Write `points[i]` as lattice words, `stride` apart. Returns its squared lattice norm."""
-    width = points.shape[1]
-    total = floats(0.0)
-    for f in range(0, width, LANES):
-        shifted = (load(points, i * width + f) - load(origin, f)) * density + _ROUNDER
-        store_pairs(words, at + (f >> 1) * stride, stride, simd.bits_of(shifted))
-        steps = shifted - _ROUNDER
-        total = simd.multiply_add(steps, steps, total)
-    return simd.sum_lanes(total)
+def _rounded(point: Any, origin: Any, density: float) -> Any:
+    """The nearest lattice point plus _ROUNDER. One beyond int16's range ends up on its edge."""
+    shifted = simd.multiply_add(point - origin, density, _ROUNDER)
+    return simd.minimum(simd.maximum(shifted, _ROUNDER - 32767), _ROUNDER + 32767)
 
 
 @routine
@@ -124,27 +102,30 @@ def pack_tile(
     rows: Rows, batch: Batch, lattice: Lattice, tiles: Tiles, tile: int, slot: int
 ) -> None:
     """Round the rows of one tile into slot `slot` of `tiles`."""
-    inside = (RADIUS - lattice.error) ** 2
     start, stop = tile * TILE, min((tile + 1) * TILE, rows.n)
-    for first in range(start, stop, len(batch.picks)):
+    at, width = slot * tile_words(rows), rows.width
+    for first in range(start, stop, batch.size):
         if tiles.order.size:
             count = load_listed(rows, batch, tiles.order, first, stop)
         else:
-            count = load_run(rows, batch, first)
-        for i in range(count):
-            lane = first - start + i
-            at = slot * tile_words(rows) + lane
-            norm = _round_point(
-                batch.values, i, lattice.origin, lattice.density, tiles.words, at, TILE
-            )
-            tiles.half_norms[slot * TILE + lane] = int(norm) >> 1 if norm <= inside else WILD
+            count = load_span(rows, batch, first, stop)
+        for f in range(0, width, LANES):
+            origin, place = load(lattice.origin, f), at + (f >> 1) * TILE + (first - start) * WORDS
+            for i in range(count):
+                point = _rounded(load(batch.values, i * width + f), origin, lattice.density)
+                store_shorts(tiles.words, place + i * WORDS, simd.bits_of(point))
+    norms = simd.tile_integers(0)
+    for f in range(0, width, LANES):
+        norms = simd.minimum(norms + turn_sideways(tiles.words, at + (f >> 1) * TILE), NORM_CAP)
+    inside = norms <= int((RADIUS - lattice.error) ** 2)
+    store(tiles.half_norms, slot * TILE, simd.where(inside, norms >> 1, WILD))
 
 
 def new_tiles(rows: Rows, packed: bool) -> Tiles:
     count = -(-rows.n // TILE) if packed else 1
     # A row's zero padding spills into the next tile, which is packed later, or into this margin.
-    words = aligned_empty((count * ((rows.d + 1) // 2) + LANES) * TILE, np.int32)
-    return Tiles(words, aligned_empty(count * TILE, np.int32), NO_INT32, packed)
+    words = aligned_empty((count * ((rows.d + 1) // 2) + LANES) * TILE, dtype=np.int32)
+    return Tiles(words, aligned_empty(count * TILE, dtype=np.int32), NO_INT32, packed)
 
 
 @kernel
@@ -161,8 +142,12 @@ def _aim(centers: np.ndarray, lattice: Lattice, targets: Targets) -> bool:
         targets.pulls[j] = min((steps - RADIUS) * 1.001 + 0.01, 1e15) if steps > RADIUS else 0.0
         any_pulled |= steps > RADIUS
         density = -lattice.density * min(RADIUS / steps, 1.0)
-        norm = _round_point(centers, j, lattice.origin, density, targets.words, j * width // 2, 1)
-        targets.half_norms[j] = int(norm) >> 1
+        norm = floats(0.0)
+        for f in range(0, width, LANES):
+            point = _rounded(load(centers, j * width + f), load(lattice.origin, f), density)
+            store_shorts(targets.words, (j * width + f) >> 1, simd.bits_of(point))
+            norm += (point - _ROUNDER) * (point - _ROUNDER)
+        targets.half_norms[j] = int(simd.sum_lanes(norm)) >> 1
     for pair in range(width // 2):
         targets.words[k, pair] = 0
     targets.half_norms[k] = FAR

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dkm.kernels import simd
+from dkm.kernels.arrays import aligned_empty
 from dkm.kernels.jit import inline, kernel, routine
-from dkm.kernels.rows import Batch, Rows, aligned_empty, load_run, new_batch
+from dkm.kernels.rows import Batch, Rows, load_run, new_batch
 from dkm.kernels.simd import LANES, TILE, floats, item, load, load_tile, put, store
 
 _COLUMNS = 4  # clusters measured at a time
@@ -54,7 +55,7 @@ class Desk(NamedTuple):
 def _fill_points(
     rows: Rows, batch: Batch, origin: np.ndarray, scale: float, points: Points
 ) -> None:
-    for first in range(0, rows.n, len(batch.picks)):
+    for first in range(0, rows.n, batch.size):
         for i in range(load_run(rows, batch, first)):
             row = first + i
             for f in range(rows.width):
@@ -71,7 +72,7 @@ def new_points(rows: Rows, probes: np.ndarray, weights: np.ndarray) -> Points:
     sizes = np.sort(np.abs(probes - origin).max(axis=1))
     # A power of two changes no digit, so the units of the data cannot matter.
     scale = 2.0 ** -max(math.frexp(sizes[len(sizes) // 2] or sizes[-1])[1], -400)
-    sideways = aligned_empty(-(-rows.n // TILE) * TILE * rows.d, np.float32).reshape(
+    sideways = aligned_empty(-(-rows.n // TILE) * TILE * rows.d, dtype=np.float32).reshape(
         -1, rows.d, TILE
     )
     sideways[-1] = 0.0

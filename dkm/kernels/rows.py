@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkm.kernels import simd
-from dkm.kernels.instructions import DTYPES, decode, decode_tail
+from dkm.kernels.arrays import NO_FLOATS, NO_INDEX, NO_INT32, aligned_empty, padded, padded_width
+from dkm.kernels.decoding import DTYPES, decode, decode_rows
 from dkm.kernels.jit import inline, kernel, routine
 from dkm.kernels.simd import LANES, TILE, floats, load, store
 from dkm.model import Space
 
 AS_STORED, UNIT, CENTRED_UNIT = range(3)
-NO_FLOATS, NO_FLOAT32 = np.empty(0), np.empty(0, np.float32)
-NO_INDEX, NO_INT32 = np.empty(0, np.int64), np.empty(0, np.int32)
 _LANE_NUMBERS = np.arange(LANES)
 
 
@@ -34,28 +33,9 @@ class Rows(NamedTuple):
 class Batch(NamedTuple):
     """Room for as many decoded rows as stay in the first-level cache."""
 
-    picks: np.ndarray
+    picks: np.ndarray  # the rows in hand, then those to come
     values: np.ndarray
-
-
-def padded_width(d: int) -> int:
-    return -(-d // LANES) * LANES
-
-
-def aligned_empty(size: int, dtype: Any) -> np.ndarray:
-    """A flat array that starts on a cache line: a vector across two lines costs two loads."""
-    spare = np.empty(size + 64 // np.dtype(dtype).itemsize, dtype)
-    skip = -spare.__array_interface__["data"][0] % 64 // spare.itemsize
-    return spare[skip : skip + size]
-
-
-def padded(values: np.ndarray, fill: float = 0.0) -> np.ndarray:
-    """A float64 copy whose last axis fills whole vectors."""
-    d = values.shape[-1]
-    out = np.empty((*values.shape[:-1], padded_width(d)))
-    out[..., :d] = values
-    out[..., d:] = fill
-    return out
+    size: int
 
 
 def as_rows(values: Any, weights: np.ndarray | None = None, space: Space = Space()) -> Rows:  # noqa: B008
@@ -82,9 +62,9 @@ def as_rows(values: Any, weights: np.ndarray | None = None, space: Space = Space
 
 def new_batch(rows: Rows, *, wide: bool = False) -> Batch:
     """A wide batch fills the second-level cache instead, to share each trip through the centres."""
-    size = min(TILE, 1 << max(0, ((32768 if wide else 2048) // rows.width).bit_length() - 1))
-    values = aligned_empty(size * rows.width, np.float64).reshape(size, rows.width)
-    return Batch(np.empty(size, np.int64), values)
+    fitting = (32768 if wide else 2048) // rows.width
+    size = min(4 * TILE, 1 << max(0, fitting.bit_length() - 1))
+    return Batch(np.zeros(2 * size, np.int64), aligned_empty(size, rows.width), size)
 
 
 @inline
@@ -92,17 +72,7 @@ def weight_of(rows: Rows, row: int) -> float:
     return simd.item(rows.weights, row) if rows.weights.size else 1.0
 
 
-@inline
-def _decode_dense(rows: Rows, row: int, out: np.ndarray, at: int) -> None:
-    whole = rows.d & -LANES
-    for f in range(0, whole, LANES):
-        store(out, at + f, decode(rows.data, rows.kind, row * rows.d + f, LANES))
-    if whole < rows.d:
-        tail = decode_tail(rows.data, rows.kind, row * rows.d + whole, rows.d - whole)
-        store(out, at + whole, tail)
-
-
-@inline
+@routine
 def _decode_sparse(rows: Rows, row: int, out: np.ndarray) -> None:
     for f in range(0, rows.width, LANES):
         store(out, f, floats(0.0))
@@ -112,7 +82,7 @@ def _decode_sparse(rows: Rows, row: int, out: np.ndarray) -> None:
 
 @inline
 def stored_value(rows: Rows, entry: int) -> float:
-    return simd.first_lane(decode_tail(rows.data, rows.kind, entry, 1))
+    return simd.first_lane(decode(rows.data, rows.kind, entry, 1))
 
 
 @inline
@@ -179,8 +149,7 @@ def load_picks(rows: Rows, batch: Batch, count: int) -> None:
         for i in range(count):
             _decode_sparse(rows, batch.picks[i], batch.values[i])
     else:
-        for i in range(count):
-            _decode_dense(rows, simd.item(batch.picks, i), batch.values, i * rows.width)
+        decode_rows(rows.data, rows.kind, rows.d, batch.picks, count, batch.values)
     if rows.offset.size or rows.norm != AS_STORED:
         _embed(rows, batch.values, count)
 
@@ -188,22 +157,23 @@ def load_picks(rows: Rows, batch: Batch, count: int) -> None:
 @inline
 def load_run(rows: Rows, batch: Batch, first: int) -> int:
     """Decode a batch of consecutive rows, and return how many there were."""
-    count = min(len(batch.picks), rows.n - first)
-    for i in range(count):
+    return load_span(rows, batch, first, rows.n)
+
+
+@inline
+def load_span(rows: Rows, batch: Batch, first: int, stop: int) -> int:
+    count = min(batch.size, stop - first)
+    for i in range(2 * count):
         simd.put(batch.picks, i, first + i)
     load_picks(rows, batch, count)
     return count
 
 
-@routine
+@inline
 def load_listed(rows: Rows, batch: Batch, listed: np.ndarray, first: int, stop: int) -> int:
-    """Decode a batch of the rows in `listed[first:stop]`, and start fetching the next batch."""
-    count = min(len(batch.picks), stop - first)
-    row_bytes = 0 if rows.starts.size else rows.d * rows.itemsize
-    for i in range(first + count, min(first + 2 * count, len(listed))):
-        for at in range(0, min(row_bytes + 32, 1024), 64):
-            simd.prefetch(rows.data, simd.item(listed, i) * row_bytes + at)
-    for i in range(count):
+    """Decode a batch of the rows in `listed[first:stop]`, and return how many there were."""
+    count = min(batch.size, stop - first)
+    for i in range(min(2 * count, len(listed) - first)):
         simd.put(batch.picks, i, simd.item(listed, first + i))
     load_picks(rows, batch, count)
     return count
@@ -211,13 +181,13 @@ def load_listed(rows: Rows, batch: Batch, listed: np.ndarray, first: int, stop: 
 
 @kernel
 def _decode_all(rows: Rows, batch: Batch, out: np.ndarray) -> None:
-    for first in range(0, rows.n, len(batch.picks)):
+    for first in range(0, rows.n, batch.size):
         for at in range(0, load_run(rows, batch, first) * rows.width, LANES):
             store(out, first * rows.width + at, load(batch.values, at))
 
 
 def embed(rows: Rows) -> np.ndarray:
     """All the rows in their space, as float64 of shape (n, width)."""
-    out = np.empty((rows.n, rows.width))
+    out = aligned_empty(rows.n, rows.width)
     _decode_all(rows, new_batch(rows), out)
     return out

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dkm.kernels import simd
+from dkm.kernels.arrays import NO_FLOAT32, NO_INDEX
 from dkm.kernels.bounds import Bounds, choose_groups, present_in, renew_slack
 from dkm.kernels.doubts import (
     Doubts,
@@ -18,7 +19,7 @@ from dkm.kernels.doubts import (
 from dkm.kernels.groups import Groups
 from dkm.kernels.jit import inline, kernel
 from dkm.kernels.lattice import Lattice, Targets, Tiles, aim, pack_tile, tile_words
-from dkm.kernels.rows import NO_FLOAT32, NO_INDEX, Batch, Rows, new_batch
+from dkm.kernels.rows import Batch, Rows, new_batch
 from dkm.kernels.screen import (
     Bench,
     Ranks,

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkm.kernels import simd
+from dkm.kernels.arrays import aligned_empty
 from dkm.kernels.groups import Groups
 from dkm.kernels.instructions import PANEL, panel_products
 from dkm.kernels.jit import inline
 from dkm.kernels.lattice import FAR, WILD, Targets
-from dkm.kernels.rows import aligned_empty
 from dkm.kernels.simd import TILE, item, load_tile, put, store, tile_integers
 
 
@@ -40,7 +40,7 @@ def new_bench(groups: Groups) -> Bench:
     return Bench(
         np.empty(groups.number + TILE, np.int32),
         np.empty(len(groups.members) + TILE, np.int32),
-        aligned_empty((groups.number + PANEL) * TILE, np.int32),
+        aligned_empty((groups.number + PANEL) * TILE, dtype=np.int32),
         np.empty(TILE, np.int32),
         np.empty(TILE, np.float32),
     )

@@ -85,7 +85,7 @@ def visit(
     the leash still holds.
     """
     centers, spherical, moves = panels.centers, rows.norm != AS_STORED, 0
-    for first in range(0, len(listed), len(batch.picks)):
+    for first in range(0, len(listed), batch.size):
         count, fresh = load_listed(rows, batch, listed, first, len(listed)), 0
         for i in range(count):
             if i >= fresh:

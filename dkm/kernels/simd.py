@@ -21,7 +21,7 @@ REGISTER = 16 if "+avx512bw" in CPU_FEATURES else 8 if "+avx2" in CPU_FEATURES e
 TILE = 2 * REGISTER  # rows screened side by side
 STRIP = max(LANES, REGISTER)  # centres measured side by side, each in its own float64 lane
 
-I32 = ir.IntType(32)
+I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 # Kernels call an intrinsic with values, whereas its definition takes their types.
 intrinsic: Any = extending.intrinsic
 
@@ -156,7 +156,7 @@ def _conversion(instruction: str, element: Any, llvm_element: Any) -> Any:
 to_float32 = _conversion("sitofp", types.float32, ir.FloatType())
 to_int32 = _conversion("fptosi", types.int32, I32)
 to_float64 = _conversion("fpext", types.float64, ir.DoubleType())
-bits_of = _conversion("bitcast", types.int64, ir.IntType(64))
+bits_of = _conversion("bitcast", types.int64, I64)
 from_bits = _conversion("bitcast", types.float64, ir.DoubleType())
 
 
@@ -193,7 +193,7 @@ def lane_bits(_: Any, mask: Any) -> Any:
     """A mask as an integer: bit i is set where lane i is true."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.zext(builder.bitcast(values[0], ir.IntType(mask.lanes)), ir.IntType(64))
+        return builder.zext(builder.bitcast(values[0], ir.IntType(mask.lanes)), I64)
 
     return types.int64(mask), generate
 
@@ -205,9 +205,7 @@ def lowest_bit(_: Any, bits: Any) -> Any:
 
 @intrinsic
 def float_bits(_: Any, value: Any) -> Any:
-    return types.int64(types.float64), lambda c, builder, s, v: builder.bitcast(
-        v[0], ir.IntType(64)
-    )
+    return types.int64(types.float64), lambda c, builder, s, v: builder.bitcast(v[0], I64)
 
 
 def _loader(lanes: int) -> Any:
@@ -263,11 +261,15 @@ def put(_: Any, array: Any, at: Any, value: Any) -> Any:
     return types.none(array, types.intp, array.dtype), generate
 
 
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    pointer = builder.bitcast(pointer, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+
 @intrinsic
 def prefetch(_: Any, array: Any, at: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        pointer = builder.bitcast(address(context, builder, array, *values), cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+        emit_prefetch(builder, address(context, builder, array, *values))
 
     return types.none(array, types.intp), generate
 

@@ -10,11 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dkm.kernels import simd
+from dkm.kernels.arrays import aligned_empty
+from dkm.kernels.decoding import decode
 from dkm.kernels.doubts import Doubts, Moves, decide, has_room, new_doubts, record_move
 from dkm.kernels.groups import Groups
-from dkm.kernels.instructions import decode_tail
 from dkm.kernels.jit import inline, kernel
-from dkm.kernels.rows import AS_STORED, Rows, aligned_empty, new_batch
+from dkm.kernels.rows import AS_STORED, Rows, new_batch
 from dkm.kernels.simd import LANES, TILE, item, load, load_tile, put, store
 
 _SLACK = 1e-10  # of the largest term: above all rounding here, and in a direct distance
@@ -43,7 +44,7 @@ def _tabulate(rows: Rows, centers: np.ndarray) -> _Table:
         rows.norm == AS_STORED
     )
     length = max(float(np.sqrt(squares.max())), 1e-150)
-    factors = aligned_empty(rows.width * len(biases), np.float32).reshape(rows.width, -1)
+    factors = aligned_empty(rows.width * len(biases), dtype=np.float32).reshape(rows.width, -1)
     factors[:, : len(centers)], factors[:, len(centers) :] = centers.T * (-1 / length), 0.0
     return _Table(
         factors,
@@ -60,7 +61,7 @@ def _score(rows: Rows, row: int, table: _Table) -> float:
     """Fill in a row's scores, and return the squared length of x / scale."""
     start, count = rows.starts[row], rows.starts[row + 1] - rows.starts[row]
     for i in range(0, count, LANES):
-        store(table.values, i, decode_tail(rows.data, rows.kind, start + i, count - i))
+        store(table.values, i, decode(rows.data, rows.kind, start + i, count - i))
     for i in range(count if rows.scale.size else 0):
         table.values[i] /= rows.scale[rows.columns[start + i]]
     squares, width = simd.floats(0.0), len(table.biases)

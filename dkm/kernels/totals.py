@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkm.kernels import simd
+from dkm.kernels.arrays import aligned_zeros
 from dkm.kernels.distance import squared_distance
 from dkm.kernels.doubts import Moves
 from dkm.kernels.exact import add_product, add_to_bins, add_vector, new_bins, round_sum
@@ -31,9 +32,7 @@ _NO_ANCHORS = np.empty((0, 0))
 
 
 class Tally(NamedTuple):
-    grid: (
-        np.ndarray
-    )  # (pieces, columns): the features, then a vector for the weight if there is one
+    grid: np.ndarray  # (pieces, columns): the features, then a vector for any weight
     sums: np.ndarray  # (k, pieces, columns)
     counts: np.ndarray  # (k,) rows of positive weight
     bins: np.ndarray  # squared distances to the anchors
@@ -41,7 +40,7 @@ class Tally(NamedTuple):
 
 
 def new_tally(grid: np.ndarray, k: int) -> Tally:
-    return tally_of(grid, np.zeros((k, *grid.shape)), np.zeros(k, np.int64))
+    return tally_of(grid, aligned_zeros(k, *grid.shape), np.zeros(k, np.int64))
 
 
 def tally_of(grid: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> Tally:
@@ -52,10 +51,11 @@ def tally_of(grid: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> Tally:
 def add_row(tally: Tally, j: int, values: np.ndarray, i: int, weight: float) -> None:
     """Add `values[i]` to cluster j; a negative weight takes it out."""
     width = values.shape[1]
-    for f in range(0, width, LANES):
-        value = load(values, i * width + f)
-        if simd.lane_bits(value != 0.0):
-            add_product(tally.sums, j, tally.grid, f, value, weight)
+    if width == LANES:
+        add_product(tally.sums, j, tally.grid, 0, load(values, i * LANES), weight)
+    else:
+        for f in range(0, width, LANES):
+            add_product(tally.sums, j, tally.grid, f, load(values, i * width + f), weight)
     _add_weight(tally, j, width, weight)
 
 
@@ -74,29 +74,50 @@ def add_sparse_row(tally: Tally, j: int, rows: Rows, row: int, weight: float) ->
     _add_weight(tally, j, rows.width, weight)
 
 
-@inline
-def _book(
-    tally: Tally, anchors: np.ndarray, j: int, values: np.ndarray, i: int, weight: float, sign: int
+@routine
+def add_rows(
+    tally: Tally, values: np.ndarray, labels: np.ndarray, weights: np.ndarray, sign: float
 ) -> None:
-    add_row(tally, j, values, i, sign * weight)
-    if anchors.size:
-        add_to_bins(tally.bins, weight * squared_distance(values, i, anchors, j), sign)
+    """Rows that all weigh 1 have a loop of their own, with no products in it."""
+    if weights.size:
+        for i in range(len(labels)):
+            add_row(tally, item(labels, i), values, i, sign * item(weights, i))
+    else:
+        for i in range(len(labels)):
+            add_row(tally, item(labels, i), values, i, 1.0 if sign > 0.0 else -1.0)
+
+
+@routine
+def _add_squares(
+    bins: np.ndarray,
+    values: np.ndarray,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    sign: int,
+    anchors: np.ndarray,
+) -> None:
+    for i in range(len(labels)):
+        square = squared_distance(values, i, anchors, item(labels, i))
+        add_to_bins(bins, square * item(weights, i) if weights.size else square, sign)
 
 
 @kernel
 def _transfer(
-    rows: Rows, batch: Batch, moves: Moves, count: int, anchors: np.ndarray, tally: Tally
+    rows: Rows, batch: Batch, moves: Moves, anchors: np.ndarray, tally: Tally, spare: np.ndarray
 ) -> None:
-    for first in range(0, count, len(batch.picks)):
+    for first in range(0, len(moves.new), batch.size):
         if moves.rows.size:
-            loaded = load_listed(rows, batch, moves.rows, first, count)
+            count = load_listed(rows, batch, moves.rows, first, len(moves.new))
         else:
-            loaded = load_run(rows, batch, first)
-        for i in range(loaded):
-            weight = weight_of(rows, item(batch.picks, i))
-            _book(tally, anchors, item(moves.new, first + i), batch.values, i, weight, 1)
-            if moves.old.size:
-                _book(tally, anchors, item(moves.old, first + i), batch.values, i, weight, -1)
+            count = load_run(rows, batch, first)
+        weights = spare[: count if rows.weights.size else 0]
+        for i in range(len(weights)):
+            weights[i] = item(rows.weights, item(batch.picks, i))
+        for labels, sign in ((moves.new, 1), (moves.old, -1)):
+            own = labels[first : first + count]
+            add_rows(tally, batch.values, own, weights, float(sign))
+            if anchors.size:
+                _add_squares(tally.bins, batch.values, own, weights, sign, anchors)
 
 
 @kernel
@@ -123,7 +144,8 @@ def transfer(rows: Rows, moves: Moves, tally: Tally, anchors: np.ndarray = _NO_A
     if keeps_zeros(rows) and not anchors.any():
         _transfer_sparse(rows, moves, tally, np.empty(2 * LANES))
     else:
-        _transfer(rows, new_batch(rows), moves, len(moves.new), anchors, tally)
+        batch = new_batch(rows)
+        _transfer(rows, batch, moves, anchors, tally, np.empty(batch.size))
 
 
 @inline

@@ -2,21 +2,18 @@
 
 import numpy as np
 
+from dkm.kernels.arrays import NO_FLOAT32, NO_INT32, aligned_empty, whole_tiles
 from dkm.kernels.bounds import Bounds, charge
 from dkm.kernels.doubts import Moves
 from dkm.kernels.groups import Groups, bounds_per_tile, group_centers, per_group
 from dkm.kernels.lattice import fit_lattice, new_tiles, pack_tiles
-from dkm.kernels.rows import NO_FLOAT32, NO_INT32, Rows, aligned_empty
+from dkm.kernels.rows import Rows
 from dkm.kernels.scan import PLACE_BITS, Horizons, Outputs, Scanner
 from dkm.kernels.simd import TILE
 from dkm.kernels.sparse import is_sparse_enough, scan_sparse
 
 MAX_ROWS = 1 << PLACE_BITS
 _EVERYTHING = 1e12  # a shift that uses up any slack
-
-
-def whole_tiles(n: int) -> int:
-    return -(-n // TILE) * TILE
 
 
 def new_moves(n: int) -> Moves:
@@ -96,7 +93,7 @@ class Tracker:
         self.rows, self._groups = rows, groups
         self._scanner = Scanner(rows, fit_lattice(rows), groups)
         self._tiles = new_tiles(rows, packed=True)
-        self._labels = aligned_empty(whole_tiles(rows.n), np.int32)
+        self._labels = aligned_empty(whole_tiles(rows.n), dtype=np.int32)
         self._bounds = Bounds()
         self._scans = self._moved = 0
         self._work = 0.0  # cycles per row since the last sort, roughly
@@ -157,7 +154,7 @@ class Tracker:
         self._pack()
         tiles, number = len(self._labels) // TILE, self._groups.number
         self._bounds = Bounds()
-        slack = aligned_empty(tiles * whole_tiles(number), np.float32)
+        slack = aligned_empty(tiles * whole_tiles(number), dtype=np.float32)
         slack.reshape(tiles, -1)[:] = np.where(np.arange(whole_tiles(number)) < number, -1, np.inf)
         self._bounds = Bounds(
             slack, np.zeros(tiles * TILE, np.float32), np.zeros(tiles, np.float32)

@@ -9,15 +9,10 @@ from typing import Any
 import numpy as np
 
 from dkm.errors import InputError
-from dkm.kernels.inspection import (
-    HAS_NAN,
-    LARGEST,
-    NOT_ZERO,
-    TOO_LARGE,
-    all_ordinary,
-    flag_rows,
-    uniform,
-)
+from dkm.kernels.arrays import NO_INDEX
+from dkm.kernels.chance import Numbers, uniform
+from dkm.kernels.hashes import fingerprint, hash_rows
+from dkm.kernels.inspection import HAS_NAN, LARGEST, NOT_ZERO, TOO_LARGE, all_ordinary, flag_rows
 from dkm.kernels.rows import Rows, as_rows
 from dkm.model import Space
 from dkm.storage.source import Box, Source
@@ -54,8 +49,8 @@ class Reading:
     share: float = 1.0  # only rows whose sampling key is below this are read
     stash: float = 0.0  # a smaller share that later passes will ask for
 
-    def sampling_keys(self, index: np.ndarray) -> np.ndarray:
-        return uniform(stream(self.seed, "sample"), index)
+    def sampling_keys(self, block: "Block") -> np.ndarray:
+        return uniform(stream(self.seed, "sample"), block.numbers())
 
 
 @dataclass(frozen=True)
@@ -93,6 +88,17 @@ class Block:
             return np.add(self.places, span.start, dtype=np.int64)
         index = np.ravel_multi_index(tuple(np.ogrid[self.box]), self.shape).ravel()
         return index if self.places is None else index[self.places]
+
+    def numbers(self) -> Numbers:
+        """`index`, without spelling out an unbroken run."""
+        span = span_of(self.box, self.shape)
+        return Numbers(len(self), span.start, NO_INDEX if len(span) == len(self) else self.index())
+
+    def fingerprint(self) -> int:
+        hashes = hash_rows(self.stored_rows)
+        if self.weights is not None:
+            hashes ^= hash_rows(as_rows(self.weights[:, None])) * 3
+        return int(fingerprint(hashes, self.numbers()))
 
     def take(self, chosen: np.ndarray | slice) -> "Block":
         """Some of the rows, by position."""
@@ -162,7 +168,7 @@ def _drop_unusable(block: Block, nodata: np.ndarray | None, reading: Reading) ->
 def take_share(block: Block, reading: Reading) -> Block:
     if reading.share >= 1:
         return block
-    return block.take(np.flatnonzero(reading.sampling_keys(block.index()) < reading.share))
+    return block.take(np.flatnonzero(reading.sampling_keys(block) < reading.share))
 
 
 def read_block(source: Source, box: Box, reading: Reading) -> Block:

@@ -5,9 +5,10 @@ from functools import partial
 
 import numpy as np
 
+from dkm.kernels.arrays import whole_tiles
 from dkm.kernels.groups import Groups
 from dkm.kernels.rows import Rows, as_rows
-from dkm.kernels.tracker import nearest, nearest_with_horizons, shifts_between, whole_tiles
+from dkm.kernels.tracker import nearest, nearest_with_horizons, shifts_between
 from dkm.passes.base import Memo
 from dkm.passes.blocks import Block, size_of, take_rows
 from dkm.passes.picks import stack

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dkm.errors import InputError
+from dkm.kernels.arrays import padded_width
 from dkm.kernels.lattice import MAX_FEATURES
-from dkm.kernels.rows import padded_width
 from dkm.model import Space
 from dkm.passes.base import Pass, Run
 from dkm.passes.blocks import Reading
@@ -195,10 +195,8 @@ def reading_for(source: Source, settings: Settings, space: Space) -> Reading:
     return Reading(space, settings.seed, skip, space.spherical)
 
 
-def _first_pass(runner: Runner, reading: Reading, sample_size: int, with_moments: bool) -> Facts:
-    facts: Facts | None = runner.run(reading, {0: Statistics(reading, sample_size, with_moments)})[
-        0
-    ]
+def _first_pass(runner: Runner, reading: Reading, statistics: Statistics) -> Facts:
+    facts: Facts | None = runner.run(reading, {0: statistics})[0]
     if facts is None:
         lack = " or no direction" if reading.needs_direction else ""
         raise InputError(f"All {runner.source.n_rows:,} rows have a missing value{lack}.")
@@ -220,19 +218,20 @@ def survey_source(
     ks: Sequence[int],
     sample_size: int,
     space: Space | None,
-    stash: float = 0.0,
+    stash: float,
+    with_fingerprint: bool,
 ) -> Iterator[Dataset]:
     """Make the first pass, which yields the space unless it is given."""
+    reading = replace(reading_for(source, settings, space or Space(settings.metric)), stash=stash)
+    statistics = Statistics(reading, sample_size, with_fingerprint)
     with closing(Runner(source, demand_of(source, ks, sample_size), settings.memory)) as runner:
-        reading = replace(
-            reading_for(source, settings, space or Space(settings.metric)), stash=stash
-        )
         if space is None and settings.scale is not None:
-            facts = _first_pass(runner, replace(reading, needs_direction=False), sample_size, True)
+            unscaled = replace(reading, needs_direction=False)
+            facts = _first_pass(runner, unscaled, replace(statistics, with_moments=True))
             reading = replace(reading, space=_scaled_space(facts, settings, source.n_features))
             if reading.needs_direction:  # which rows have none shows only in the scaled space
-                facts = _first_pass(runner, reading, sample_size, False)
+                facts = _first_pass(runner, reading, statistics)
         else:
-            facts = _first_pass(runner, reading, sample_size, False)
+            facts = _first_pass(runner, reading, statistics)
         usable = facts.n_rows / source.n_rows
         yield Dataset(runner, replace(reading, check=usable < 1, usable=usable), facts)

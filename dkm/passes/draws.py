@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from dkm.kernels.arrays import NO_FLOATS
+from dkm.kernels.chance import uniform
 from dkm.kernels.direct import add_gains, new_panels
 from dkm.kernels.doubts import Moves
 from dkm.kernels.exact import drain_bins, new_bins
-from dkm.kernels.inspection import uniform
-from dkm.kernels.rows import NO_FLOATS, new_batch
+from dkm.kernels.rows import new_batch
 from dkm.kernels.totals import new_tally, transfer
 from dkm.passes.assign import Totals
 from dkm.passes.base import BlockPass, Memo, Pass, costs, label
@@ -66,7 +67,7 @@ class Draw(Pass[Picks]):
 
     def visit(self, memo: Memo, state: Picks | None, block: Block) -> Picks:
         # Exponential clocks: the first to ring is row i with a chance in proportion to its rate.
-        keys = uniform(self.stream, block.index())
+        keys = uniform(self.stream, block.numbers())
         np.negative(np.log(keys, out=keys), out=keys)
         with np.errstate(divide="ignore", over="ignore"):
             if block.weights is not None:
@@ -123,7 +124,7 @@ class Deal(BlockPass[Totals]):
     merge = staticmethod(Totals.__add__)
 
     def summarize(self, block: Block) -> Totals:
-        labels = (uniform(self.stream, block.index()) * self.k).astype(np.int32)
+        labels = (uniform(self.stream, block.numbers()) * self.k).astype(np.int32)
         tally = new_tally(self.grid, self.k)
         transfer(block.rows, Moves(new=labels), tally)
         return Totals(tally.sums, tally.counts, 0, None)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from dkm.kernels.arrays import padded
 from dkm.kernels.exact import make_grid
-from dkm.kernels.rows import padded
 from dkm.kernels.simd import LANES
 from dkm.model import Space
 from dkm.passes.statistics import Facts, exponents
@@ -54,7 +54,7 @@ def weight_grid(facts: Facts) -> np.ndarray:
 
 
 def profile_grid(facts: Facts, space: Space, centers: np.ndarray) -> np.ndarray:
-    """For `kernels.measures.Profile`. Squares are rounded, so the grid need not reach their end."""
+    """For `kernels.profiles.Profile`. Squares are rounded, so the grid need not reach their end."""
     _, low = _value_exponents(facts, space)
     least, greatest = (-1.0, 1.0) if space.spherical else value_range(facts, space)
     reach = np.maximum(greatest - centers.min(axis=0), centers.max(axis=0) - least)

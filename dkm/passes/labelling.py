@@ -1,18 +1,18 @@
 """The last pass: label the rows by final centres, write the labels, and sum up each cluster."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from dkm.kernels.inspection import survey
-from dkm.kernels.measures import Profile, add_profiles, exact_total
+from dkm.kernels.arrays import aligned_zeros
+from dkm.kernels.measures import count_labels, exact_total
+from dkm.kernels.profiles import Profile, add_profiles
 from dkm.kernels.totals import tally_of
 from dkm.model import Space
 from dkm.passes.assign import Ledger
-from dkm.passes.base import Memo, Pass, costs, label
+from dkm.passes.base import Memo, Pass, Summary, costs, label
 from dkm.passes.blocks import Block
-from dkm.passes.statistics import fingerprint_of
 from dkm.storage.source import Box
 
 EXEMPLARS = 5
@@ -35,10 +35,23 @@ def as_distances(space: Space, row_costs: np.ndarray) -> np.ndarray:
     return np.sqrt(row_costs) if space.metric == "euclidean" else row_costs * space.cost_scale
 
 
-class Profiling(NamedTuple):
-    sum_grid: np.ndarray
-    grid: np.ndarray  # see `Profile`
-    about: np.ndarray
+@dataclass(frozen=True)
+class AfterFit(Pass[Summary]):
+    """A pass that needs the labels under final centres, and takes them from the fit if it can."""
+
+    centers: np.ndarray
+
+    def recall(self, memo: Memo) -> None:
+        """Lloyd's ledger, if it has all rows, is at most a step from the final labels and sums."""
+        kept = memo.kept
+        if isinstance(kept, Ledger) and kept.is_whole and len(kept.centers) == len(self.centers):
+            kept.follow(self.centers)
+        else:
+            memo.keep(None, 0)
+
+    def labels(self, memo: Memo, block: Block) -> np.ndarray:
+        known = memo.kept.labels_of(block.rows) if memo.kept else None
+        return label(block, self.centers) if known is None else known
 
 
 @dataclass(frozen=True)
@@ -48,8 +61,56 @@ class Census:
     fingerprint: int
     sink: Sink | None
     leftovers: Any
-    sums: np.ndarray | None = None
-    profile: Profile | None = None
+
+    def __add__(self, other: "Census") -> "Census":
+        return Census(
+            self.total_cost + other.total_cost,
+            self.counts + other.counts,
+            self.fingerprint + other.fingerprint,
+            self.sink,
+            self.sink and self.sink.merge(self.leftovers, other.leftovers),
+        )
+
+
+def _census(
+    block: Block, labels: np.ndarray, row_costs: np.ndarray, k: int, sink: Sink | None
+) -> Census:
+    """Count a block's rows and their cost, and write their labels."""
+    distances = leftovers = None
+    if sink is not None:
+        if sink.wants_distances:
+            distances = block.spread_over_box(as_distances(block.space, row_costs), np.nan)
+        leftovers = sink.write(block.box, block.spread_over_box(labels, -1), distances)
+    total_cost = exact_total(row_costs, block.rows.weights)
+    return Census(total_cost, count_labels(labels, k), 0, sink, leftovers)
+
+
+@dataclass(frozen=True)
+class Label(AfterFit[Census]):
+    sink: Sink | None = None
+    with_fingerprint: bool = False
+
+    visits_empty_blocks = True
+    merge = staticmethod(Census.__add__)
+
+    def visit(self, memo: Memo, state: Census | None, block: Block) -> Census:
+        labels = self.labels(memo, block)
+        row_costs = costs(block, labels, self.centers)
+        census = _census(block, labels, row_costs, len(self.centers), self.sink)
+        if self.with_fingerprint:
+            census = replace(census, fingerprint=block.fingerprint())
+        return census if state is None else state + census
+
+
+@dataclass(frozen=True)
+class Description:
+    census: Census
+    sums: np.ndarray  # as in `Tally`
+    profile: Profile
+
+    def __add__(self, other: "Description") -> "Description":
+        profile = _join_profiles(self.profile, other.profile)
+        return Description(self.census + other.census, self.sums + other.sums, profile)
 
 
 def _join_profiles(left: Profile, right: Profile) -> Profile:
@@ -61,73 +122,29 @@ def _join_profiles(left: Profile, right: Profile) -> Profile:
 
 
 @dataclass(frozen=True)
-class Label(Pass[Census]):
-    centers: np.ndarray
-    sink: Sink | None = None
-    with_fingerprint: bool = False
-    profiling: Profiling | None = None
+class Describe(AfterFit[Description]):
+    """`Label`, with each cluster's sums and profile."""
+
+    sink: Sink | None
+    sum_grid: np.ndarray
+    profile_grid: np.ndarray
+    about: np.ndarray  # see `Profile`
 
     visits_empty_blocks = True
+    merge = staticmethod(Description.__add__)
 
-    @staticmethod
-    def merge(left: Census, right: Census) -> Census:
-        both = replace(
-            left,
-            total_cost=left.total_cost + right.total_cost,
-            counts=left.counts + right.counts,
-            fingerprint=left.fingerprint + right.fingerprint,
-            leftovers=left.sink and left.sink.merge(left.leftovers, right.leftovers),
-        )
-        if left.sums is None or left.profile is None or right.profile is None:
-            return both
-        return replace(
-            both, sums=left.sums + right.sums, profile=_join_profiles(left.profile, right.profile)
-        )
+    def visit(self, memo: Memo, state: Description | None, block: Block) -> Description:
+        k, labels = len(self.centers), self.labels(memo, block)
+        sums, profile = (state.sums, state.profile) if state else self._blank(memo)
+        # A ledger has the sums already.
+        tally = tally_of(self.sum_grid, sums[:0] if memo.kept else sums, np.zeros(k, np.int64))
+        row_costs = add_profiles(block.rows, block.numbers(), labels, self.centers, tally, profile)
+        census = _census(block, labels, row_costs, k, self.sink)
+        return Description(state.census + census if state else census, sums, profile)
 
-    def recall(self, memo: Memo) -> None:
-        """Lloyd's ledger, if it has all rows, is at most a step from the final labels and sums."""
-        kept = memo.kept
-        if isinstance(kept, Ledger) and kept.is_whole and len(kept.centers) == len(self.centers):
-            kept.follow(self.centers)
-        else:
-            memo.keep(None, 0)
-
-    def _labels(self, memo: Memo, block: Block) -> np.ndarray:
-        known = memo.kept.labels_of(block.rows) if memo.kept else None
-        return label(block, self.centers) if known is None else known
-
-    def visit(self, memo: Memo, state: Census | None, block: Block) -> Census:
-        labels = self._labels(memo, block)
-        row_costs = costs(block, labels, self.centers)
-        census = Census(
-            exact_total(row_costs, block.rows.weights),
-            np.bincount(labels, minlength=len(self.centers)),
-            fingerprint_of(block, survey(block.stored_rows)[1]) if self.with_fingerprint else 0,
-            self.sink,
-            self._write(block, labels, row_costs),
-        )
-        census = (
-            self._with_blank_profile(census, memo) if state is None else self.merge(state, census)
-        )
-        if self.profiling and census.profile and census.sums is not None:
-            unknown = census.sums[:0] if memo.kept else census.sums
-            tally = tally_of(self.profiling.sum_grid, unknown, np.zeros_like(census.counts))
-            add_profiles(block.rows, block.index(), labels, row_costs, tally, census.profile)
-        return census
-
-    def _write(self, block: Block, labels: np.ndarray, row_costs: np.ndarray) -> Any:
-        if self.sink is None:
-            return None
-        distances = None
-        if self.sink.wants_distances:
-            distances = block.spread_over_box(as_distances(block.space, row_costs), np.nan)
-        return self.sink.write(block.box, block.spread_over_box(labels, -1), distances)
-
-    def _with_blank_profile(self, census: Census, memo: Memo) -> Census:
-        if self.profiling is None:
-            return census
-        k, (sum_grid, grid, about) = len(self.centers), self.profiling
+    def _blank(self, memo: Memo) -> tuple[np.ndarray, Profile]:
+        k = len(self.centers)
+        sums = memo.kept.tally.sums if memo.kept else aligned_zeros(k, *self.sum_grid.shape)
+        squares = aligned_zeros(k, *self.profile_grid.shape)
         nobody = np.full((k, EXEMPLARS), -1), np.full((k, EXEMPLARS), np.inf)
-        profile = Profile(grid, about, np.zeros((k, *grid.shape)), *nobody)
-        sums = memo.kept.tally.sums if memo.kept else np.zeros((k, *sum_grid.shape))
-        return replace(census, sums=sums, profile=profile)
+        return sums, Profile(self.profile_grid, self.about, squares, *nobody)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dkm.kernels.inspection import survey
+from dkm.kernels.hashes import hash_rows
 from dkm.kernels.rows import Rows, as_rows, embed
 from dkm.model import Space
 from dkm.passes.blocks import Block, take_rows
@@ -35,7 +35,7 @@ def _order(keys: np.ndarray) -> np.ndarray:
 
 def first_distinct(rows: Rows) -> np.ndarray:
     """Positions of the rows whose values have not come before."""
-    return np.sort(np.unique(survey(rows)[1], return_index=True)[1])
+    return np.sort(np.unique(hash_rows(rows), return_index=True)[1])
 
 
 def stack(parts: list[Any]) -> Any:

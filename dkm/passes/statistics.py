@@ -5,8 +5,9 @@ from fractions import Fraction
 
 import numpy as np
 
+from dkm.kernels.arrays import aligned_zeros
 from dkm.kernels.exact import piece_bits, rounders_for
-from dkm.kernels.inspection import Ranges, add_moments, fingerprint, survey
+from dkm.kernels.inspection import Ranges, add_moments, survey
 from dkm.kernels.rows import as_rows, new_batch
 from dkm.passes.base import Memo, Pass
 from dkm.passes.blocks import Block, Reading
@@ -28,12 +29,6 @@ def _widest(left: Ranges, right: Ranges) -> Ranges:
     )
 
 
-def fingerprint_of(block: Block, hashes: np.ndarray) -> int:
-    if block.weights is not None:
-        hashes = hashes ^ survey(as_rows(block.weights[:, None]))[1] * 3
-    return int(fingerprint(hashes, block.index()))
-
-
 def _moments(block: Block, ranges: Ranges, weight_ranges: Ranges) -> Moments:
     """The grid is this block's own, but its units are those of every other block's."""
     rows, bits = block.stored_rows, piece_bits(4 * int(np.prod(block.shape)))
@@ -42,7 +37,7 @@ def _moments(block: Block, ranges: Ranges, weight_ranges: Ranges) -> Moments:
     lowest = min(0, 2 * low.min()) + weight_low[0]
     units = bits * np.arange(-(-highest // bits) - 1, lowest // bits - 1, -1)
     grid = np.repeat(rounders_for(units)[:, None], rows.width, axis=1)
-    sums = np.zeros((3, *grid.shape))
+    sums = aligned_zeros(3, *grid.shape)
     add_moments(rows, new_batch(rows), grid, sums)
     return {int(unit): sums[:, piece] for piece, unit in enumerate(units)}
 
@@ -75,17 +70,18 @@ _UNWEIGHTED = Ranges(*np.ones((3, 1)))
 class Statistics(Pass[Facts]):
     reading: Reading
     sample_size: int
-    with_moments: bool
+    with_fingerprint: bool
+    with_moments: bool = False
 
     def visit(self, memo: Memo, state: Facts | None, block: Block) -> Facts:
-        ranges, hashes = survey(block.stored_rows)
+        ranges = survey(block.stored_rows)
         weight_ranges = _UNWEIGHTED
         if block.weights is not None:
-            weight_ranges = survey(as_rows(block.weights[:, None]))[0]
-        keys = self.reading.sampling_keys(block.index())
+            weight_ranges = survey(as_rows(block.weights[:, None]))
+        keys = self.reading.sampling_keys(block)
         facts = Facts(
             len(block),
-            fingerprint_of(block, hashes),
+            block.fingerprint() if self.with_fingerprint else 0,
             ranges,
             weight_ranges,
             _moments(block, ranges, weight_ranges) if self.with_moments else {},

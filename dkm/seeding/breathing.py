@@ -4,10 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from dkm.kernels.arrays import NO_INT32
 from dkm.kernels.breathing import Dice, search
 from dkm.kernels.doubts import Moves
 from dkm.kernels.local_search import Points, Solution, new_desk, new_points, new_solution
-from dkm.kernels.rows import NO_INT32, Rows
+from dkm.kernels.rows import Rows
 from dkm.kernels.simd import LANES
 from dkm.kernels.totals import new_tally, transfer, update_centers
 from dkm.kernels.tracker import nearest

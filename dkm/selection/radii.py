@@ -2,19 +2,18 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
+from dkm.kernels.arrays import padded
 from dkm.kernels.measures import costs_of
 from dkm.kernels.radii import add_distances
-from dkm.kernels.rows import padded
 from dkm.model import Clusters, Model
 from dkm.passes.base import Memo
 from dkm.passes.blocks import Block
 from dkm.passes.dataset import Dataset
-from dkm.passes.labelling import Label
+from dkm.passes.labelling import AfterFit
 
 _STEPS = 2.0**60  # in the greatest possible sum, which leaves room in an int64
 
@@ -25,18 +24,18 @@ class MeasuredClusters(Clusters):
 
 
 @dataclass(frozen=True)
-class _Radii(Label):
+class _Radii(AfterFit[np.ndarray]):
     """Labels rows by `centers`, and sums their distances to `means`."""
 
-    means: np.ndarray = field(kw_only=True)
-    per_unit: np.ndarray = field(kw_only=True)
+    means: np.ndarray
+    per_unit: np.ndarray
 
-    merge = staticmethod(operator.add)  # type: ignore[assignment]
+    merge = staticmethod(operator.add)
 
-    def visit(self, memo: Memo, state: Any, block: Block) -> Any:
+    def visit(self, memo: Memo, state: np.ndarray | None, block: Block) -> np.ndarray:
         sums = np.zeros(len(self.means), np.int64) if state is None else state
         alone = len(self.means) == 1
-        labels = np.zeros(len(block), np.int32) if alone else self._labels(memo, block)
+        labels = np.zeros(len(block), np.int32) if alone else self.labels(memo, block)
         squares = costs_of(block.rows, labels, self.means)
         add_distances(squares, labels, block.rows.weights, self.per_unit, sums)
         return sums

@@ -1,0 +1,55 @@
+"""Hashes of rows' values, which tell rows apart and fingerprint the data."""
+
+import numpy as np
+
+from dkm.kernels import simd
+from dkm.kernels.chance import GOLDEN, MIX_1, MIX_2, Numbers, mix, number_of
+from dkm.kernels.jit import kernel
+from dkm.kernels.rows import Batch, Rows, keeps_zeros, load_run, new_batch, stored_value
+from dkm.kernels.simd import LANES, item, load, put
+
+_LANE_SEEDS = np.arange(1, LANES + 1) * GOLDEN
+
+
+@kernel
+def _hash_dense(rows: Rows, batch: Batch, out: np.ndarray) -> None:
+    for first in range(0, rows.n, batch.size):
+        for i in range(load_run(rows, batch, first)):
+            total, seeds = simd.integers(0), load(_LANE_SEEDS, 0)
+            for f in range(0, rows.width, LANES):
+                # Adding zero makes -0.0 hash as 0.0.
+                state = simd.bits_of(load(batch.values, i * rows.width + f) + 0.0) ^ seeds
+                state = (state ^ (state >> 32)) * MIX_1
+                state = (state ^ (state >> 29)) * MIX_2
+                total += state ^ (state >> 32)
+                seeds += MIX_2
+            put(out, first + i, simd.sum_lanes(total))
+
+
+@kernel
+def _hash_sparse(rows: Rows, out: np.ndarray) -> None:
+    for row in range(rows.n):
+        total = 0
+        for entry in range(rows.starts[row], rows.starts[row + 1]):
+            value = stored_value(rows, entry)
+            if value != 0.0:
+                total += mix(mix(simd.float_bits(value)) + item(rows.columns, entry) * GOLDEN)
+        out[row] = total
+
+
+def hash_rows(rows: Rows) -> np.ndarray:
+    hashes = np.empty(rows.n, np.int64)
+    if keeps_zeros(rows):
+        _hash_sparse(rows, hashes)
+    else:
+        _hash_dense(rows, new_batch(rows), hashes)
+    return hashes
+
+
+@kernel
+def fingerprint(hashes: np.ndarray, numbers: Numbers) -> int:
+    """A sum over rows, so that blocks can be added in any order."""
+    total = 0
+    for i in range(len(hashes)):
+        total += mix(item(hashes, i) + number_of(numbers, i) * GOLDEN)
+    return total
