@@ -5,7 +5,7 @@ The stored type is chosen at run time, so that one compiled kernel serves all of
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -13,61 +13,79 @@ from numba import types
 from numba.core import cgutils
 
 from dkm.kernels.jit import CPU_FEATURES
-from dkm.kernels.simd import I32, I64, LANES, Vector, address, call, emit_prefetch, intrinsic, splat
+from dkm.kernels.simd import (
+    I32,
+    I64,
+    LANES,
+    Vector,
+    call,
+    emit_prefetch,
+    emit_store,
+    intrinsic,
+    plain_values,
+    splat,
+)
 
 DTYPES = tuple(
     np.dtype(code) for code in ["f4", "f8", "f2", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8"]
 )
-_DOUBLES, _LONGS = ir.VectorType(ir.DoubleType(), LANES), ir.VectorType(I64, LANES)
-_FLOATS = {2: ir.HalfType(), 4: ir.FloatType()}
+FLOAT64 = DTYPES.index(np.dtype("f8"))
+_FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
 _READS_HALVES = "+f16c" in CPU_FEATURES or "+neon" in CPU_FEATURES
+_DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
 
 
-def _widen_half(builder: Any, bits: Any) -> Any:
-    """Decode float16 with integer steps, for a CPU that has no instruction for it."""
+def fits_float32(dtype: np.dtype) -> bool:
+    return bool(np.can_cast(dtype, np.float32))
 
-    def constant(value: int) -> Any:
-        return ir.Constant(_LONGS, [value] * LANES)
 
-    bits = builder.zext(bits, _LONGS)
+def _from_halves(builder: Any, bits: Any) -> Any:
+    """Decode float16 to float32 with integer steps, for a CPU that has no instruction for it."""
+    words, floats = (ir.VectorType(each, bits.type.count) for each in (I32, ir.FloatType()))
+
+    def constant(value: float, vector: Any = words) -> Any:
+        return vector([value] * vector.count)
+
+    bits = builder.zext(bits, words)
     size = builder.and_(bits, constant(0x7FFF))
     special = builder.icmp_unsigned(">=", size, constant(0x7C00))
-    bias = builder.select(special, constant(2016 << 52), constant(1008 << 52))
-    normal = builder.bitcast(builder.add(builder.shl(size, constant(42)), bias), _DOUBLES)
+    bias = builder.select(special, constant(224 << 23), constant(112 << 23))
+    normal = builder.bitcast(builder.add(builder.shl(size, constant(13)), bias), floats)
     # A subnormal has no leading 1: take away the one that `normal` assumed.
-    subnormal = builder.fsub(builder.fadd(normal, normal), _DOUBLES([2.0**-14] * LANES))
+    subnormal = builder.fsub(builder.fadd(normal, normal), constant(2.0**-14, floats))
     value = builder.select(builder.icmp_unsigned("<", size, constant(0x400)), subnormal, normal)
-    sign = builder.shl(builder.lshr(bits, constant(15)), constant(63))
-    return builder.bitcast(builder.or_(builder.bitcast(value, _LONGS), sign), _DOUBLES)
+    sign = builder.shl(builder.lshr(bits, constant(15)), constant(31))
+    return builder.bitcast(builder.or_(builder.bitcast(value, words), sign), floats)
 
 
-def _widen(builder: Any, dtype: np.dtype, raw: Any) -> Any:
+def _convert(builder: Any, dtype: np.dtype, raw: Any, vector: Any) -> Any:
     if dtype.kind != "f":
-        return (builder.sitofp if dtype.kind == "i" else builder.uitofp)(raw, _DOUBLES)
-    if dtype.itemsize == 8:
-        return builder.bitcast(raw, _DOUBLES)
+        return (builder.sitofp if dtype.kind == "i" else builder.uitofp)(raw, vector)
     if dtype.itemsize == 2 and not _READS_HALVES:
-        return _widen_half(builder, raw)
-    floats = builder.bitcast(raw, ir.VectorType(_FLOATS[dtype.itemsize], LANES))
-    return builder.fpext(floats, _DOUBLES)
+        return builder.fpext(_from_halves(builder, raw), vector)
+    floats = builder.bitcast(raw, ir.VectorType(_FLOATS[dtype.itemsize], vector.count))
+    return builder.fpext(floats, vector)
 
 
 def _element(builder: Any, start: Any, dtype: np.dtype, at: Any) -> Any:
     return builder.gep(builder.bitcast(start, ir.IntType(8 * dtype.itemsize).as_pointer()), [at])
 
 
-def _read(builder: Any, start: Any, dtype: np.dtype, at: Any, count: Any = None) -> Any:
-    """A vector of the values from `at` on. If `count` is given, zeros follow that many."""
-    raw = ir.VectorType(ir.IntType(8 * dtype.itemsize), LANES)
+def read(builder: Any, start: Any, dtype: np.dtype, at: Any, vector: Any, count: Any = None) -> Any:
+    """A `vector` of the values from `at` on. If `count` is given, zeros follow that many."""
+    lanes = vector.count
+    raw = ir.VectorType(ir.IntType(8 * dtype.itemsize), lanes)
     pointer = builder.bitcast(_element(builder, start, dtype, at), raw.as_pointer())
     if count is None:
-        return _widen(builder, dtype, builder.load(pointer, align=1))
-    mask = builder.icmp_signed("<", _LONGS(list(range(LANES))), splat(builder, count, LANES))
-    name = f"llvm.masked.load.v{LANES}i{raw.element.width}.p0"
-    return _widen(builder, dtype, call(builder, name, raw, pointer, I32(1), mask, raw(None)))
+        return _convert(builder, dtype, builder.load(pointer, align=1), vector)
+    numbers = ir.VectorType(I32, lanes)(list(range(lanes)))
+    mask = builder.icmp_signed("<", numbers, splat(builder, builder.trunc(count, I32), lanes))
+    name = f"llvm.masked.load.v{lanes}i{raw.element.width}.p0"
+    values = call(builder, name, raw, pointer, I32(1), mask, raw(None))
+    return _convert(builder, dtype, values, vector)
 
 
-def _for_stored_type(builder: Any, kind: Any, emit: Callable[[np.dtype], Any]) -> None:
+def for_stored_type(builder: Any, kind: Any, emit: Callable[[np.dtype], Any]) -> None:
     cases = [builder.append_basic_block() for _ in DTYPES]
     done = builder.append_basic_block()
     switch = builder.switch(kind, cases[0])
@@ -79,24 +97,6 @@ def _for_stored_type(builder: Any, kind: Any, emit: Callable[[np.dtype], Any]) -
     builder.position_at_end(done)
 
 
-@intrinsic
-def decode(_: Any, data: Any, kind: Any, at: Any, count: Any) -> Any:
-    """Up to `count` values from `at` on, of bytes that hold `DTYPES[kind]`. Zeros follow."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        array, kind, at, count = values
-        start = address(context, builder, data, array, I64(0))
-        result = cgutils.alloca_once(builder, _DOUBLES)
-        _for_stored_type(
-            builder,
-            kind,
-            lambda each: builder.store(_read(builder, start, each, at, count), result),
-        )
-        return builder.load(result)
-
-    return Vector(types.float64, LANES)(data, *[types.intp] * 3), generate
-
-
 @contextmanager
 def _plain_loop(builder: Any, count: Any) -> Iterator[Any]:
     """A loop that LLVM does not unroll, which for each type would multiply the time to compile."""
@@ -105,50 +105,82 @@ def _plain_loop(builder: Any, count: Any) -> Iterator[Any]:
         last_block = builder.block
     module = builder.module
     hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
-    # A loop's metadata must start with itself, which keeps it apart from other loops'.
     mark = ir.MDValue(module, [hint], name=str(len(module.metadata)))
-    mark.operands = (mark, hint)
+    mark.operands = (mark, hint)  # a loop's metadata must start with itself
     last_block.terminator.set_metadata("llvm.loop", mark)
+
+
+class Walk(NamedTuple):
+    """Some columns of the rows `picks[:count]`. The `count` rows after them are prefetched."""
+
+    data: Any  # at the first of the columns
+    d: Any  # values from one row to the next
+    columns: Any
+    picks: Any
+    count: Any
+
+
+def walk_rows(
+    builder: Any, walk: Walk, dtype: np.dtype, vector: Any, use: Callable[[Any, Any, Any], None]
+) -> None:
+    """Emit `use(row, column, values)` for each vector. Rows of one short vector go faster."""
+    short, step = ir.VectorType(vector.element, LANES), I64(vector.count)
+    whole = builder.sdiv(builder.sub(walk.columns, I64(1)), step)  # vectors before the last
+    last = builder.mul(whole, step)
+
+    def start_of(place: Any) -> Any:
+        number = builder.load(builder.gep(walk.picks, [place]))
+        return _element(builder, walk.data, dtype, builder.mul(number, walk.d))
+
+    def walk_row(row: Any, narrow: bool) -> None:
+        now, coming = start_of(row), start_of(builder.add(row, walk.count))
+        if narrow:
+            emit_prefetch(builder, coming)
+            use(row, I64(0), read(builder, now, dtype, I64(0), short, walk.columns))
+            return
+        with _plain_loop(builder, whole) as number:
+            column = builder.mul(number, step)
+            emit_prefetch(builder, builder.gep(coming, [column]))
+            use(row, column, read(builder, now, dtype, column, vector))
+        for column in (last, walk.columns):
+            emit_prefetch(builder, builder.gep(coming, [column]))
+        use(row, last, read(builder, now, dtype, last, vector, builder.sub(walk.columns, last)))
+
+    with builder.if_else(builder.icmp_signed("<=", walk.columns, I64(LANES))) as branches:
+        for branch, narrow in zip(branches, (True, False), strict=True):
+            with branch, _plain_loop(builder, walk.count) as row:
+                walk_row(row, narrow)
+
+
+@intrinsic
+def decode(_: Any, data: Any, kind: Any, at: Any, count: Any) -> Any:
+    """Up to `count` values from `at` on, of bytes that hold `DTYPES[kind]`. Zeros follow."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        start, kind, at, count = plain_values(context, builder, signature, values)
+        result = cgutils.alloca_once(builder, _DOUBLES)
+
+        def emit(dtype: np.dtype) -> None:
+            builder.store(read(builder, start, dtype, at, _DOUBLES, count), result)
+
+        for_stored_type(builder, kind, emit)
+        return builder.load(result)
+
+    return Vector(types.float64, LANES)(data, *[types.intp] * 3), generate
 
 
 @intrinsic
 def decode_rows(_: Any, data: Any, kind: Any, d: Any, picks: Any, count: Any, out: Any) -> Any:
-    """Decode the rows `picks[:count]` into `out`, and start fetching the `count` after them."""
+    """Decode the rows `picks[:count]` into `out`, padded to whole vectors."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        kind, d, count = values[1], values[2], values[4]
-        start, numbers, target = (
-            address(context, builder, signature.args[i], values[i], I64(0)) for i in (0, 3, 5)
-        )
-        target = builder.bitcast(target, _DOUBLES.as_pointer())
-        vectors = builder.sdiv(builder.add(d, I64(LANES - 1)), I64(LANES))
-        whole = builder.sub(vectors, I64(1))
+        start, kind, d, numbers, count, target = plain_values(context, builder, signature, values)
+        width = builder.and_(builder.add(d, I64(LANES - 1)), I64(-LANES))
+        walk = Walk(start, d, d, numbers, count)
 
-        def first_values(row: Any) -> list[Any]:
-            places = row, builder.add(row, count)
-            return [builder.mul(builder.load(builder.gep(numbers, [i])), d) for i in places]
+        def write(row: Any, column: Any, vector: Any) -> None:
+            emit_store(builder, target, builder.add(builder.mul(row, width), column), vector)
 
-        def copy(dtype: np.dtype, firsts: list[Any], f: Any, place: Any, left: Any = None) -> None:
-            now, coming = (builder.add(first, f) for first in firsts)
-            emit_prefetch(builder, _element(builder, start, dtype, coming))
-            vector = _read(builder, start, dtype, now, left)
-            builder.store(vector, builder.gep(target, [place]), align=1)
-
-        def copy_wide_row(dtype: np.dtype, row: Any) -> None:
-            firsts, place = first_values(row), builder.mul(row, vectors)
-            with _plain_loop(builder, whole) as vector:
-                copy(dtype, firsts, builder.mul(vector, I64(LANES)), builder.add(place, vector))
-            last = builder.mul(whole, I64(LANES))
-            copy(dtype, firsts, last, builder.add(place, whole), builder.sub(d, last))
-            emit_prefetch(builder, _element(builder, start, dtype, builder.add(firsts[1], d)))
-
-        def copy_rows(dtype: np.dtype) -> None:
-            with builder.if_else(builder.icmp_signed("<=", d, I64(LANES))) as (narrow, wide):
-                with narrow, _plain_loop(builder, count) as row:
-                    copy(dtype, first_values(row), I64(0), row, d)
-                with wide, _plain_loop(builder, count) as row:
-                    copy_wide_row(dtype, row)
-
-        _for_stored_type(builder, kind, copy_rows)
+        for_stored_type(builder, kind, lambda each: walk_rows(builder, walk, each, _DOUBLES, write))
 
     return types.none(data, types.intp, types.intp, picks, types.intp, out), generate

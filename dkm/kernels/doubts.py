@@ -1,6 +1,6 @@
 """Rows that the screen cannot settle are queued, then decided together by float64 distances."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,10 +58,12 @@ def queue_doubts(
     bench: Bench,
     chosen: int,
     ranks: Ranks,
+    shared: Any,
 ) -> int:
     # The highest score that is within reach of the winner's, with room for float32's rounding.
-    reach = ranks.uppers + ranks.error
-    store(bench.spare, 0, reach * reach * 0.5 - simd.to_float32(ranks.half_norms) + 1024.0)
+    reach = ranks.uppers + ranks.error - shared
+    limits = reach * reach * 0.5 - simd.to_float32(ranks.half_norms) + 1024.0
+    store(bench.spare, 0, limits * (1 << ranks.zoom))
     end = np.int64(item(doubts.ends, queued))
     while doubtful:
         lane = simd.lowest_bit(doubtful)
@@ -99,7 +101,7 @@ def decide(
     """Label the queued rows. Returns the new number of moves."""
     listed = doubts.rows[:queued]
     for first in range(0, queued, batch.size):
-        for i in range(load_listed(rows, batch, listed, first, queued)):
+        for i in range(load_listed(rows, batch, listed, first)):
             holder = np.int64(-1), np.inf
             for suspect in range(item(doubts.ends, first + i), item(doubts.ends, first + i + 1)):
                 start = item(doubts.suspects, suspect) * groups.size

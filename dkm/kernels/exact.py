@@ -11,7 +11,7 @@ import numpy as np
 
 from dkm.kernels import simd
 from dkm.kernels.arrays import aligned_empty
-from dkm.kernels.jit import inline
+from dkm.kernels.jit import inline, kernel
 from dkm.kernels.simd import floats, item, load, put, store
 
 SMALLEST_EXPONENT = -1074
@@ -112,6 +112,13 @@ def add_to_bins(bins: np.ndarray, value: float, sign: int) -> None:
     at = 2 * (exponent >> 3)
     put(bins, at, item(bins, at) + sign * (digits & ((1 << _HALF_BITS) - 1)))
     put(bins, at + 1, item(bins, at + 1) + sign * (digits >> _HALF_BITS))
+
+
+@kernel
+def add_all(bins: np.ndarray, values: np.ndarray, weights: np.ndarray, sign: int) -> None:
+    """`add_to_bins` for each value, times its weight if there are any."""
+    for i in range(len(values)):
+        add_to_bins(bins, item(values, i) * (item(weights, i) if weights.size else 1.0), sign)
 
 
 def drain_bins(bins: np.ndarray) -> int:

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from dkm.kernels.decoding import Walk, fits_float32, for_stored_type, read, walk_rows
 from dkm.kernels.simd import (
     I16,
     I32,
@@ -16,7 +18,11 @@ from dkm.kernels.simd import (
     Vector,
     address,
     call,
+    emit_math,
+    emit_prefetch,
+    emit_store,
     intrinsic,
+    plain_values,
     shuffle,
     splat,
 )
@@ -24,18 +30,81 @@ from dkm.kernels.simd import (
 PANEL = 4  # centres multiplied with a tile at a time
 WORDS = LANES // 2  # in one vector's worth of int16
 NORM_CAP = 2**30 - 1  # two capped norms add up without overflow
+_ARITHMETIC = {
+    True: (np.dtype("f4"), ir.VectorType(ir.FloatType(), 2 * LANES)),
+    False: (np.dtype("f8"), ir.VectorType(ir.DoubleType(), LANES)),
+}
+
+
+def _nearest_steps(builder: Any, offsets: Any, density: Any) -> Any:
+    """`offsets * density` as int16. What lies beyond their range ends up on its edge."""
+    vector, single = offsets.type, offsets.type.element == ir.FloatType()
+    # Adding this leaves the nearest integer in the low bits.
+    rounder, bits = (1.5 * 2.0**23, I32) if single else (1.5 * 2.0**52, I64)
+    low, middle, high = (vector([rounder + end] * vector.count) for end in (-32767, 0, 32767))
+    density = splat(builder, builder.fptrunc(density, vector.element), vector.count)
+    steps = emit_math("fmuladd")(builder, offsets, density, middle)
+    steps = builder.select(builder.fcmp_ordered(">", steps, low), steps, low)
+    steps = builder.select(builder.fcmp_ordered("<", steps, high), steps, high)
+    steps = builder.bitcast(steps, ir.VectorType(bits, vector.count))
+    return builder.trunc(steps, ir.VectorType(I16, vector.count))
 
 
 @intrinsic
-def store_shorts(_: Any, words: Any, at: Any, vector: Any) -> Any:
-    """Store the low 16 bits of each lane, two to a word."""
+def store_steps(_: Any, words: Any, at: Any, offsets: Any, density: Any) -> Any:
+    """Store `offsets * density` as int16, two to a word, and return what they were rounded to."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        start, at, vector, density = plain_values(context, builder, signature, values)
+        steps = _nearest_steps(builder, vector, density)
+        emit_store(builder, start, at, steps)
+        return builder.sitofp(steps, vector.type)
+
+    return offsets(words, types.intp, offsets, types.float64), generate
+
+
+@intrinsic
+def round_rows(
+    _: Any,
+    data: Any,
+    kind: Any,
+    d: Any,
+    columns: Any,
+    picks: Any,
+    count: Any,
+    origin: Any,
+    density: Any,
+    words: Any,
+) -> Any:
+    """Round the rows of a `Walk` to `words`, which is (columns / LANES, TILE, WORDS).
+
+    `origin` holds float32 for the types that fit in it, and otherwise float64.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        shorts = builder.trunc(values[2], ir.VectorType(I16, LANES))
-        pointer = address(context, builder, words, *values[:2])
-        builder.store(shorts, builder.bitcast(pointer, shorts.type.as_pointer()), align=1)
+        start, kind, *rest, zero, density, target = plain_values(
+            context, builder, signature, values
+        )
 
-    return types.none(words, types.intp, vector), generate
+        def emit(dtype: np.dtype) -> None:
+            exact, vector = _ARITHMETIC[fits_float32(dtype)]
+
+            def write(row: Any, column: Any, point: Any) -> None:
+                offsets = builder.fsub(point, read(builder, zero, exact, column, point.type))
+                steps = _nearest_steps(builder, offsets, density)
+                at = builder.add(builder.mul(column, I64(TILE // 2)), builder.mul(row, I64(WORDS)))
+                for first in range(0, steps.type.count, LANES):
+                    part = shuffle(builder, steps, steps, range(first, first + LANES))
+                    emit_store(builder, target, builder.add(at, I64(first * TILE // 2)), part)
+
+            walk_rows(builder, Walk(start, *rest), dtype, vector, write)
+
+        for_stored_type(builder, kind, emit)
+
+    whole = types.intp
+    return types.none(
+        data, whole, whole, whole, picks, whole, origin, types.float64, words
+    ), generate
 
 
 @intrinsic
@@ -78,26 +147,31 @@ def _pair_products(builder: Any, left: Any, right: Any) -> Any:
 
 @intrinsic
 def panel_products(
-    _: Any, tile: Any, at: Any, pairs: Any, centers: Any, listed: Any, first: Any
+    _: Any, tile: Any, at: Any, pairs: Any, fetch: Any, centers: Any, listed: Any, first: Any
 ) -> Any:
-    """Dot products of the tile at `tile[at:]` with the centres `listed[first : first + PANEL]`."""
+    """Dot products of the tile at `tile[at:]` with the centres `listed[first : first + PANEL]`.
+
+    Meanwhile half a tile is prefetched from `tile[fetch:]`.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        tile_value, at, pairs, centers_value, listed_value, first = values
-        register = ir.VectorType(I32, REGISTER)
-        stride = builder.extract_value(
-            context.make_array(centers)(context, builder, centers_value).shape, 1
+        words, at, pairs, fetch, points, numbers, first = plain_values(
+            context, builder, signature, values
         )
-        numbers = address(context, builder, listed, listed_value, first)
-        starts = [
-            builder.mul(builder.zext(builder.load(builder.gep(numbers, [I64(p)])), I64), stride)
-            for p in range(PANEL)
-        ]
-        bases = [address(context, builder, centers, centers_value, start) for start in starts]
+        register = ir.VectorType(I32, REGISTER)
+        shape = context.make_array(centers)(context, builder, values[4]).shape
+
+        def start_of(place: int) -> Any:
+            number = builder.load(builder.gep(numbers, [builder.add(first, I64(place))]))
+            offset = builder.mul(builder.zext(number, I64), builder.extract_value(shape, 1))
+            return builder.gep(points, [offset])
+
+        bases = [start_of(place) for place in range(PANEL)]
         totals = [[cgutils.alloca_once_value(builder, register(None)) for _ in "lh"] for _ in bases]
         with cgutils.for_range(builder, pairs) as loop:
-            offset = builder.add(at, builder.mul(loop.index, I64(TILE)))
-            row = address(context, builder, tile, tile_value, offset)
+            ahead = builder.add(fetch, builder.mul(loop.index, I64(REGISTER)))
+            emit_prefetch(builder, builder.gep(words, [ahead]))
+            row = builder.gep(words, [builder.add(at, builder.mul(loop.index, I64(TILE)))])
             row = builder.bitcast(row, register.as_pointer())
             halves = [builder.load(builder.gep(row, [I64(half)]), align=1) for half in (0, 1)]
             for base, pair_of_totals in zip(bases, totals, strict=True):
@@ -112,4 +186,4 @@ def panel_products(
         return context.make_tuple(builder, signature.return_type, joined)
 
     returns = types.UniTuple(Vector(types.int32, TILE), PANEL)
-    return returns(tile, types.intp, types.intp, centers, listed, types.intp), generate
+    return returns(tile, *[types.intp] * 3, centers, listed, types.intp), generate

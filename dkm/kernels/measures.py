@@ -3,8 +3,8 @@
 import numpy as np
 
 from dkm.kernels.arrays import NO_FLOATS
-from dkm.kernels.direct import distance
-from dkm.kernels.exact import add_to_bins, drain_bins, new_bins, round_sum
+from dkm.kernels.distance import manhattan_distance, squared_distance
+from dkm.kernels.exact import add_all, drain_bins, new_bins, round_sum
 from dkm.kernels.jit import kernel, routine
 from dkm.kernels.rows import Batch, Rows, load_run, new_batch
 from dkm.kernels.simd import LANES, item, put, store
@@ -14,8 +14,12 @@ from dkm.kernels.simd import LANES, item, put, store
 def fill_costs(
     values: np.ndarray, labels: np.ndarray, centers: np.ndarray, manhattan: bool, out: np.ndarray
 ) -> None:
-    for i in range(len(labels)):
-        put(out, i, distance(values, i, centers, item(labels, i), manhattan))
+    if manhattan:
+        for i in range(len(labels)):
+            put(out, i, manhattan_distance(values, i, centers, item(labels, i)))
+    else:
+        for i in range(len(labels)):
+            put(out, i, squared_distance(values, i, centers, item(labels, i)))
 
 
 @kernel
@@ -41,16 +45,10 @@ def costs_of(
     return costs
 
 
-@kernel
-def _add_all(values: np.ndarray, weights: np.ndarray, bins: np.ndarray) -> None:
-    for i in range(len(values)):
-        add_to_bins(bins, item(values, i) * (item(weights, i) if weights.size else 1.0), 1)
-
-
 def exact_total(values: np.ndarray, weights: np.ndarray = NO_FLOATS) -> int:
     """The weighted sum of values that are not negative, for `exact.to_float`."""
     bins = new_bins()
-    _add_all(values, weights, bins)
+    add_all(bins, values, weights, 1)
     return drain_bins(bins)
 
 

@@ -5,7 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkm.kernels import simd
-from dkm.kernels.arrays import NO_FLOATS, NO_INDEX, NO_INT32, aligned_empty, padded, padded_width
+from dkm.kernels.arrays import (
+    NO_FLOATS,
+    NO_INDEX,
+    NO_INT32,
+    aligned_empty,
+    aligned_zeros,
+    padded,
+    padded_width,
+)
 from dkm.kernels.decoding import DTYPES, decode, decode_rows
 from dkm.kernels.jit import inline, kernel, routine
 from dkm.kernels.simd import LANES, TILE, floats, load, store
@@ -64,7 +72,9 @@ def new_batch(rows: Rows, *, wide: bool = False) -> Batch:
     """A wide batch fills the second-level cache instead, to share each trip through the centres."""
     fitting = (32768 if wide else 2048) // rows.width
     size = min(4 * TILE, 1 << max(0, fitting.bit_length() - 1))
-    return Batch(np.zeros(2 * size, np.int64), aligned_empty(size, rows.width), size)
+    return Batch(
+        aligned_zeros(2 * max(size, TILE), dtype=np.int64), aligned_empty(size, rows.width), size
+    )
 
 
 @inline
@@ -91,6 +101,12 @@ def stored_vector(rows: Rows, entry: int) -> tuple[int, Any]:
     column = simd.item(rows.columns, entry)
     mask = load(_LANE_NUMBERS, 0) == column % LANES
     return column & -LANES, simd.where(mask, floats(stored_value(rows, entry)), 0.0)
+
+
+@inline
+def is_as_stored(rows: Rows) -> bool:
+    """Whether the rows are dense, and their space changes nothing."""
+    return rows.starts.size == 0 and rows.norm == AS_STORED and rows.offset.size == 0
 
 
 def keeps_zeros(rows: Rows) -> bool:
@@ -155,26 +171,30 @@ def load_picks(rows: Rows, batch: Batch, count: int) -> None:
 
 
 @inline
-def load_run(rows: Rows, batch: Batch, first: int) -> int:
-    """Decode a batch of consecutive rows, and return how many there were."""
-    return load_span(rows, batch, first, rows.n)
+def choose(batch: Batch, listed: np.ndarray, first: int, count: int) -> None:
+    """Pick `listed[first:]`, or the rows from `first` on if none are listed."""
+    if listed.size:
+        for i in range(min(2 * count, len(listed) - first)):
+            simd.put(batch.picks, i, simd.item(listed, first + i))
+    else:
+        for i in range(0, 2 * count, LANES):
+            store(batch.picks, i, load(_LANE_NUMBERS, 0) + (first + i))
 
 
 @inline
-def load_span(rows: Rows, batch: Batch, first: int, stop: int) -> int:
-    count = min(batch.size, stop - first)
-    for i in range(2 * count):
-        simd.put(batch.picks, i, first + i)
+def load_run(rows: Rows, batch: Batch, first: int) -> int:
+    """Decode a batch of consecutive rows, and return how many there were."""
+    count = min(batch.size, rows.n - first)
+    choose(batch, rows.columns[:0], first, count)
     load_picks(rows, batch, count)
     return count
 
 
 @inline
-def load_listed(rows: Rows, batch: Batch, listed: np.ndarray, first: int, stop: int) -> int:
-    """Decode a batch of the rows in `listed[first:stop]`, and return how many there were."""
-    count = min(batch.size, stop - first)
-    for i in range(min(2 * count, len(listed) - first)):
-        simd.put(batch.picks, i, simd.item(listed, first + i))
+def load_listed(rows: Rows, batch: Batch, listed: np.ndarray, first: int) -> int:
+    """Likewise for the rows in `listed[first:]`."""
+    count = min(batch.size, len(listed) - first)
+    choose(batch, listed, first, count)
     load_picks(rows, batch, count)
     return count
 

@@ -18,24 +18,26 @@ from dkm.kernels.doubts import (
 )
 from dkm.kernels.groups import Groups
 from dkm.kernels.jit import inline, kernel
-from dkm.kernels.lattice import Lattice, Targets, Tiles, aim, pack_tile, tile_words
+from dkm.kernels.lattice import Lattice, Tiles, pack_tile, tile_words
 from dkm.kernels.rows import Batch, Rows, new_batch
 from dkm.kernels.screen import (
     Bench,
+    Place,
     Ranks,
+    at_least,
     compete,
-    lattice_distance,
     list_centers,
     lower_bounds,
     margins,
     new_bench,
     of_own_centers,
-    upper_bounds,
+    rank,
+    shared_errors,
 )
 from dkm.kernels.simd import TILE, item, load_tile, put, store
+from dkm.kernels.targets import Targets, aim
 
 PLACE_BITS = 22  # the low bits of a sort key
-_MOST_PREFETCHED = 2048  # words; the hardware follows a longer tile by itself
 _LANE_BITS = (1 << np.arange(TILE)).astype(np.int32)
 
 
@@ -71,7 +73,7 @@ def _write_horizons(horizons: Horizons, tile: int, bench: Bench, chosen: int, ra
     spreads = of_own_centers(horizons.spreads, bench)
     uppers = of_own_centers(horizons.stretches, bench) * ranks.uppers
     # sqrt(distance ** 2 - sag ** 2) is at least distance - sag ** 2 / the least distance.
-    nearest_other = lattice_distance(ranks.second, ranks.half_norms) - ranks.error
+    nearest_other = at_least(ranks.second, ranks)
     closeness = 1.0 / simd.maximum(nearest_other, 1e-3)
     least = simd.tile_floats(np.inf)
     for i in range(chosen):
@@ -144,26 +146,26 @@ def _screen(
     queued = tried = 0
     while turn < turns and has_room(doubts, queued, groups):
         tile = item(out.bounds.due, turn) if bounded else turn
-        present, slot = present_in(tile, rows.n), tile if tiles.packed else 0
+        coming = item(out.bounds.due, min(turn + 1, turns - 1)) if bounded else tile + 1
+        present = present_in(tile, rows.n)
+        slot, next_slot = (tile, coming) if tiles.packed else (0, 0)
         if bounded:
-            coming = item(out.bounds.due, min(turn + 1, turns - 1))
-            for word in range(coming * size, coming * size + min(size, _MOST_PREFETCHED), 16):
-                simd.prefetch(tiles.words, word)
             chosen = choose_groups(out.bounds, tile, out.labels, present, groups, bench)
             list_centers(bench, groups, chosen)
         elif not tiles.packed:
             pack_tile(rows, batch, lattice, tiles, tile, slot)
 
-        best, second = compete(
-            tiles.words, slot * size, size // TILE, targets, bench, chosen, groups.size
+        place = Place(tiles.words, size // TILE, slot * size, next_slot * size)
+        best, second = compete(place, targets, bench, chosen, groups.size)
+        ranks = rank(
+            best, second, load_tile(tiles.half_norms, slot * TILE), lattice, targets, bench
         )
-        half_norms = load_tile(tiles.half_norms, slot * TILE)
-        uppers = upper_bounds(best, half_norms, lattice.error, targets, bench)
-        ranks = Ranks(best, second, half_norms, uppers, np.float32(lattice.error))
         doubtful = simd.lane_bits(margins(ranks) <= 0.0) & present
         if doubtful:
+            shared = shared_errors(ranks, lattice, targets)
+            doubtful &= simd.lane_bits(margins(ranks) + shared <= 0.0)
             queued = queue_doubts(
-                doubts, queued, doubtful, tile * TILE, tiles.order, bench, chosen, ranks
+                doubts, queued, doubtful, tile * TILE, tiles.order, bench, chosen, ranks, shared
             )
         moved = _write_labels(out, tile, present ^ doubtful, tiles.order, bench, moved)
 

@@ -1,6 +1,6 @@
 """Screen one tile of rows against some centres, on the lattice.
 
-A score is half a squared lattice distance, less half the row's squared norm.
+A score is half a squared lattice distance, less half the row's squared norm, times 2 ** zoom.
 """
 
 from typing import Any, NamedTuple
@@ -12,8 +12,9 @@ from dkm.kernels.arrays import aligned_empty
 from dkm.kernels.groups import Groups
 from dkm.kernels.instructions import PANEL, panel_products
 from dkm.kernels.jit import inline
-from dkm.kernels.lattice import FAR, WILD, Targets
+from dkm.kernels.lattice import WILD, Lattice
 from dkm.kernels.simd import TILE, item, load_tile, put, store, tile_integers
+from dkm.kernels.targets import FAR, Targets
 
 
 class Bench(NamedTuple):
@@ -26,6 +27,15 @@ class Bench(NamedTuple):
     spare: np.ndarray  # (TILE,) float32
 
 
+class Place(NamedTuple):
+    """Where a tile's words are, and those of the next to be screened."""
+
+    words: np.ndarray
+    pairs: int
+    at: int
+    coming: int
+
+
 class Ranks(NamedTuple):
     """For each row of a tile."""
 
@@ -33,7 +43,8 @@ class Ranks(NamedTuple):
     second: Any
     half_norms: Any
     uppers: Any  # bounds on the distance to the nearest centre, in steps
-    error: Any  # the lattice's
+    error: Any  # of a distance
+    zoom: Any
 
 
 def new_bench(groups: Groups) -> Bench:
@@ -62,15 +73,17 @@ def list_centers(bench: Bench, groups: Groups, chosen: int) -> None:
 
 
 @inline
-def compete(
-    words: np.ndarray, at: int, pairs: int, targets: Targets, bench: Bench, chosen: int, size: int
-) -> tuple[Any, Any]:
+def compete(tile: Place, targets: Targets, bench: Bench, chosen: int, size: int) -> tuple[Any, Any]:
     """Each row's best and second-best score among the listed centres. Fills labels and minima."""
     best = second = group_best = tile_integers(FAR)
     labels = tile_integers(item(bench.listed, 0))
     finished = 0
     for first in range(0, chosen * size, PANEL):
-        products = panel_products(words, at, pairs, targets.words, bench.listed, first)
+        # The first two panels each fetch half of the coming tile.
+        fetch = tile.coming + (first > 0) * tile.pairs * (TILE // 2)
+        products = panel_products(
+            tile.words, tile.at, tile.pairs, fetch, targets.words, bench.listed, first
+        )
         for p in range(PANEL):
             center = item(bench.listed, first + p)
             score = products[p] + item(targets.half_norms, center)
@@ -89,8 +102,9 @@ def compete(
 
 
 @inline
-def lattice_distance(score: Any, half_norms: Any) -> Any:
-    return simd.sqrt(simd.maximum(simd.to_float32(score + half_norms), 0.0) * 2.0)
+def lattice_distance(score: Any, half_norms: Any, zoom: Any) -> Any:
+    half_square = simd.to_float32(simd.shift_down(score, zoom) + half_norms)
+    return simd.sqrt(simd.maximum(half_square, 0.0) * 2.0)
 
 
 @inline
@@ -101,23 +115,44 @@ def of_own_centers(values: np.ndarray, bench: Bench) -> Any:
 
 
 @inline
-def upper_bounds(best: Any, half_norms: Any, error: float, targets: Targets, bench: Bench) -> Any:
-    # Both half norms were rounded down, which may have taken 1 from the score.
-    uppers = lattice_distance(best + 1, half_norms) + error
-    if targets.pulls.size:
+def rank(
+    best: Any, second: Any, half_norms: Any, lattice: Lattice, targets: Targets, bench: Bench
+) -> Ranks:
+    error = np.float32(lattice.error + targets.error)
+    # The half norms and the zoomed score were rounded down, which may have taken 2 in all.
+    uppers = lattice_distance(best, half_norms + 2, targets.zoom) + error
+    if targets.span == np.inf:
         uppers += of_own_centers(targets.pulls, bench)
-    return simd.where(half_norms == WILD, np.inf, uppers)
+    uppers = simd.where(half_norms == WILD, np.inf, uppers)
+    return Ranks(best, second, half_norms, uppers, error, targets.zoom)
+
+
+@inline
+def at_least(score: Any, ranks: Ranks) -> Any:
+    """A lower bound on the distance that each row's score stands for."""
+    return lattice_distance(score, ranks.half_norms, ranks.zoom) - ranks.error
 
 
 @inline
 def lower_bounds(bench: Bench, i: int, ranks: Ranks) -> Any:
     """On each row's distance to the centres of the i-th chosen group, its own excepted."""
     score = load_tile(bench.minima, i * TILE)
-    score = simd.where(score == ranks.best, ranks.second, score)
-    return lattice_distance(score, ranks.half_norms) - ranks.error
+    return at_least(simd.where(score == ranks.best, ranks.second, score), ranks)
 
 
 @inline
 def margins(ranks: Ranks) -> Any:
-    """By how much each row's winner is surely ahead. It is in doubt unless this is positive."""
-    return lattice_distance(ranks.second, ranks.half_norms) - ranks.error - ranks.uppers
+    """By how much each row's winner is surely ahead."""
+    return at_least(ranks.second, ranks) - ranks.uppers
+
+
+@inline
+def shared_errors(ranks: Ranks, lattice: Lattice, targets: Targets) -> Any:
+    """What `margins` gives away by counting a row's rounding against it twice.
+
+    From afar all centres lie in much the same direction. Moving a row by e then changes the
+    difference of its distances to a and b by at most 2 e |a - b| / (the sum of those distances).
+    """
+    nearest = simd.maximum(ranks.uppers - (2 * ranks.error + 2), 1.0)
+    apart = simd.minimum((targets.span / 2) / nearest, 1.0)
+    return (1.0 - apart) * (2 * lattice.error)

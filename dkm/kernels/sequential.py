@@ -86,7 +86,7 @@ def visit(
     """
     centers, spherical, moves = panels.centers, rows.norm != AS_STORED, 0
     for first in range(0, len(listed), batch.size):
-        count, fresh = load_listed(rows, batch, listed, first, len(listed)), 0
+        count, fresh = load_listed(rows, batch, listed, first), 0
         for i in range(count):
             if i >= fresh:
                 fresh = min(i + AT_ONCE, count)

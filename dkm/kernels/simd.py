@@ -53,6 +53,19 @@ def address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any
     return builder.gep(context.make_array(array_type)(context, builder, array).data, [offset])
 
 
+def plain_values(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
+    """An intrinsic's arguments, with a pointer in place of each array."""
+    return [
+        address(context, builder, given, value, I64(0)) if isinstance(given, types.Array) else value
+        for given, value in zip(signature.args, values, strict=True)
+    ]
+
+
+def emit_store(builder: Any, start: Any, at: Any, vector: Any) -> None:
+    pointer = builder.bitcast(builder.gep(start, [at]), vector.type.as_pointer())
+    builder.store(vector, pointer, align=1)
+
+
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
@@ -126,11 +139,12 @@ for _name, _integer, _floating in [
 for _name, _symbol in [("lt", "<"), ("le", "<="), ("gt", ">"), ("eq", "=="), ("ne", "!=")]:
     _overload((getattr(operator, _name),), _binary(_comparison(_symbol), types.boolean))
 
+shift_down = _binary(_arithmetic("ashr", ""))  # which keeps the sign, unlike >>
 minimum = _binary(_choice("<"))
 maximum = _binary(_choice(">"))
 
 
-def _math(name: str) -> Callable[..., Any]:
+def emit_math(name: str) -> Callable[..., Any]:
     def emit(builder: Any, *values: Any) -> Any:
         vector = values[0].type
         suffix = f"v{vector.count}{vector.element.intrinsic_name}"
@@ -139,11 +153,11 @@ def _math(name: str) -> Callable[..., Any]:
     return emit
 
 
-sqrt = intrinsic(lambda _, x: _lanewise(_math("sqrt"), (x,)))
-absolute = intrinsic(lambda _, x: _lanewise(_math("fabs"), (x,)))
-fused_multiply_add = intrinsic(lambda _, x, y, z: _lanewise(_math("fma"), (x, y, z)))
+sqrt = intrinsic(lambda _, x: _lanewise(emit_math("sqrt"), (x,)))
+absolute = intrinsic(lambda _, x: _lanewise(emit_math("fabs"), (x,)))
+fused_multiply_add = intrinsic(lambda _, x, y, z: _lanewise(emit_math("fma"), (x, y, z)))
 # Fused or not, as the CPU prefers: only for results that are exact, or that are mere bounds.
-multiply_add = intrinsic(lambda _, x, y, z: _lanewise(_math("fmuladd"), (x, y, z)))
+multiply_add = intrinsic(lambda _, x, y, z: _lanewise(emit_math("fmuladd"), (x, y, z)))
 
 
 def _conversion(instruction: str, element: Any, llvm_element: Any) -> Any:
@@ -233,8 +247,7 @@ load_strip, strip_floats = _loader(STRIP), _filler(types.float64, STRIP)
 @intrinsic
 def store(_: Any, array: Any, at: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        pointer = address(context, builder, array, *values[:2])
-        builder.store(values[2], builder.bitcast(pointer, values[2].type.as_pointer()), align=1)
+        emit_store(builder, *plain_values(context, builder, signature, values))
 
     return (
         (types.none(array, types.intp, vector), generate) if array.dtype == vector.element else None
@@ -263,7 +276,15 @@ def put(_: Any, array: Any, at: Any, value: Any) -> Any:
 
 def emit_prefetch(builder: Any, pointer: Any) -> None:
     pointer = builder.bitcast(pointer, cgutils.voidptr_t)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+    call(
+        builder,
+        "llvm.prefetch.p0",
+        ir.VoidType(),
+        pointer,
+        I32(0),
+        I32(3),
+        I32(1),
+    )
 
 
 @intrinsic

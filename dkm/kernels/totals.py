@@ -11,10 +11,10 @@ import numpy as np
 
 from dkm.kernels import simd
 from dkm.kernels.arrays import aligned_zeros
-from dkm.kernels.distance import squared_distance
 from dkm.kernels.doubts import Moves
-from dkm.kernels.exact import add_product, add_to_bins, add_vector, new_bins, round_sum
+from dkm.kernels.exact import add_all, add_product, add_to_bins, add_vector, new_bins, round_sum
 from dkm.kernels.jit import inline, kernel, routine
+from dkm.kernels.measures import fill_costs
 from dkm.kernels.rows import (
     Batch,
     Rows,
@@ -87,37 +87,24 @@ def add_rows(
             add_row(tally, item(labels, i), values, i, 1.0 if sign > 0.0 else -1.0)
 
 
-@routine
-def _add_squares(
-    bins: np.ndarray,
-    values: np.ndarray,
-    labels: np.ndarray,
-    weights: np.ndarray,
-    sign: int,
-    anchors: np.ndarray,
-) -> None:
-    for i in range(len(labels)):
-        square = squared_distance(values, i, anchors, item(labels, i))
-        add_to_bins(bins, square * item(weights, i) if weights.size else square, sign)
-
-
 @kernel
 def _transfer(
     rows: Rows, batch: Batch, moves: Moves, anchors: np.ndarray, tally: Tally, spare: np.ndarray
 ) -> None:
     for first in range(0, len(moves.new), batch.size):
         if moves.rows.size:
-            count = load_listed(rows, batch, moves.rows, first, len(moves.new))
+            count = load_listed(rows, batch, moves.rows, first)
         else:
             count = load_run(rows, batch, first)
-        weights = spare[: count if rows.weights.size else 0]
+        weights, squares = spare[0, : count if rows.weights.size else 0], spare[1]
         for i in range(len(weights)):
             weights[i] = item(rows.weights, item(batch.picks, i))
         for labels, sign in ((moves.new, 1), (moves.old, -1)):
             own = labels[first : first + count]
             add_rows(tally, batch.values, own, weights, float(sign))
             if anchors.size:
-                _add_squares(tally.bins, batch.values, own, weights, sign, anchors)
+                fill_costs(batch.values, own, anchors, np.bool_(False), squares)
+                add_all(tally.bins, squares[: len(own)], weights, sign)
 
 
 @kernel
@@ -145,7 +132,7 @@ def transfer(rows: Rows, moves: Moves, tally: Tally, anchors: np.ndarray = _NO_A
         _transfer_sparse(rows, moves, tally, np.empty(2 * LANES))
     else:
         batch = new_batch(rows)
-        _transfer(rows, batch, moves, anchors, tally, np.empty(batch.size))
+        _transfer(rows, batch, moves, anchors, tally, np.empty((2, batch.size)))
 
 
 @inline

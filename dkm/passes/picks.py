@@ -46,6 +46,14 @@ def stack(parts: list[Any]) -> Any:
     return sparse.vstack(parts, format="csr")
 
 
+def _interleave(left: Any, right: Any, order: np.ndarray) -> Any:
+    """`stack([left, right])[order]`, for an order that takes the first rows of each in turn."""
+    from_left = order < left.shape[0]
+    count = np.count_nonzero(from_left)
+    both = stack([left[:count], right[: len(order) - count]])
+    return take_rows(both, np.where(from_left, order, order - left.shape[0] + count))
+
+
 @dataclass(frozen=True)
 class Picks:
     """Up to `count` rows, as stored, in the order of their keys and then of their numbers."""
@@ -71,20 +79,19 @@ class Picks:
         return embed(self.rows(space))
 
     def merge(self, other: "Picks") -> "Picks":
-        both = Picks(
-            self.count,
-            self.space,
-            np.concatenate([self.keys, other.keys]),
-            np.concatenate([self.index, other.index]),
-            stack([self.values, other.values]),
-            np.concatenate([self.weights, other.weights]),
+        keys, index, weights = (
+            np.concatenate([getattr(self, name), getattr(other, name)])
+            for name in ("keys", "index", "weights")
         )
-        order = np.argsort(both.keys, kind="stable")
-        if _has_ties(both.keys[order]):
-            order = np.lexsort((both.index, both.keys))
+        order = np.argsort(keys, kind="stable")
+        if _has_ties(keys[order]):
+            order = np.lexsort((index, keys))
         if self.space is None:
-            return both.take(order[: self.count])
-        both = both.take(order)
+            order = order[: self.count]
+        values = _interleave(self.values, other.values, order)
+        both = Picks(self.count, self.space, keys[order], index[order], values, weights[order])
+        if self.space is None:
+            return both
         return both.take(first_distinct(both.rows(self.space))[: self.count])
 
 
