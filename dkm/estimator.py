@@ -112,7 +112,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         k = self._k()
         source, given = open_for_fit(self, X, sample_weight)
         settings = load_start(given, source, [k])
-        with compile_notice(), engine.open_dataset(source, settings, [k]) as data:
+        opening = engine.open_dataset(source, settings, [k], sample_rows=_sample_rows(source, k))
+        with compile_notice(), opening as data:
             (fit,) = engine.fit(data, settings, [k])
             result = build_result(data, fit, given, started)
         if starts_from_result(given.init):

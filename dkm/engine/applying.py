@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,8 +12,10 @@ import numpy as np
 from dkm.engine.describing import describe
 from dkm.errors import InputError
 from dkm.kernels.arrays import padded
-from dkm.kernels.direct import tabulate
 from dkm.kernels.exact import to_float
+from dkm.kernels.inspection import FaultyRowsError
+from dkm.kernels.tables import tabulate
+from dkm.kernels.tracker import nearest_unchecked
 from dkm.model import Clusters, Model
 from dkm.passes.base import label as label_block
 from dkm.passes.blocks import Block, Reading, read_block
@@ -102,6 +104,10 @@ def _write_labels(centers: np.ndarray, block: Block, out: np.ndarray) -> None:
     out[:] = label_block(block, centers)
 
 
+def _write_unchecked(centers: np.ndarray, block: Block, out: np.ndarray) -> None:
+    out[:] = nearest_unchecked(block.rows, centers)
+
+
 def _write_distances(centers: np.ndarray, block: Block, out: np.ndarray) -> None:
     tabulate(block.rows, centers, block.space.metric == "manhattan", out)
 
@@ -112,18 +118,31 @@ def _labels_by(model: Model) -> _Output:
 
 def predict(source: Source, model: Model, settings: Settings) -> Any:
     """Each row's nearest centre, or -1 for a skipped row."""
-    return _apply(source, model, settings, _labels_by(model))
+    space, reading = model.space, reading_for(source, settings, model.space)
+    if (
+        source.in_memory
+        and not source.sparse
+        and space.metric == "euclidean"
+        and space.offset is None
+    ):
+        output = _Output(partial(_write_unchecked, padded(model.centers)), (), np.int32, -1)
+        with suppress(FaultyRowsError):
+            return _apply(source, model, settings, replace(reading, trusts_values=True), output)
+    return _apply(source, model, settings, reading, _labels_by(model))
 
 
 def transform(source: Source, model: Model, settings: Settings) -> Any:
-    """Each row's distance to every centre: computed in float64, and rounded for float32 rows."""
+    """Each row's distance to every centre: float32 for float32 rows, and otherwise float64."""
     dtype = np.float32 if source.dtype == np.float32 else np.float64
     compute = partial(_write_distances, padded(model.centers))
-    return _apply(source, model, settings, _Output(compute, (len(model.centers),), dtype, np.nan))
+    output = _Output(compute, (len(model.centers),), dtype, np.nan)
+    return _apply(source, model, settings, reading_for(source, settings, model.space), output)
 
 
-def _apply(source: Source, model: Model, settings: Settings, output: _Output) -> Any:
-    demand, reading = _demand(source, model), reading_for(source, settings, model.space)
+def _apply(
+    source: Source, model: Model, settings: Settings, reading: Reading, output: _Output
+) -> Any:
+    demand = _demand(source, model)
     if not source.in_memory:
         row_bytes = demand.row_bytes + 8 * int(np.prod(output.shape))
         machines = find_machines(active_client(), settings.memory)

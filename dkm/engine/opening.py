@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 from dkm.errors import InputError
 from dkm.model import Space
@@ -32,12 +33,13 @@ def searches(settings: Settings) -> bool:
     return isinstance(settings.init, str) and settings.init == "auto"
 
 
-def _drawn(source: Source, settings: Settings, ks: Sequence[int], searching: bool) -> int:
+def _drawn(source: Source, settings: Settings, k: int, sample_rows: int | None) -> int:
     """Rows to draw in the first pass. Of a counted sample, one more shows where it ends."""
-    size = sample_size(source, max(ks), searching=searching)
+    usual = max(sample_size(source, k), min(10_000, 8_000_000 // source.n_features))
+    seeding = sample_size(source, k, settings.init if isinstance(settings.init, str) else "forgy")
     if isinstance(settings.sample, int):
-        return max(min(size, settings.sample + 1), sample_size(source, max(ks), searching=False))
-    return size
+        return max(min(seeding, settings.sample + 1), usual)
+    return max(seeding, sample_size(source, k), usual if sample_rows is None else sample_rows)
 
 
 def plan(
@@ -55,7 +57,7 @@ def plan(
     else:
         budget = worker_budget(worker_memory, settings.memory) if worker_memory else settings.memory
         machines = Machines(workers, threads or 1, budget or local_budget() // workers, remote=True)
-    size = _drawn(source, settings, ks, searches(settings))
+    size = _drawn(source, settings, max(ks), None)
     demand = demand_of(source, _runs(source, settings, ks), size)
     return make_plan(demand, machines)
 
@@ -66,14 +68,17 @@ def open_dataset(
     ks: Sequence[int],
     *,
     space: Space | None = None,
+    sample_rows: int | None = None,
     with_fingerprint: bool = False,
 ) -> AbstractContextManager[Dataset]:
     """Check and survey the rows. Everything that workers keep is freed on leaving.
 
-    `space` is that of an existing model, for which any number of rows will do.
+    `space` is that of an existing model, for which any number of rows will do. `sample_rows` is
+    the most that `sample` will be asked for, if that is known.
     """
     runs = list(ks) if space else _runs(source, settings, ks)
-    searching = space is None and searches(settings)
-    stash = LARGEST_SHARE if searching and settings.sample is None else 0.0
-    drawn = _drawn(source, settings, ks, searching)
+    if space is not None:
+        settings = replace(settings, init="forgy")  # nothing will be seeded
+    stash = LARGEST_SHARE if searches(settings) and settings.sample is None else 0.0
+    drawn = _drawn(source, settings, max(ks), sample_rows)
     return survey_source(source, settings, runs, drawn, space, stash, with_fingerprint)

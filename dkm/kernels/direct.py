@@ -1,4 +1,4 @@
-"""Float64 distances from rows to all centres: for `transform`, Manhattan and row-by-row updates."""
+"""Distances from rows to all centres, by direct differences."""
 
 from typing import Any, NamedTuple
 
@@ -7,9 +7,8 @@ import numpy as np
 from dkm.kernels import simd
 from dkm.kernels.arrays import aligned_empty
 from dkm.kernels.distance import NEAR_TIE, manhattan_distance, new_stack, squared_distance, wins
-from dkm.kernels.exact import add_to_bins
 from dkm.kernels.jit import inline, kernel, routine
-from dkm.kernels.rows import Batch, Rows, load_run, new_batch, weight_of
+from dkm.kernels.rows import Batch, Rows, load_run, new_batch
 from dkm.kernels.simd import LANES, STRIP, item, load, put, store
 
 AT_ONCE = 4  # rows, which then cost little more than one
@@ -24,13 +23,21 @@ class Panels(NamedTuple):
     stack: np.ndarray
 
 
+def in_strips(centers: np.ndarray, dtype: Any) -> np.ndarray:
+    """Centres side by side, as (strips, d, lanes). The last strip is filled up with infinity."""
+    (k, d), lanes = centers.shape, simd.strip_lanes(np.dtype(dtype).itemsize)
+    sideways = aligned_empty(-(-k // lanes), d, lanes, dtype=dtype)
+    whole = k // lanes
+    sideways[whole:] = np.inf
+    sideways[:whole] = centers[: whole * lanes].reshape(whole, lanes, d).transpose(0, 2, 1)
+    sideways[whole:, :, : k % lanes] = centers[whole * lanes :].T
+    return sideways
+
+
 def new_panels(rows: Rows, batch: Batch, centers: np.ndarray, manhattan: bool) -> Panels:
-    k, count = len(centers), -(-len(centers) // STRIP)
-    filled = np.full((count * STRIP, rows.d), np.inf)
-    filled[:k] = centers[:, : rows.d]
-    sideways = aligned_empty(filled.size, dtype=np.float64).reshape(count, rows.d, STRIP)
-    sideways[:] = filled.reshape(count, STRIP, rows.d).transpose(0, 2, 1)
-    distances = np.full((batch.size, count * STRIP), np.inf)
+    sideways = in_strips(centers[:, : rows.d], np.float64)
+    distances = aligned_empty(batch.size, len(sideways) * STRIP)
+    distances[:] = np.inf
     return Panels(centers, sideways, manhattan, distances, new_stack())
 
 
@@ -48,33 +55,41 @@ def _add_term(total: Any, difference: Any, manhattan: bool) -> Any:
 
 
 @routine
-def fill_distances(panels: Panels, values: np.ndarray, start: int, stop: int) -> None:
-    """Fill the rows of `distances` for `values[start:stop]`: squared, or Manhattan."""
-    count, d, _ = panels.sideways.shape
-    k, width = panels.centers.shape
-    if k <= _FEW or (k <= 2 * _FEW and d >= 64):
-        for i in range(start, stop):
-            for j in range(k):
-                put(
-                    panels.distances,
-                    i * count * STRIP + j,
-                    distance(values, i, panels.centers, j, panels.manhattan),
-                )
-        return
-    manhattan = panels.manhattan
-    for panel in range(count):
+def fill_by_strips(
+    sideways: np.ndarray,
+    values: np.ndarray,
+    start: int,
+    stop: int,
+    manhattan: bool,
+    out: np.ndarray,
+) -> None:
+    """`fill_distances` in the type of the arrays, for centres that are `in_strips`."""
+    (strips, d, lanes), width = sideways.shape, values.shape[1]
+    for strip in range(strips):
         for i in range(start, stop, AT_ONCE):
             some = i, min(i + 1, stop - 1), min(i + 2, stop - 1), min(i + 3, stop - 1)
-            a = b = c = e = simd.strip_floats(0.0)
+            a = b = c = e = simd.strip_zeros(sideways)
             for f in range(d):
-                centers = simd.load_strip(panels.sideways, (panel * d + f) * STRIP)
+                centers = simd.load_strip(sideways, (strip * d + f) * lanes)
                 a = _add_term(a, centers - item(values, some[0] * width + f), manhattan)
                 b = _add_term(b, centers - item(values, some[1] * width + f), manhattan)
                 c = _add_term(c, centers - item(values, some[2] * width + f), manhattan)
                 e = _add_term(e, centers - item(values, some[3] * width + f), manhattan)
             totals = a, b, c, e
             for row in range(AT_ONCE):
-                store(panels.distances, (some[row] * count + panel) * STRIP, totals[row])
+                store(out, (some[row] * strips + strip) * lanes, totals[row])
+
+
+@inline
+def fill_distances(panels: Panels, values: np.ndarray, start: int, stop: int) -> None:
+    """Fill the rows of `distances` for `values[start:stop]`: squared, or Manhattan."""
+    centers, manhattan, out = panels.centers, panels.manhattan, panels.distances
+    if len(centers) > (2 * _FEW if centers.shape[1] >= 64 else _FEW):
+        fill_by_strips(panels.sideways, values, start, stop, manhattan, out)
+        return
+    for i in range(start, stop):
+        for j in range(len(centers)):
+            put(out, i * out.shape[1] + j, distance(values, i, centers, j, manhattan))
 
 
 @inline
@@ -119,45 +134,3 @@ def nearest_by_manhattan(rows: Rows, centers: np.ndarray) -> np.ndarray:
     labels, batch = np.empty(rows.n, np.int32), new_batch(rows)
     _label(rows, batch, new_panels(rows, batch, centers, True), labels)
     return labels
-
-
-@kernel
-def _tabulate(rows: Rows, batch: Batch, panels: Panels, spherical: bool, out: np.ndarray) -> None:
-    k, stride = out.shape[1], panels.distances.shape[1]
-    for first in range(0, rows.n, batch.size):
-        count = load_run(rows, batch, first)
-        fill_distances(panels, batch.values, 0, count)
-        for i in range(count):
-            for at in range(i * stride, i * stride + k, LANES):
-                if spherical:
-                    store(panels.distances, at, load(panels.distances, at) * 0.5)
-                elif not panels.manhattan:
-                    store(panels.distances, at, simd.sqrt(load(panels.distances, at)))
-            for j in range(k):
-                put(out, (first + i) * k + j, item(panels.distances, i * stride + j))
-
-
-def tabulate(rows: Rows, centers: np.ndarray, manhattan: bool, out: np.ndarray) -> None:
-    """Fill `out` (n, k) with distances: Euclidean, Manhattan, or 1 - similarity for unit rows."""
-    batch = new_batch(rows, wide=True)
-    _tabulate(rows, batch, new_panels(rows, batch, centers, manhattan), rows.norm != 0, out)
-
-
-@kernel
-def add_gains(
-    rows: Rows, batch: Batch, panels: Panels, costs: np.ndarray, bins: np.ndarray
-) -> None:
-    """Add to `bins[j]` what the rows would save on their `costs` if centre j were there too."""
-    for first in range(0, rows.n, batch.size):
-        count = load_run(rows, batch, first)
-        fill_distances(panels, batch.values, 0, count)
-        for i in range(count):
-            cost = item(costs, first + i)
-            at = i * panels.distances.shape[1]
-            for start in range(0, len(panels.centers), LANES):
-                closer = simd.lane_bits(load(panels.distances, at + start) < cost)
-                while closer:
-                    j = start + simd.lowest_bit(closer)
-                    gain = cost - item(panels.distances, at + j)
-                    add_to_bins(bins[j], gain * weight_of(rows, first + i), 1)
-                    closer &= closer - 1

@@ -15,6 +15,11 @@ class Groups(NamedTuple):
     places: np.ndarray  # (k,) where each centre stands in `members`
 
 
+def one_by_one(k: int) -> Groups:
+    each = np.arange(k, dtype=np.int32)
+    return Groups(1, k, each, each)
+
+
 def group_size(k: int, d: int) -> int:
     """Single centres prune best, but their bounds must stay small beside the rows' own work."""
     most_groups = max(128, 4 * d)
@@ -41,9 +46,11 @@ def _neighbours_together(centers: np.ndarray, numbers: np.ndarray, size: int) ->
 def group_centers(centers: np.ndarray, d: int, *, by_position: bool) -> Groups:
     k = len(centers)
     size = group_size(k, d)
+    if size == 1:
+        return one_by_one(k)
     number = -(-k // size)
     order = np.arange(k, dtype=np.int32)
-    if by_position and size > 1:
+    if by_position:
         order = _neighbours_together(centers, order, size)
     members = np.full(number * size, k, np.int32)
     members[:k] = order

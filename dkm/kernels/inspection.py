@@ -9,15 +9,30 @@ from dkm.kernels.arrays import aligned_empty
 from dkm.kernels.decoding import DTYPES, decode
 from dkm.kernels.exact import add_product, add_vector, product_error
 from dkm.kernels.jit import inline, kernel
-from dkm.kernels.rows import Batch, Rows, keeps_zeros, load_run, new_batch, stored_value, weight_of
+from dkm.kernels.rows import (
+    Batch,
+    Rows,
+    as_rows,
+    keeps_zeros,
+    load_run,
+    new_batch,
+    stored_value,
+    weight_of,
+)
 from dkm.kernels.simd import LANES, floats, item, load, put, store
 
 LARGEST = 1e150  # squares, and sums of very many of them, still fit in float64
 HAS_NAN, TOO_LARGE, NOT_ZERO = 1, 2, 4
 
 
-def all_ordinary(rows: Rows) -> bool:
+class FaultyRowsError(Exception):
+    """Rows that were taken on trust may hold NaN, or a value that is too large."""
+
+
+def all_ordinary(rows: Rows, listed: np.ndarray | None = None) -> bool:
     """Whether no stored value is NaN or too large. Much quicker than looking row by row."""
+    if listed is not None:
+        rows = as_rows(rows.data.view(DTYPES[rows.kind]).reshape(rows.n, rows.d)[listed])
     return DTYPES[rows.kind].kind != "f" or bool(_all_ordinary(rows))
 
 

@@ -26,6 +26,7 @@ _PROBES = 256
 _SPREAD = np.arange(_PROBES) * 0.6180339887498949 % 1  # even, yet in step with no period
 # Features packed at a time. Their prefetches are then few enough to overlap with the arithmetic.
 _STRETCH = 32
+_WORDS_IN_HAND = 1024
 _IN_ORDER = np.arange(2 * TILE)
 
 
@@ -40,10 +41,10 @@ class Lattice(NamedTuple):
 class Tiles(NamedTuple):
     """Lattice rows, TILE at a time, with a pair of features of each row side by side."""
 
-    words: np.ndarray  # per tile: (pairs, TILE) int32. One tile only, if packed on the fly
+    words: np.ndarray  # per tile: (pairs, TILE) int32.
     half_norms: np.ndarray  # per row
     order: np.ndarray  # the row at each place; empty for the rows' own order
-    packed: bool
+    packed: bool  # all at once; if not, a few at a time as they are screened
 
 
 @inline
@@ -126,8 +127,8 @@ def _round_decoded(batch: Batch, count: int, lattice: Lattice, words: np.ndarray
     )
 
 
-@routine
-def pack_tile(
+@inline
+def _pack_tile(
     rows: Rows, batch: Batch, lattice: Lattice, tiles: Tiles, tile: int, slot: int
 ) -> None:
     """Round the rows of one tile into slot `slot` of `tiles`."""
@@ -147,14 +148,16 @@ def pack_tile(
     store(tiles.half_norms, slot * TILE, simd.where(inside, norms >> 1, WILD))
 
 
-def new_tiles(rows: Rows, packed: bool) -> Tiles:
-    count = -(-rows.n // TILE) if packed else 1
-    # A row's zero padding spills into the next tile, which is packed later, or into this margin.
-    words = aligned_empty((count * ((rows.d + 1) // 2) + LANES) * TILE, dtype=np.int32)
-    return Tiles(words, aligned_empty(count * TILE, dtype=np.int32), NO_INT32, packed)
-
-
 @kernel
-def pack_tiles(rows: Rows, batch: Batch, lattice: Lattice, tiles: Tiles) -> None:
-    for tile in range(-(-rows.n // TILE)):
-        pack_tile(rows, batch, lattice, tiles, tile, tile)
+def pack_tiles(rows: Rows, batch: Batch, lattice: Lattice, tiles: Tiles, first: int) -> None:
+    """Fill the slots with the tiles from `first` on."""
+    for slot in range(min(len(tiles.half_norms) // TILE, -(-rows.n // TILE) - first)):
+        _pack_tile(rows, batch, lattice, tiles, first + slot, slot)
+
+
+def new_tiles(rows: Rows, packed: bool) -> Tiles:
+    pairs = (rows.d + 1) // 2
+    slots = -(-rows.n // TILE) if packed else max(1, _WORDS_IN_HAND // (pairs * TILE))
+    # A row's zero padding spills into the next tile, which is packed later, or into this margin.
+    words = aligned_empty((slots * pairs + LANES) * TILE, dtype=np.int32)
+    return Tiles(words, aligned_empty(slots * TILE, dtype=np.int32), NO_INT32, packed)

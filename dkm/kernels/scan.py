@@ -17,8 +17,9 @@ from dkm.kernels.doubts import (
     record_move,
 )
 from dkm.kernels.groups import Groups
+from dkm.kernels.inspection import FaultyRowsError, all_ordinary
 from dkm.kernels.jit import inline, kernel
-from dkm.kernels.lattice import Lattice, Tiles, pack_tile, tile_words
+from dkm.kernels.lattice import Lattice, Tiles, pack_tiles, tile_words
 from dkm.kernels.rows import Batch, Rows, new_batch
 from dkm.kernels.screen import (
     Bench,
@@ -143,19 +144,20 @@ def _screen(
         put(bench.chosen, group, group)
     list_centers(bench, groups, chosen)
     turns = len(out.bounds.due) if bounded else len(out.labels) // TILE
+    slots = len(tiles.half_norms) // TILE
     queued = tried = 0
     while turn < turns and has_room(doubts, queued, groups):
         tile = item(out.bounds.due, turn) if bounded else turn
         coming = item(out.bounds.due, min(turn + 1, turns - 1)) if bounded else tile + 1
         present = present_in(tile, rows.n)
-        slot, next_slot = (tile, coming) if tiles.packed else (0, 0)
+        slot = tile if tiles.packed else tile % slots
         if bounded:
             chosen = choose_groups(out.bounds, tile, out.labels, present, groups, bench)
             list_centers(bench, groups, chosen)
-        elif not tiles.packed:
-            pack_tile(rows, batch, lattice, tiles, tile, slot)
+        elif not tiles.packed and slot == 0:
+            pack_tiles(rows, batch, lattice, tiles, tile)
 
-        place = Place(tiles.words, size // TILE, slot * size, next_slot * size)
+        place = Place(tiles.words, size // TILE, slot * size, coming * size * tiles.packed)
         best, second = compete(place, targets, bench, chosen, groups.size)
         ranks = rank(
             best, second, load_tile(tiles.half_norms, slot * TILE), lattice, targets, bench
@@ -186,7 +188,9 @@ class Scanner:
         self.rows, self.lattice, self.groups = rows, lattice, groups
         self.batch, self._bench = new_batch(rows), new_bench(groups)
 
-    def scan(self, tiles: Tiles, centers: np.ndarray, out: Outputs) -> tuple[int, int]:
+    def scan(
+        self, tiles: Tiles, centers: np.ndarray, out: Outputs, *, unchecked: bool = False
+    ) -> tuple[int, int]:
         """Returns the number of moves, and of (tile, group) pairs tried."""
         rows, batch, groups = self.rows, self.batch, self.groups
         targets, doubts = aim(centers, self.lattice), new_doubts(rows.n, groups)
@@ -207,6 +211,8 @@ class Scanner:
                 moved,
             )
             total += tried
+            if unchecked and not all_ordinary(rows, doubts.rows[:queued]):
+                raise FaultyRowsError
             moved = decide(
                 rows, batch, centers, groups, doubts, queued, out.labels, out.moves, moved
             )

@@ -102,9 +102,13 @@ def compete(tile: Place, targets: Targets, bench: Bench, chosen: int, size: int)
 
 
 @inline
+def half_square(score: Any, half_norms: Any, zoom: Any) -> Any:
+    return simd.to_float32(simd.shift_down(score, zoom) + half_norms)
+
+
+@inline
 def lattice_distance(score: Any, half_norms: Any, zoom: Any) -> Any:
-    half_square = simd.to_float32(simd.shift_down(score, zoom) + half_norms)
-    return simd.sqrt(simd.maximum(half_square, 0.0) * 2.0)
+    return simd.sqrt(simd.maximum(half_square(score, half_norms, zoom), 0.0) * 2.0)
 
 
 @inline

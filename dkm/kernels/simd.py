@@ -170,6 +170,7 @@ def _conversion(instruction: str, element: Any, llvm_element: Any) -> Any:
 to_float32 = _conversion("sitofp", types.float32, ir.FloatType())
 to_int32 = _conversion("fptosi", types.int32, I32)
 to_float64 = _conversion("fpext", types.float64, ir.DoubleType())
+narrow = _conversion("fptrunc", types.float32, ir.FloatType())
 bits_of = _conversion("bitcast", types.int64, I64)
 from_bits = _conversion("bitcast", types.float64, ir.DoubleType())
 
@@ -222,13 +223,20 @@ def float_bits(_: Any, value: Any) -> Any:
     return types.int64(types.float64), lambda c, builder, s, v: builder.bitcast(v[0], I64)
 
 
-def _loader(lanes: int) -> Any:
+def strip_lanes(itemsize: int) -> int:
+    return STRIP * 8 // itemsize
+
+
+def _loader(lanes: Callable[[int], int]) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pointer = address(context, builder, signature.args[0], *values)
         vector = context.get_value_type(signature.return_type)
         return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=1)
 
-    return intrinsic(lambda _, array, at: (Vector(array.dtype, lanes)(array, types.intp), generate))
+    def define(_: Any, array: Any, at: Any) -> Any:
+        return Vector(array.dtype, lanes(array.dtype.bitwidth // 8))(array, types.intp), generate
+
+    return intrinsic(define)
 
 
 def _filler(element: Any, lanes: int) -> Any:
@@ -238,10 +246,17 @@ def _filler(element: Any, lanes: int) -> Any:
     return intrinsic(lambda _, value: (Vector(element, lanes)(element), generate))
 
 
-load, load_tile, load_four = _loader(LANES), _loader(TILE), _loader(4)
+load, load_tile, load_four = _loader(lambda _: LANES), _loader(lambda _: TILE), _loader(lambda _: 4)
+load_strip = _loader(strip_lanes)
 floats, integers = _filler(types.float64, LANES), _filler(types.int64, LANES)
 tile_floats, tile_integers = _filler(types.float32, TILE), _filler(types.int32, TILE)
-load_strip, strip_floats = _loader(STRIP), _filler(types.float64, STRIP)
+
+
+@intrinsic
+def strip_zeros(_: Any, array: Any) -> Any:
+    """As many of the array's type as `load_strip` takes."""
+    vector = Vector(array.dtype, strip_lanes(array.dtype.bitwidth // 8))
+    return vector(array), lambda context, *_: context.get_constant_null(vector)
 
 
 @intrinsic

@@ -13,7 +13,7 @@ from dkm.kernels import simd
 from dkm.kernels.arrays import aligned_empty
 from dkm.kernels.decoding import decode
 from dkm.kernels.doubts import Doubts, Moves, decide, has_room, new_doubts, record_move
-from dkm.kernels.groups import Groups
+from dkm.kernels.groups import Groups, one_by_one
 from dkm.kernels.jit import inline, kernel
 from dkm.kernels.rows import AS_STORED, Rows, new_batch
 from dkm.kernels.simd import LANES, TILE, item, load, load_tile, put, store
@@ -116,8 +116,7 @@ def _screen(
 
 def scan_sparse(rows: Rows, centers: np.ndarray, labels: np.ndarray, moves: Moves) -> int:
     """Label the rows, and return the number of moves, if they are asked for."""
-    each = np.arange(len(centers), dtype=np.int32)
-    groups, table = Groups(1, len(centers), each, each), _tabulate(rows, centers)
+    groups, table = one_by_one(len(centers)), _tabulate(rows, centers)
     batch, doubts = new_batch(rows), new_doubts(rows.n, groups)
     row = moved = 0
     while row < rows.n:

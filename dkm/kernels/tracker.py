@@ -6,7 +6,8 @@ from dkm.kernels.arrays import NO_FLOAT32, NO_INT32, aligned_empty, whole_tiles
 from dkm.kernels.bounds import Bounds, charge
 from dkm.kernels.doubts import Moves
 from dkm.kernels.groups import Groups, bounds_per_tile, group_centers, per_group
-from dkm.kernels.lattice import fit_lattice, new_tiles, pack_tiles
+from dkm.kernels.inspection import LARGEST, FaultyRowsError
+from dkm.kernels.lattice import RADIUS, fit_lattice, new_tiles, pack_tiles
 from dkm.kernels.rows import Rows
 from dkm.kernels.scan import PLACE_BITS, Horizons, Outputs, Scanner
 from dkm.kernels.simd import TILE
@@ -36,6 +37,21 @@ def nearest(rows: Rows, centers: np.ndarray) -> np.ndarray:
     """Each row's nearest centre."""
     labels = np.empty(whole_tiles(rows.n), np.int32)
     _label_once(rows, centers, labels, Moves())
+    return labels[: rows.n]
+
+
+def nearest_unchecked(rows: Rows, centers: np.ndarray) -> np.ndarray:
+    """`nearest` for dense rows as stored, or FaultyRowsError.
+
+    Only a row outside the lattice can be faulty, so the others are spared a trip from memory.
+    """
+    with np.errstate(all="ignore"):
+        lattice = fit_lattice(rows)
+        if not (LARGEST / 2 - np.abs(lattice.origin).max()) * lattice.density > RADIUS:
+            raise FaultyRowsError
+    labels = np.empty(whole_tiles(rows.n), np.int32)
+    scanner = Scanner(rows, lattice, group_centers(centers, rows.d, by_position=False))
+    scanner.scan(new_tiles(rows, packed=False), centers, Outputs(labels), unchecked=True)
     return labels[: rows.n]
 
 
@@ -128,7 +144,7 @@ class Tracker:
         return Moves(new=self.labels) if first else Moves(*(column[:moved] for column in out.moves))
 
     def _pack(self) -> None:
-        pack_tiles(self.rows, self._scanner.batch, self._scanner.lattice, self._tiles)
+        pack_tiles(self.rows, self._scanner.batch, self._scanner.lattice, self._tiles, 0)
 
     def _cycles(self, groups_per_row: float) -> float:
         return groups_per_row * self._groups.size * (self.rows.d / 2 + 4) / TILE

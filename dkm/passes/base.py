@@ -12,7 +12,9 @@ import numpy as np
 
 from dkm.kernels.direct import nearest_by_manhattan
 from dkm.kernels.measures import costs_of
+from dkm.kernels.rows import Rows
 from dkm.kernels.tracker import nearest
+from dkm.model import Space
 from dkm.passes.blocks import Block
 
 Summary = TypeVar("Summary")
@@ -73,11 +75,13 @@ class BlockPass(Pass[Summary]):
 Run = Generator[Pass[Any], Any, Result]
 
 
-def label(block: Block, centers: np.ndarray) -> np.ndarray:
+def nearest_in(space: Space, rows: Rows, centers: np.ndarray) -> np.ndarray:
     """Each row's nearest centre. Here and in all passes, centres are padded to whole vectors."""
-    if block.space.metric == "manhattan":
-        return nearest_by_manhattan(block.rows, centers)
-    return nearest(block.rows, centers)
+    return (nearest_by_manhattan if space.metric == "manhattan" else nearest)(rows, centers)
+
+
+def label(block: Block, centers: np.ndarray) -> np.ndarray:
+    return nearest_in(block.space, block.rows, centers)
 
 
 def costs(block: Block, labels: np.ndarray, centers: np.ndarray) -> np.ndarray:

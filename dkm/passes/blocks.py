@@ -45,6 +45,7 @@ class Reading:
     skip_missing: bool
     needs_direction: bool  # a row that is zero in `space` counts as missing
     check: bool = True  # False once all rows are known to be usable
+    trusts_values: bool = False  # the pass itself notices NaN and values that are too large
     usable: float = 1.0  # the share of rows that are, once known
     share: float = 1.0  # only rows whose sampling key is below this are read
     stash: float = 0.0  # a smaller share that later passes will ask for
@@ -145,7 +146,7 @@ def _refuse_first(block: Block, faulty: np.ndarray, fault: str) -> None:
 def _drop_unusable(block: Block, nodata: np.ndarray | None, reading: Reading) -> Block:
     missing = np.zeros(len(block), bool) if nodata is None else nodata
     advice = 'Set missing to "skip" to leave such rows out.'
-    if not all_ordinary(block.stored_rows):
+    if not reading.trusts_values and not all_ordinary(block.stored_rows):
         flags = flag_rows(block.stored_rows)
         too_large = (flags & TOO_LARGE > 0) & ~missing
         _refuse_first(block, too_large, f"holds infinity, or a value too large (over {LARGEST:g}).")

@@ -145,10 +145,9 @@ class Dataset:
         drawn = self.facts.sample
         return drawn.take(slice(int(np.searchsorted(drawn.keys, self.reading.share))))
 
-    @property
-    def sample_is_all(self) -> bool:
-        drawn = self.facts.sample
-        return len(self.sample) < drawn.count or len(drawn) == self.facts.n_rows
+    def is_all(self, prefix: Picks, asked: int) -> bool:
+        """Whether so many rows of the sample were asked for that the prefix has all that count."""
+        return len(prefix) < asked or len(prefix) == self.facts.n_rows
 
     @cached_property
     def values_per_row(self) -> float:

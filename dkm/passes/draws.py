@@ -2,16 +2,12 @@
 
 import operator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from dkm.kernels.arrays import NO_FLOATS
 from dkm.kernels.chance import uniform
-from dkm.kernels.direct import add_gains, new_panels
 from dkm.kernels.doubts import Moves
-from dkm.kernels.exact import drain_bins, new_bins
-from dkm.kernels.rows import new_batch
 from dkm.kernels.totals import new_tally, transfer
 from dkm.passes.assign import Totals
 from dkm.passes.base import BlockPass, Memo, Pass, costs, label
@@ -77,6 +73,17 @@ class Draw(Pass[Picks]):
         return pick(state, block, keys, self.count, distinct=self.distinct)
 
 
+def chances(drawn: Picks, rates: np.ndarray) -> np.ndarray:
+    """The chance that a row with each of these weights times costs had of being in a `Draw`."""
+    return -np.expm1(-drawn.keys[-1] * rates) if len(drawn) == drawn.count else 1.0 * (rates > 0)
+
+
+def reproducible(weights: np.ndarray) -> np.ndarray:
+    """Relative weights without the last bits of `chances`, which differ between CPUs."""
+    fractions, exponents = np.frexp(weights / weights.max())
+    return np.ldexp(np.round(fractions * 1024), exponents - 10).clip(1e-30)
+
+
 @dataclass(frozen=True)
 class Farthest(Pass[Picks]):
     """The distinct rows that are farthest from their nearest centres."""
@@ -89,28 +96,6 @@ class Farthest(Pass[Picks]):
     def visit(self, memo: Memo, state: Picks | None, block: Block) -> Picks:
         keys = -costs(block, label(block, self.centers), self.centers)
         return pick(state, block, keys, self.count, distinct=True)
-
-
-@dataclass(frozen=True)
-class Gains(Pass[list[int]]):
-    """Exactly how much each candidate would lower the objective if it joined the centres."""
-
-    centers: np.ndarray
-    candidates: np.ndarray
-
-    @staticmethod
-    def merge(left: list[int], right: list[int]) -> list[int]:
-        return [sum(pair) for pair in zip(left, right, strict=True)]
-
-    def visit(self, memo: Memo, state: Any, block: Block) -> np.ndarray:
-        bins = np.stack([new_bins() for _ in self.candidates]) if state is None else state
-        batch = new_batch(block.rows)
-        panels = new_panels(block.rows, batch, self.candidates, block.space.metric == "manhattan")
-        add_gains(block.rows, batch, panels, least_costs(memo, block, self.centers), bins)
-        return bins
-
-    def finish(self, memo: Memo, state: np.ndarray) -> list[int]:
-        return [drain_bins(bins) for bins in state]
 
 
 @dataclass(frozen=True)

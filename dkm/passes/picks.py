@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from dkm.kernels.hashes import hash_rows
+from dkm.kernels.measures import costs_of
 from dkm.kernels.rows import Rows, as_rows, embed
 from dkm.model import Space
+from dkm.passes.base import nearest_in
 from dkm.passes.blocks import Block, take_rows
 
 
@@ -77,6 +79,13 @@ class Picks:
 
     def as_centers(self, space: Space) -> np.ndarray:
         return embed(self.rows(space))
+
+    def costs(self, centers: np.ndarray, space: Space) -> np.ndarray:
+        """Each row's cost at its nearest centre."""
+        rows = self.rows(space)
+        return costs_of(
+            rows, nearest_in(space, rows, centers), centers, space.metric == "manhattan"
+        )
 
     def merge(self, other: "Picks") -> "Picks":
         keys, index, weights = (

@@ -16,7 +16,7 @@ def forgy(request: Request) -> Run[np.ndarray]:
 
 def distinct_rows(request: Request, *, by_weight: bool = False) -> Run[Picks]:
     """k rows with distinct values. The first pass's sample nearly always has them."""
-    k, data, sample = request.k, request.data, request.sample(searching=False)
+    k, data, sample = request.k, request.data, request.sample()
     if not by_weight:
         order = request.random("forgy").permutation(len(sample)) if request.restart else None
         for count in (2 * k, len(sample)):

@@ -13,15 +13,19 @@ from dkm.storage.source import Source
 ROWS_PER_CLUSTER = 6
 
 
-def sample_size(source: Source, k: int, *, searching: bool) -> int:
-    """Rows to draw in the first pass. Neither the budget nor the stored type may affect this."""
+def sample_size(source: Source, k: int, seeding: str = "forgy") -> int:
+    """The rows that a seeding holds. Neither the budget nor the stored type may affect this."""
     d = source.n_features
-    least = max(ROWS_PER_CLUSTER * k, min(10_000, 8_000_000 // d))
-    return (
-        max(least, min(50_000, 4_000_000 // d), min(150_000, 1_000_000 // d))
-        if searching
-        else least
-    )
+    if seeding == "auto":
+        sizes = (
+            min(10_000, 8_000_000 // d),
+            min(50_000, 4_000_000 // d),
+            min(150_000, 1_000_000 // d),
+        )
+        return max(ROWS_PER_CLUSTER * k, *sizes)
+    if seeding == "k-means++":
+        return max(16 * k, min(2_000 + 128 * k, 4_000_000 // d))
+    return max(ROWS_PER_CLUSTER * k, min(2_000, 250_000 // d))
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Request:
     def random(self, *names: object) -> np.random.Generator:
         return np.random.default_rng(self.stream(*names) % 2**64)
 
-    def sample(self, *, searching: bool) -> Picks:
+    def sample(self, seeding: str = "forgy") -> Picks:
         """The same rows whatever other k share this dataset."""
-        size = sample_size(self.data.source, self.k, searching=searching)
+        size = sample_size(self.data.source, self.k, seeding)
         return self.data.sample.take(slice(size))

@@ -10,16 +10,14 @@ import numpy as np
 from dkm.algorithms.forecast import standing
 from dkm.algorithms.means import first_anchors, means_of, weights_of
 from dkm.algorithms.stopping import Limits
-from dkm.kernels.measures import costs_of
 from dkm.kernels.rows import as_rows
-from dkm.kernels.tracker import nearest
 from dkm.passes.assign import Assign
 from dkm.passes.base import Run
-from dkm.passes.draws import Draw
+from dkm.passes.draws import Draw, chances, reproducible
 from dkm.passes.picks import Picks, stack
 from dkm.seeding.breathing import breathe, cycles_per_sweep
 from dkm.seeding.forgy import distinct_rows
-from dkm.seeding.request import ROWS_PER_CLUSTER, Request
+from dkm.seeding.request import ROWS_PER_CLUSTER, Request, sample_size
 
 REFINING = Limits(max_iter=100, tol=1e-5)
 LARGEST_SHARE = 1 / 16
@@ -40,19 +38,20 @@ def _budget(request: Request, n: int, allowed: float) -> float:
     return min(max(allowed, sweep * _FEWEST_SWEEPS / 2), _SMALL_JOB_CYCLES + _MOST_SWEEPS * sweep)
 
 
-def _affordable_sample(request: Request, allowed: float) -> Picks:
-    per_row = _FEWEST_SWEEPS * cycles_per_sweep(1, request.k, request.data.source.n_features)
-    return request.sample(searching=True).take(
-        slice(max(int(allowed / per_row), ROWS_PER_CLUSTER * request.k))
-    )
+def _affordable_rows(request: Request) -> int:
+    source, k = request.data.source, request.k
+    per_row = _FEWEST_SWEEPS * cycles_per_sweep(1, k, source.n_features)
+    affordable = max(int(_allowed_cycles(request) / per_row), ROWS_PER_CLUSTER * k)
+    return min(affordable, sample_size(source, k, "auto"))
 
 
 def search(request: Request) -> Run[np.ndarray]:
     data, allowed = request.data, _allowed_cycles(request)
-    sample = _affordable_sample(request, allowed)
+    size = _affordable_rows(request)
+    sample = data.sample.take(slice(size))
     spares = (yield from distinct_rows(request)).as_centers(data.space)
     budget = _budget(request, len(sample), allowed)
-    if data.sample_is_all and len(sample) == len(data.sample):
+    if data.is_all(sample, size):
         centers = breathe(request, sample.rows(data.space), sample.weights, budget, spares)
     elif len(sample) < _THIN * request.k:
         centers = yield from _search_cells(request, sample, spares, allowed / 4)
@@ -98,12 +97,11 @@ def _take_in(
     fresh = far.take(np.flatnonzero(~np.isin(far.index, sample.index)))
     if not len(fresh):
         return centers
-    costs = np.concatenate([_costs(each, centers, request) for each in (sample, fresh)])
+    costs = np.concatenate([each.costs(centers, request.data.space) for each in (sample, fresh)])
     weights = np.concatenate([sample.weights, fresh.weights])
     # Each row stands for the inverse of its chance of being in one draw or the other.
     uniform_chance = len(sample) / request.data.n_rows
-    far_chance = -np.expm1(-far.keys[-1] * weights * costs) if len(far) == far.count else costs > 0
-    weights /= uniform_chance + (1 - uniform_chance) * far_chance
+    weights /= uniform_chance + (1 - uniform_chance) * chances(far, weights * costs)
     errors = weights * costs
     unseen = errors[costs > costs[: len(sample)].max()].sum()
     heavy = (
@@ -111,22 +109,15 @@ def _take_in(
     )
     if max(unseen, heavy) < 0.25 * errors.sum() / request.k:
         return centers
-    # Rounding keeps the last bits of `expm1`, which differ between CPUs, out of the result.
-    weights = (weights / weights.max()).astype(np.float32).astype(float).clip(1e-30)
     rows = as_rows(stack([sample.values, fresh.values]), None, request.data.space)
-    return breathe(request, rows, weights, budget, centers, resume=True)
-
-
-def _costs(picks: Picks, centers: np.ndarray, request: Request) -> np.ndarray:
-    rows = picks.rows(request.data.space)
-    return costs_of(rows, nearest(rows, centers), centers, request.data.space.metric == "manhattan")
+    return breathe(request, rows, reproducible(weights), budget, centers, resume=True)
 
 
 def refining_shares(request: Request) -> list[float]:
     """A share is worth its passes only if it is well above the one before."""
     if request.data.n_rows * LARGEST_SHARE < _THIN * 4 * request.k:
         return []  # Lloyd on so few rows for each cluster would undo what the search found
-    rows = request.data.n_rows / len(_affordable_sample(request, _allowed_cycles(request)))
+    rows = request.data.n_rows / _affordable_rows(request)
     return [
         share for share, least in ((1 / 256, 16), (LARGEST_SHARE, 1.5)) if rows * share >= least
     ]

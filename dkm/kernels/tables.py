@@ -1,0 +1,118 @@
+"""The table of distances from every row to every centre, for `transform`."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dkm.kernels import simd
+from dkm.kernels.arrays import aligned_empty
+from dkm.kernels.direct import Panels, fill_by_strips, fill_distances, in_strips, new_panels
+from dkm.kernels.distance import squared_distance
+from dkm.kernels.jit import inline, kernel
+from dkm.kernels.rows import AS_STORED, Batch, Rows, load_run, new_batch
+from dkm.kernels.simd import LANES, floats, item, load, put, store
+
+# With fewer features or centres, float64 costs little beside writing the table.
+_LEAST_FEATURES, _LEAST_CENTERS = 48, 17
+# Rounding a row to float32 spoils a distance that is much shorter than the row.
+_LEAST_SQUARE_RATIO = 1 / 64
+_FLOAT32_RANGE = 1e30
+
+
+class Rounded(NamedTuple):
+    """Centres, and room for a batch of rows, as float32 `(point - origin) / unit`."""
+
+    origin: np.ndarray
+    unit: float
+    sideways: np.ndarray
+    rows: np.ndarray
+    limits: np.ndarray  # the least squared distance that can be trusted, for each row
+    squares: np.ndarray
+
+
+@inline
+def _finish(square: Any, spherical: bool) -> Any:
+    return square * 0.5 if spherical else np.sqrt(square)
+
+
+@kernel
+def _tabulate(rows: Rows, batch: Batch, panels: Panels, out: np.ndarray) -> None:
+    k, spherical = out.shape[1], rows.norm != AS_STORED
+    for first in range(0, rows.n, batch.size):
+        count = load_run(rows, batch, first)
+        fill_distances(panels, batch.values, 0, count)
+        for i in range(count):
+            found, line = panels.distances[i], out[first + i]
+            for j in range(0, 0 if panels.manhattan else k, LANES):
+                squares = load(found, j)
+                store(found, j, squares * 0.5 if spherical else simd.sqrt(squares))
+            for j in range(k):
+                put(line, j, item(found, j))
+
+
+@inline
+def _round_row(values: np.ndarray, i: int, rounded: Rounded) -> None:
+    width, square = values.shape[1], floats(0.0)
+    for f in range(0, width, LANES):
+        point = (load(values, i * width + f) - load(rounded.origin, f)) * (1 / rounded.unit)
+        store(rounded.rows, i * width + f, simd.narrow(point))
+        square += point * point
+    length = simd.sum_lanes(square)
+    limit = length * _LEAST_SQUARE_RATIO + 1 / _FLOAT32_RANGE
+    rounded.limits[i] = limit if length < _FLOAT32_RANGE else np.inf
+
+
+@kernel
+def _tabulate_float32(
+    rows: Rows, batch: Batch, centers: np.ndarray, rounded: Rounded, out: np.ndarray
+) -> None:
+    k, spherical = out.shape[1], rows.norm != AS_STORED
+    factor = np.float32(0.5 * rounded.unit**2 if spherical else rounded.unit)
+    for first in range(0, rows.n, batch.size):
+        count = load_run(rows, batch, first)
+        for i in range(count):
+            _round_row(batch.values, i, rounded)
+        fill_by_strips(rounded.sideways, rounded.rows, 0, count, False, rounded.squares)
+        for i in range(count):
+            squares, line = rounded.squares[i], out[first + i]
+            for j in range(k):
+                put(
+                    line, j, (item(squares, j) if spherical else np.sqrt(item(squares, j))) * factor
+                )
+            for start in range(0, k, LANES):
+                spoilt = simd.lane_bits(load(squares, start) <= rounded.limits[i])
+                spoilt &= (1 << min(LANES, k - start)) - 1
+                while spoilt:
+                    j = start + simd.lowest_bit(spoilt)
+                    line[j] = _finish(squared_distance(batch.values, i, centers, j), spherical)
+                    spoilt &= spoilt - 1
+
+
+def _rounded(rows: Rows, batch: Batch, centers: np.ndarray) -> Rounded | None:
+    origin = centers.mean(axis=0)
+    offsets = centers[:, : rows.d] - origin[: rows.d]
+    unit = float(np.abs(offsets).max())
+    if not 1 / _FLOAT32_RANGE < unit < _FLOAT32_RANGE:
+        return None
+    unit = 2.0 ** math.frexp(unit)[1]
+    sideways = in_strips(offsets / unit, np.float32)
+    shapes = batch.values.shape, (batch.size,), (batch.size, sideways[:, 0].size)
+    return Rounded(
+        origin, unit, sideways, *(aligned_empty(*each, dtype=np.float32) for each in shapes)
+    )
+
+
+def tabulate(rows: Rows, centers: np.ndarray, manhattan: bool, out: np.ndarray) -> None:
+    """Fill `out` (n, k) with distances: Euclidean, Manhattan, or 1 - similarity for unit rows."""
+    batch = new_batch(rows, wide=True)
+    large = rows.d >= _LEAST_FEATURES and len(centers) >= _LEAST_CENTERS
+    if (
+        out.dtype == np.float32
+        and large
+        and not manhattan
+        and (rounded := _rounded(rows, batch, centers))
+    ):
+        _tabulate_float32(rows, batch, centers, rounded, out)
+    else:
+        _tabulate(rows, batch, new_panels(rows, batch, centers, manhattan), out)
