@@ -6,12 +6,15 @@ import pytest
 import scipy.sparse
 import xarray as xr
 import zarr
+from command_line import dkm, refusal, snapshot
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reading import assert_reads, read_all
 
 from dkm.errors import InputError
 from dkm.settings import Settings
+from dkm.storage.arrays import create_array, write_chunks
+from dkm.storage.boxes import whole
 from dkm.storage.convert import write_source
 from dkm.storage.sources import open_source
 
@@ -59,8 +62,28 @@ def test_sparse_input_stays_sparse(tmp_path):
     assert (anndata.io.read_elem(zarr.open_group(tmp_path / "X")) != matrix).nnz == 0
 
 
-def test_workers_write_the_chunks(client, tmp_path):
-    assert_reads(converted(open_source(da.from_array(X, (700, 4)).persist()), tmp_path), X)
+@pytest.mark.parametrize("damage", ["flip", "delete"])
+def test_a_damaged_output_is_not_taken_for_the_data(tmp_path, damage):
+    np.save(tmp_path / "x.npy", X)
+    convert = ("convert", tmp_path / "x.npy", "-o", tmp_path / "x.zarr")
+    dkm(*convert)
+    assert "already holds" in dkm(*convert)[1]
+    chunk = tmp_path / "x.zarr/X/c/0/0"
+    chunk.write_bytes(chunk.read_bytes()[::-1]) if damage == "flip" else chunk.unlink()
+    assert "--overwrite" in refusal(*convert)
+    dkm(*convert, "--overwrite")
+    assert_reads(open_source(tmp_path / "x.zarr"), X)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f2", "i4", "f8"])
+def test_chunks_have_the_bytes_that_zarr_would_write(tmp_path, dtype):
+    values, group = (np.abs(X) * 20).astype(dtype), zarr.create_group(tmp_path)
+    for name in ("ours", "theirs"):
+        create_array(group, name, X.shape, dtype, chunks=(1500, 3), fill_value=7)
+    write_chunks(group["ours"], whole(X.shape), values)
+    group["theirs"][...] = values
+    ours, theirs = (sorted(snapshot(tmp_path / name).items()) for name in ("ours", "theirs"))
+    assert [content for _, content in ours] == [content for _, content in theirs]
 
 
 def test_a_budget_too_small_for_a_stored_chunk(tmp_path):

@@ -23,10 +23,11 @@ def run_convert(job: Job, monitor: Monitor) -> dict[str, Any]:
         draft = output.workspace.temporary("draft")
         group = draft.open_group("w-")
         summary = describe_input(source) | write_source(source, group, job.settings)
-        identity |= {"chunks": draft.digest().hex()[:32]}
-        if output.is_done(identity):
+        # Comparing takes a read of both, so it is left until there is an output to compare with.
+        chunks = "as stored" if output.workspace.holds(draft) else "other"
+        if output.is_done(identity | {"chunks": chunks}):
             monitor.say(f"{output.workspace.output} already holds this data.")
         else:
-            group.attrs["job"] = identity
+            group.attrs["job"] = identity | {"chunks": "as stored"}
             output.workspace.publish(draft, "data")
     return summary

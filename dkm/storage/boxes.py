@@ -5,7 +5,8 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 
-from dkm.storage.source import Box
+# One slice per axis, with explicit starts and stops.
+Box = tuple[slice, ...]
 
 # Where the chunks of each axis start: a `range` if they are regular. An axis that can be cut
 # anywhere has a step of one.
@@ -64,6 +65,11 @@ def tiles(box: Box, starts: Starts, cells: int) -> Iterator[Box]:
         room /= step
         axes.append([_clip(edges, n, n + step, part) for n in span[::step]])
     yield from itertools.product(*reversed(axes))
+
+
+def runs(shape: Sequence[int], cells: int) -> Iterator[Box]:
+    """Cut a grid into boxes of at most `cells` consecutive cells, in C order."""
+    return tiles(whole(shape), tuple(map(range, shape)), cells)
 
 
 def _clip(starts: Sequence[int], first: int, last: int, part: slice) -> slice:

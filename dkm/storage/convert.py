@@ -1,20 +1,20 @@
 """Write any input as Zarr that dkm reads fast and xarray opens."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import dask
 import numpy as np
 import zarr
 from dask.system import CPU_COUNT
-from dask.task_spec import Task, TaskRef
-from zarr.codecs import BloscCodec, Crc32cCodec
 
 from dkm.errors import InputError
 from dkm.settings import Settings
-from dkm.storage.boxes import extent, pieces, regular_starts, tiles, whole, within
-from dkm.storage.coordinates import array_name, fill_attribute, write_coordinate, write_coordinates
-from dkm.storage.source import Box, Coordinate, Source
+from dkm.storage.arrays import create_array, write_chunks
+from dkm.storage.attributes import encode_fill
+from dkm.storage.boxes import Box, extent, pieces, regular_starts, tiles, whole
+from dkm.storage.coordinates import array_name, write_coordinate, write_coordinates
+from dkm.storage.source import Coordinate, Source
 
 _CHUNK_BYTES = 2**23
 _BUFFERS = 64_000_000  # working space that counts as the interpreter's own
@@ -31,25 +31,22 @@ def write_source(source: Source, group: zarr.Group, settings: Settings) -> dict[
         attrs["id_column"] = array_name(description.id_name)
     if source.feature_names:
         write_coordinate(group, along, Coordinate((along,), np.array(source.feature_names, object)))
-    size = min(_CHUNK_BYTES, (settings.memory or 2**62) // 64)
-    chunk, box = _plan(source, max(1, int(size / source.row_bytes)))
+    chunk_bytes = min(_CHUNK_BYTES, settings.memory // 64) if settings.memory else _CHUNK_BYTES
+    chunk, box = _plan(source, rows=max(1, int(chunk_bytes / source.row_bytes)))
     weights = None
     if source.weighted:
         attrs["coordinates"] = f"{attrs.get('coordinates', '')} {weights_name}".strip()
-        weights = _create(group, weights_name, source.shape, chunk, np.float64, description.dims)
+        layout = {"chunks": chunk, "dimension_names": description.dims}
+        weights = create_array(group, weights_name, source.shape, np.float64, **layout)
     boxes = [part for _, part in pieces(whole(source.shape), regular_starts(source.shape, box))]
     dims = (*description.dims, along)
     if source.sparse:
-        _write_sparse(
-            source, group.create_group(name), {**attrs, "dims": dims}, boxes, weights, size
-        )
+        matrix = group.create_group(name, attributes=attrs | {"dims": dims})
+        _write_sparse(source, matrix, weights, boxes, chunk_bytes)
     else:
-        dtype, fill = _storage(source)
-        if fill is not None:
-            attrs["_FillValue"] = fill_attribute(fill, dtype)
-        shape = (*source.shape, source.n_features)
-        values = _create(group, name, shape, (*chunk, source.n_features), dtype, dims, attrs)
-        _write_dense(source, values, weights, boxes, _threads(source, box, settings))
+        values = _create_dense(source, group, name, chunk, dims, attrs)
+        with ThreadPoolExecutor(_threads(source, box, settings)) as pool:
+            list(pool.map(lambda box: _copy_box(source, box, values, weights), boxes))
     return {
         "n_rows": source.n_rows,
         "n_features": source.n_features,
@@ -71,10 +68,10 @@ def _plan(source: Source, rows: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     stored = [max(sizes) for sizes in source.chunks] if source.chunks else [1] * len(source.shape)
     box = extent(next(tiles(whole(source.shape), regular_starts(source.shape, stored), rows)))
     chunk = list(box)
-    for axis, size in enumerate(box):
-        parts = min(size, max(1, math.prod(chunk) // rows))
-        even = (n for n in range(parts, 2 * parts) if size % n == 0)
-        chunk[axis] = math.ceil(size / next(even, parts))
+    for axis, size in enumerate(box):  # an input chunk of far more than `rows` is cut up
+        fewest = min(size, max(1, math.prod(chunk) // rows))
+        divisors = (n for n in range(fewest, 2 * fewest) if size % n == 0)
+        chunk[axis] = math.ceil(size / next(divisors, fewest))
     return tuple(chunk), tuple(math.ceil(b / c) * c for b, c in zip(box, chunk, strict=True))
 
 
@@ -96,79 +93,50 @@ def _storage(source: Source) -> tuple[np.dtype, Any]:
         return source.dtype, None
     if source.nodata_value is not None:
         return source.dtype, source.nodata_value
-    is_float = source.dtype.kind == "f"
-    return source.dtype if is_float else np.promote_types(source.dtype, np.float32), np.nan
+    if source.dtype.kind == "f":
+        return source.dtype, np.nan
+    return np.promote_types(source.dtype, np.float32), np.nan
 
 
-def _create(
+def _create_dense(
+    source: Source,
     group: zarr.Group,
     name: str,
-    shape: tuple[int, ...],
-    chunks: tuple[int, ...],
-    dtype: Any,
-    dims: tuple[str, ...] | None = None,
-    attrs: dict[str, Any] | None = None,
+    chunk: tuple[int, ...],
+    dims: tuple[str, ...],
+    attrs: dict[str, Any],
 ) -> zarr.Array:
-    return group.create_array(
-        name,
-        shape=shape,
-        chunks=chunks,
-        dtype=dtype,
-        compressors=(BloscCodec(cname="lz4", shuffle="shuffle"), Crc32cCodec()),
-        dimension_names=dims,
-        attributes=attrs,
-        config={"write_empty_chunks": True},  # so that an absent chunk is a sign of damage
+    dtype, fill = _storage(source)
+    if fill is not None:
+        attrs = attrs | {"_FillValue": encode_fill(fill, dtype)}
+    shape, chunks = (*source.shape, source.n_features), (*chunk, source.n_features)
+    return create_array(
+        group, name, shape, dtype, chunks=chunks, dimension_names=dims, attributes=attrs
     )
 
 
-def _write_dense(
-    source: Source, values: zarr.Array, weights: zarr.Array | None, boxes: list[Box], threads: int
-) -> None:
-    """On the active cluster, if there is one. Each box covers its chunks whole."""
-    graph, keys = dict(source.dependencies()), []
-    run = dask.base.tokenize(str(values.store_path), id(values))
-    for n, box in enumerate(boxes):
-        part = source.restrict(box)
-        needed = list(part.dependencies())
-        keys.append(key := (f"convert-{run}", n))
-        graph[key] = Task(key, _copy_box, part, box, values, weights, needed, *map(TaskRef, needed))
-    scheduler = dask.base.get_scheduler() or dask.threaded.get
-    scheduler(graph, keys, num_workers=threads)
-
-
-def _copy_box(
-    source: Source, box: Box, values: zarr.Array, weights: Any, needed: list[Any], *results: Any
-) -> None:
-    found = source.resolve(dict(zip(needed, results, strict=True))).read(box)
+def _copy_box(source: Source, box: Box, values: zarr.Array, weights: zarr.Array | None) -> None:
+    found = source.read(box)
     rows = found.rows.astype(values.dtype, copy=False)
     if found.nodata is not None and rows.dtype.kind == "f":
         rows = np.where(found.nodata[:, None], np.nan, rows)
-    rows = rows.reshape(*extent(box), -1)
-    # A chunk at a time, since Zarr would compress them all at once.
-    for _, part in pieces(box, regular_starts(source.shape, values.chunks[:-1])):
-        values[part] = rows[within(part, box)]
-    if weights is not None:
-        weights[box] = found.weights.reshape(extent(box))  # type: ignore[union-attr]
+    write_chunks(values, (*box, slice(0, source.n_features)), rows)
+    if weights is not None and found.weights is not None:
+        write_chunks(weights, box, found.weights)
 
 
 def _write_sparse(
-    source: Source,
-    group: zarr.Group,
-    attrs: dict[str, Any],
-    boxes: list[Box],
-    weights: Any,
-    size: int,
+    source: Source, group: zarr.Group, weights: Any, boxes: list[Box], chunk_bytes: int
 ) -> None:
     """In AnnData's encoding. Each box's place depends on those before it, so they go in order."""
-    shape = [source.n_rows, source.n_features]
-    group.attrs.update(
-        {**attrs, "encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": shape}
-    )
     if source.declares_nodata:
         raise InputError("A sparse input is converted as it is. Give --nodata to the fit instead.")
-    length = max(1, size // 32)  # short, because a block of rows may begin anywhere in a chunk
-    types = {"data": source.dtype, "indices": np.int32, "indptr": np.int64}
-    data, indices, indptr = (_create(group, n, (0,), (length,), t) for n, t in types.items())
+    shape = [source.n_rows, source.n_features]
+    group.attrs.update({"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": shape})
+    chunks = (max(1, chunk_bytes // 32),)  # short: a block of rows may begin anywhere in a chunk
+    data = create_array(group, "data", (0,), source.dtype, chunks=chunks)
+    indices = create_array(group, "indices", (0,), np.int32, chunks=chunks)
+    indptr = create_array(group, "indptr", (0,), np.int64, chunks=chunks)
     indptr.append(np.zeros(1, np.int64))
     for box in boxes:
         found = source.read(box)

@@ -13,9 +13,10 @@ import pyarrow.compute as pc
 import zarr
 
 from dkm.errors import InputError
+from dkm.storage.arrays import get_array
+from dkm.storage.attributes import decode_times
+from dkm.storage.boxes import extent, runs
 from dkm.storage.place import UNFINISHED, Place
-from dkm.storage.result import get_array
-from dkm.storage.source import Box
 
 BATCH_ROWS = 2**16  # fixed, so that the file's bytes do not depend on the budget
 READ_ROWS = 2**23
@@ -54,10 +55,11 @@ class LabelTable:
         rows = READ_ROWS if memory is None else min(READ_ROWS, memory // _BUDGET_PER_ROW)
         try:
             if self.place.exists():
-                had = self._header() == self._names(stored_keys(group), distances=True)
-                self._write(draft, group, had and "distances" in group, rows)
+                names = self._names(_stored_keys(group), distances=True)
+                has_distances = self._header() == names
+                self._write(draft, group, has_distances and "distances" in group, rows)
                 same = draft.digest() == self.place.digest()
-                if same and (had or not distances):
+                if same and (has_distances or not distances):
                     return
                 if not same and not overwrite:
                     raise InputError(
@@ -70,11 +72,11 @@ class LabelTable:
 
     def _names(self, keys: tuple[str, ...], distances: bool) -> list[str]:
         names = list(keys)
-        for name in ("label", "distance")[: 1 + distances]:
+        for name in ("label", "distance") if distances else ("label",):
             while name in names:
                 name = f"cluster_{name}"
             names.append(name)
-        return as_text(pa.array(names)).to_pylist() if self._format == ".csv" else names
+        return _as_text(pa.array(names)).to_pylist() if self._format == ".csv" else names
 
     def _header(self) -> list[str] | None:
         import pyarrow.parquet
@@ -91,12 +93,12 @@ class LabelTable:
         import pyarrow.csv
         import pyarrow.parquet
 
-        names = self._names(stored_keys(group), distances)
+        names = self._names(_stored_keys(group), distances)
         writer_type = pyarrow.parquet.ParquetWriter
         batches = _batches(group, distances, read_rows)
         if self._format == ".csv":
             writer_type = pyarrow.csv.CSVWriter
-            batches = ([as_text(column) for column in batch] for batch in batches)
+            batches = ([_as_text(column) for column in batch] for batch in batches)
         tables = (pa.table(batch, names) for batch in batches)
         first = next(tables)
         if place.local:
@@ -109,12 +111,12 @@ class LabelTable:
                 writer.write_table(table)
 
 
-def stored_keys(group: zarr.Group) -> tuple[str, ...]:
+def _stored_keys(group: zarr.Group) -> tuple[str, ...]:
     keys: Any = group.attrs["row_keys"]
     return tuple(name for name, _ in keys["columns"])
 
 
-def as_text(column: pa.Array) -> pa.Array:
+def _as_text(column: pa.Array) -> pa.Array:
     """Put an apostrophe before text that a spreadsheet would take for a formula."""
     if not pa.types.is_string(column.type):
         return column
@@ -124,51 +126,35 @@ def as_text(column: pa.Array) -> pa.Array:
 
 
 def _batches(group: zarr.Group, distances: bool, read_rows: int) -> Iterator[list[pa.Array]]:
-    arrays = [get_array(group, name) for name in ("labels", "distances")[: 1 + distances]]
+    names = ("labels", "distances") if distances else ("labels",)
+    arrays = [get_array(group, name) for name in names]
     readers = [_RowReader(array, read_rows) for array in arrays]
     keys: Any = group.attrs["row_keys"]
     key_arrays = [name and get_array(group, name) for _, name in keys["columns"]]
-    for box in _runs(arrays[0].shape, BATCH_ROWS):
-        shape = tuple(axis.stop - axis.start for axis in box)
-        positions = np.unravel_index(np.arange(math.prod(shape)), shape)
-        yield [
-            *(_key(a, axis).take(p) for a, axis, p in zip(key_arrays, box, positions, strict=True)),
-            *(pa.array(reader.take(math.prod(shape)), from_pandas=True) for reader in readers),
+    for box in runs(arrays[0].shape, BATCH_ROWS):
+        count = math.prod(extent(box))
+        positions = np.unravel_index(np.arange(count), extent(box))
+        key_columns = [
+            _key(array, axis).take(along)
+            for array, axis, along in zip(key_arrays, box, positions, strict=True)
         ]
+        yield key_columns + [pa.array(reader.take(count), from_pandas=True) for reader in readers]
 
 
 def _key(coordinate: zarr.Array | None, axis: slice) -> pa.Array:
     if coordinate is None:
         return pa.array(np.arange(axis.start, axis.stop))
-    values = np.asarray(coordinate[axis])
-    if " since " in str(coordinate.attrs.get("units")):
-        import xarray
-
-        encoded = xarray.Dataset({"time": ("row", values, coordinate.attrs.asdict())})
-        values = xarray.decode_cf(encoded, mask_and_scale=False)["time"].to_numpy()
+    values = decode_times(np.asarray(coordinate[axis]), coordinate.attrs.asdict())
     if values.dtype.kind in "OSTU":
         return pa.array([str(value) for value in values.tolist()], pa.string())
     return pa.array(values)
-
-
-def _runs(shape: tuple[int, ...], rows: int) -> Iterator[Box]:
-    """Boxes of at most `rows` consecutive rows, in order."""
-    axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= rows)
-    step = rows // math.prod(shape[axis + 1 :])
-    for index in np.ndindex(shape[:axis]):
-        for start in range(0, shape[axis], step):
-            yield (
-                *(slice(i, i + 1) for i in index),
-                slice(start, min(start + step, shape[axis])),
-                *(slice(0, size) for size in shape[axis + 1 :]),
-            )
 
 
 class _RowReader:
     """Hands out an array's values in row order, from reads far larger than a batch."""
 
     def __init__(self, array: zarr.Array, rows: int) -> None:
-        self._reads = (np.ravel(array[box]) for box in _runs(array.shape, max(rows, BATCH_ROWS)))
+        self._reads = (np.ravel(array[box]) for box in runs(array.shape, max(rows, BATCH_ROWS)))
         self._unread = np.empty(0, array.dtype)
 
     def take(self, count: int) -> np.ndarray:

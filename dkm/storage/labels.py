@@ -1,19 +1,14 @@
 """The labels of a result, written by the workers so that each stored chunk has one writer."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import zarr
-from zarr.codecs import BloscCodec, Crc32cCodec
 
+from dkm.storage.arrays import create_array, get_array, write_chunks
+from dkm.storage.boxes import Box
 from dkm.storage.place import Place
-from dkm.storage.result import get_array
-from dkm.storage.source import Box
-
-# Labels use few of their bits, so shuffled bit planes compress both well and fast.
-_CODECS = (BloscCodec(cname="lz4", clevel=5, shuffle="bitshuffle"), Crc32cCodec())
 
 
 class Fragment(NamedTuple):
@@ -26,9 +21,12 @@ class Fragment(NamedTuple):
     def stop(self) -> int:
         return self.start + len(self.columns[0])
 
+    def between(self, start: int, stop: int) -> tuple[np.ndarray, ...]:
+        return tuple(column[start - self.start : stop - self.start] for column in self.columns)
+
     def cut(self, start: int, stop: int) -> "Fragment":
-        part = slice(start - self.start, stop - self.start)
-        return Fragment(start, tuple(column[part].copy() for column in self.columns))
+        """A copy, which does not keep the whole block alive."""
+        return Fragment(start, tuple(column.copy() for column in self.between(start, stop)))
 
 
 @dataclass
@@ -48,16 +46,15 @@ class LabelSink:
     ) -> "LabelSink":
         fills = {"labels": np.int32(-1)} | ({"distances": np.float64("nan")} if distances else {})
         arrays = [
-            group.create_array(
+            create_array(
+                group,
                 name,
-                shape=shape,
+                shape,
+                fill.dtype,
                 chunks=tuple(max(size, 1) for size in block_shape),
-                dtype=fill.dtype,
                 fill_value=fill,
-                compressors=_CODECS,
                 dimension_names=dims,
                 attributes=attributes,
-                config={"write_empty_chunks": True},  # then an absent chunk is a lost one
             )
             for name, fill in fills.items()
         ]
@@ -66,10 +63,8 @@ class LabelSink:
     def write(self, box: Box, labels: np.ndarray, distances: np.ndarray | None) -> list[Fragment]:
         columns = (labels,) if distances is None else (labels, distances)
         if len(box) == 1:
-            return list(self._write_whole_chunks(Fragment(box[0].start, columns)))
-        shape = tuple(axis.stop - axis.start for axis in box)
-        for array, column in zip(self.arrays, columns, strict=False):
-            array[box] = column.reshape(shape)
+            return self._write_whole_chunks(Fragment(box[0].start, columns))
+        self._write(box, columns)
         return []
 
     def merge(self, left: list[Fragment] | None, right: list[Fragment] | None) -> list[Fragment]:
@@ -79,17 +74,20 @@ class LabelSink:
         joined = Fragment(left[-1].start, tuple(np.concatenate(pair) for pair in pairs))
         return [*left[:-1], *self._write_whole_chunks(joined), *right[1:]]
 
-    def _write_whole_chunks(self, rows: Fragment) -> Iterator[Fragment]:
-        """Write the chunks that `rows` cover, and yield what is left over at each end."""
+    def _write_whole_chunks(self, rows: Fragment) -> list[Fragment]:
+        """Write the chunks that `rows` cover, and return what is left over at each end."""
         (size,), (total,) = self.arrays[0].chunks, self.arrays[0].shape
         start = -(-rows.start // size) * size
         stop = total if rows.stop == total else rows.stop // size * size
         ends = [(rows.start, rows.stop)]
         if start < stop:
-            for array, column in zip(self.arrays, rows.columns, strict=False):
-                array[start:stop] = column[start - rows.start : stop - rows.start]
+            self._write((slice(start, stop),), rows.between(start, stop))
             ends = [(rows.start, start), (stop, rows.stop)]
-        yield from (rows.cut(*end) for end in ends if end[0] < end[1])
+        return [rows.cut(first, last) for first, last in ends if first < last]
+
+    def _write(self, box: Box, columns: tuple[np.ndarray, ...]) -> None:
+        for array, column in zip(self.arrays, columns, strict=False):
+            write_chunks(array, box, column)
 
 
 def lacks_labels(root: Place, group: zarr.Group) -> bool:

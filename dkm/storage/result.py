@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import zarr
 
 from dkm.errors import InputError
 from dkm.model import Clusters, Fit, Model, Sample, Space
+from dkm.storage.arrays import get_array, read_array
 from dkm.storage.place import UNFINISHED, Place
 
 FORMAT_VERSION = 1
@@ -45,35 +46,38 @@ def read_model(path: str | os.PathLike[str], k: int | None = None) -> Model:
 
 def read_result(path: str | os.PathLike[str], k: int | None = None) -> Result:
     """Read a fit's result, or a sweep's for `k` (by default its best)."""
-    import dask.array
-
     with _opened(path, k) as group:
         attributes: dict[str, Any] = group.attrs.asdict()
-        summary, sweep = attributes["summary"], None
-        if "best_k" in summary:
-            sweep, summary = summary, _summary_for(summary, summary["best_k"])
-        place, details = Place.at(path) / group.path, _group(group, DETAILS)
-        history = _read(details, "history")
-        labels = get_array(group, "labels") if "labels" in group else None
-        return Result(
+        summary = attributes["summary"]
+        sweep = summary if "best_k" in summary else None
+        if sweep:
+            summary = next(each for each in sweep["results"] if each["k"] == sweep["best_k"])
+        place = Place.at(path) / group.path
+        details = _group(group, DETAILS)
+        history = read_array(details, "history")
+        ids = _read_optional(group, "exemplar_ids")
+        result = Result(
             Fit(_model(group), summary["n_iter"], summary["stop_reason"], history),
             Clusters(summary["inertia"], **_read_fields(details, Clusters, "cluster")),
             summary,
             attributes["settings"],
-            _sample(_sample_holder(place, group)),
-            _read(group, "exemplar_ids").astype(object) if "exemplar_ids" in group else None,
-            # Named afresh, or Dask would take a replaced result's labels for the old ones.
-            None if labels is None else dask.array.from_array(labels, labels.chunks, name=False),
-            ("row",) if labels is None else dimension_names(labels),
-            group,
-            sweep,
-            _read(details, "seen") if "seen" in details else None,
-            place,
+            sample=_sample(_sample_holder(place, group)),
+            exemplar_ids=None if ids is None else ids.astype(object),
+            group=group,
+            sweep=sweep,
+            seen=_read_optional(details, "seen"),
+            place=place,
         )
+        return _with_labels(result, get_array(group, "labels")) if "labels" in group else result
 
 
-def dimension_names(array: zarr.Array) -> tuple[str, ...]:
-    return tuple(getattr(array.metadata, "dimension_names", None) or ())
+def _with_labels(result: Result, stored: zarr.Array) -> Result:
+    import dask.array
+
+    # Named afresh, or Dask would take a replaced result's labels for the old ones.
+    labels = dask.array.from_array(stored, stored.chunks, name=False)
+    dims = getattr(stored.metadata, "dimension_names", None) or ()
+    return replace(result, labels=labels, dims=tuple(dims))
 
 
 def array_fields(record: Any) -> list[str]:
@@ -126,16 +130,12 @@ def _choose(place: Place, group: zarr.Group, k: int | None) -> zarr.Group:
     return _group(group, subgroup_name(k)) if k and "results" in summary else group
 
 
-def _summary_for(sweep: dict[str, Any], k: int) -> dict[str, Any]:
-    return next(result for result in sweep["results"] if result["k"] == k)
-
-
 def _model(group: zarr.Group) -> Model:
     details = _group(group, DETAILS)
-    offset, scale = (_read(details, n) if n in details else None for n in ("offset", "scale"))
+    offset, scale = _read_optional(details, "offset"), _read_optional(details, "scale")
     settings: Any = group.attrs["settings"]
-    centers = _read(details if "centers" in details else group, "centers")
-    names = tuple(_read(group, "feature").tolist()) if "feature" in group else None
+    centers = read_array(details if "centers" in details else group, "centers")
+    names = tuple(read_array(group, "feature").tolist()) if "feature" in group else None
     return Model(Space(settings["metric"], offset, scale), centers, names)
 
 
@@ -152,22 +152,11 @@ def _sample(group: zarr.Group) -> Sample | None:
 
 
 def _read_fields(details: zarr.Group, record: type, prefix: str) -> dict[str, np.ndarray]:
-    return {name: _read(details, f"{prefix}_{name}") for name in array_fields(record)}
+    return {name: read_array(details, f"{prefix}_{name}") for name in array_fields(record)}
 
 
-def _read(group: zarr.Group, name: str) -> np.ndarray:
-    array = get_array(group, name)
-    # dkm writes every chunk, and Zarr would read a lost one as fill values.
-    if array.size and array.nchunks_initialized < array.nchunks:
-        raise ValueError(f"part of {array.path} is missing")
-    return np.asarray(array[...])
-
-
-def get_array(group: zarr.Group, name: str) -> zarr.Array:
-    array = group[name]
-    if not isinstance(array, zarr.Array):
-        raise KeyError(name)
-    return array
+def _read_optional(group: zarr.Group, name: str) -> np.ndarray | None:
+    return read_array(group, name) if name in group else None
 
 
 def _group(parent: zarr.Group, name: str) -> zarr.Group:

@@ -8,23 +8,21 @@ from typing import Any
 
 import numpy as np
 import zarr
-from zarr.codecs import Crc32cCodec, ZstdCodec
 
 import dkm
 from dkm.model import Clusters, Model, Sample
+from dkm.storage.arrays import create_array, get_array
 from dkm.storage.coordinates import array_name, write_coordinates
 from dkm.storage.labels import LabelSink
-from dkm.storage.result import DETAILS, FORMAT_VERSION, Result, array_fields, get_array
+from dkm.storage.result import DETAILS, FORMAT_VERSION, Result, array_fields
 from dkm.storage.source import Description
 
 # Each array's dimensions and values, by name.
 Arrays = dict[str, tuple[tuple[str, ...], np.ndarray]]
 
-_CLUSTER, _CLUSTER_FEATURE, _CLUSTER_RANK = (
-    ("cluster",),
-    ("cluster", "feature"),
-    ("cluster", "rank"),
-)
+_CLUSTER = ("cluster",)
+_CLUSTER_FEATURE = ("cluster", "feature")
+_CLUSTER_RANK = ("cluster", "rank")
 OWN_NAMES = {
     *("labels", "distances", "centers", "counts", "wcss", "spread", "exemplars", "exemplar_ids"),
     *("cluster", "feature", "rank", DETAILS),
@@ -57,7 +55,7 @@ def write_result(group: zarr.Group, result: Result, attributes: dict[str, Any]) 
     model, clusters = result.fit.model, result.clusters
     arrays = _model_arrays(model, clusters.counts) | {
         "wcss": (_CLUSTER, clusters.scatter.sum(axis=1)),
-        "spread": (_CLUSTER_FEATURE, spread(model, clusters)),
+        "spread": (_CLUSTER_FEATURE, _spread(model, clusters)),
         "exemplars": (_CLUSTER_RANK, clusters.exemplars),
     }
     if result.exemplar_ids is not None:
@@ -83,7 +81,9 @@ def stored_ids(group: zarr.Group, rows: np.ndarray) -> np.ndarray | None:
     keys: Any = group.attrs["row_keys"]
     if not keys["ids"]:
         return None
-    stored, ids = get_array(group, keys["columns"][0][1]), np.full(rows.shape, "", dtype=object)
+    ((_, name),) = keys["columns"]
+    stored = get_array(group, name)
+    ids = np.full(rows.shape, "", dtype=object)
     chunk_of = rows // stored.chunks[0]
     for chunk in np.unique(chunk_of[rows >= 0]):  # one at a time: text takes much memory
         here = chunk_of == chunk
@@ -91,7 +91,7 @@ def stored_ids(group: zarr.Group, rows: np.ndarray) -> np.ndarray | None:
     return ids
 
 
-def spread(model: Model, clusters: Clusters) -> np.ndarray:
+def _spread(model: Model, clusters: Clusters) -> np.ndarray:
     """The standard deviation of each feature in each cluster, in the units of the centres."""
     weights = np.where(clusters.weights > 0, clusters.weights, np.nan)
     deviations = np.sqrt(clusters.scatter / weights[:, None])
@@ -123,23 +123,17 @@ def _details(result: Result) -> Arrays:
         values = getattr(result.clusters, name)
         dims = _CLUSTER_RANK if name.startswith("exemplar") else _CLUSTER_FEATURE
         arrays[f"cluster_{name}"] = (dims[: values.ndim], values)
-    for name in array_fields(Sample) if result.sample is not None else ():
-        values = getattr(result.sample, name)
-        arrays[f"sample_{name}"] = (("drawn", "feature")[: values.ndim], values)
+    if result.sample is not None:
+        for name in array_fields(Sample):
+            values = getattr(result.sample, name)
+            arrays[f"sample_{name}"] = (("drawn", "feature")[: values.ndim], values)
     return arrays
 
 
 def _write_arrays(group: zarr.Group, arrays: Arrays) -> None:
     def write(name: str) -> None:
         dims, values = arrays[name]
-        group.create_array(
-            name,
-            shape=values.shape,
-            dtype=str if values.dtype == object else values.dtype,
-            compressors=(ZstdCodec(level=1), Crc32cCodec()),
-            dimension_names=dims,
-            config={"write_empty_chunks": True},
-        )[...] = values
+        create_array(group, name, values.shape, values.dtype, dimension_names=dims)[...] = values
 
     with ThreadPoolExecutor(len(arrays)) as pool:  # an object store answers slowly
         list(pool.map(write, arrays))

@@ -7,8 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-# One slice per row axis, with explicit starts and stops.
-Box = tuple[slice, ...]
+from dkm.storage.boxes import Box
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,33 @@ class Description:
         return None if self.id_name is None else self.coordinates[self.id_name].values
 
 
-class Source(ABC):
+class Portable:
+    """Something that is opened in one process, and read in tasks that may run in others."""
+
+    def restrict(self, box: Box) -> Self:
+        """What to send to a worker that will read only inside `box` (same coordinates).
+
+        It may leave behind what reading does not need, such as names and the description.
+        """
+        return self
+
+    def dependencies(self) -> dict[Any, Any]:
+        """Futures on a cluster that reading needs, by key. See `resolve`."""
+        return {}
+
+    def resolve(self, results: dict[Any, Any]) -> Self:
+        """A copy with the results of its `dependencies` in place."""
+        return self
+
+    def notes(self) -> list[str]:
+        """What a summary should say about the input. May list the store and read a few rows."""
+        return []
+
+    def close(self) -> None:
+        """Delete temporary files now. Otherwise they go with the last reference to this."""
+
+
+class Source(Portable, ABC):
     """An input. A row's number is its position in C order over `shape`."""
 
     shape: tuple[int, ...]  # the input's shape without its feature axis
@@ -76,28 +101,6 @@ class Source(ABC):
     @abstractmethod
     def read(self, box: Box) -> Values:
         """Read a box. Safe to call from several threads; damage raises `InputError`."""
-
-    def restrict(self, box: Box) -> "Source":
-        """A source to send to a worker that will read only inside `box` (same coordinates).
-
-        It may leave behind what reading does not need: `chunks`, names and the description.
-        """
-        return self
-
-    def dependencies(self) -> dict[Any, Any]:
-        """Futures on a cluster that `read` needs, by key. See `resolve`."""
-        return {}
-
-    def resolve(self, results: dict[Any, Any]) -> "Source":
-        """This source with the results of its `dependencies` in place."""
-        return self
-
-    def notes(self) -> list[str]:
-        """What a summary should say about the input. May list the store and read a few rows."""
-        return []
-
-    def close(self) -> None:  # noqa: B027
-        """Delete temporary files now. Otherwise they go with the last reference to the source."""
 
     def __enter__(self) -> Self:
         return self

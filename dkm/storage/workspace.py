@@ -52,9 +52,8 @@ class Workspace:
             attributes = _attributes(self.output)
             if attributes.get(SEAL, {}).get("kind") in self._kinds:
                 return attributes
-            if not self.output.is_file() and (
-                not self.output.entries() or self._interrupted_move()
-            ):
+            is_empty = not self.output.is_file() and not self.output.entries()
+            if is_empty or self._interrupted_move():
                 return None
         raise InputError(
             f"{self.output} already holds something that this command did not make, and that is "
@@ -121,6 +120,13 @@ class Workspace:
         self._ready.write(json.dumps(ready).encode())
         self._move(draft)
 
+    def holds(self, draft: Place) -> bool:
+        """Whether the output has each member of a draft, byte for byte."""
+        names = draft.entries() - {ROOT}
+        return names <= self.output.entries() and all(
+            (self.output / name).digest() == (draft / name).digest() for name in names
+        )
+
     def attach(self, draft: Place, arrays: list[str]) -> None:
         """Add arrays of a draft to the finished output. Readers see them at the last step."""
         seal = _attributes(self.output)[SEAL]
@@ -155,7 +161,8 @@ class Workspace:
         ready = _read_json(self._ready)
         if ready is None or self.output.is_file():
             return None
-        draft, present = self.folder / ready["draft"], self.output.entries()
+        draft = self.folder / ready["draft"]
+        present = self.output.entries()
         moving = ROOT not in present and present <= set(ready["names"])
         return draft if moving and (draft / ROOT).exists() else None
 
@@ -172,11 +179,10 @@ class Workspace:
         """A path that is wrong or forbidden is bad input. A full or failing disk is not."""
         try:
             yield
-        except Exception as error:
-            # botocore's errors for absent credentials or a wrong endpoint are no OSErrors.
-            if (type(error) is OSError and error.errno not in _BAD_PATH) or isinstance(
-                error, InputError
-            ):
+        except InputError:
+            raise
+        except Exception as error:  # botocore's, for no credentials or endpoint, are no OSErrors
+            if type(error) is OSError and error.errno not in _BAD_PATH:
                 raise
             cause = getattr(error, "strerror", None) or error
             raise InputError(f"Cannot write {self.output}: {cause}.") from error

@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 
 from dkm.storage.boxes import Starts, regular_starts, whole, within
-from dkm.storage.source import Box
+from dkm.storage.source import Box, Portable
 
 
-class Grid(ABC):
+class Grid(Portable, ABC):
     shape: tuple[int, ...]
     dtype: np.dtype
     starts: Starts | None = None  # None if any box is as cheap as any other
@@ -30,22 +30,6 @@ class Grid(ABC):
             return np.empty([max(0, part.stop - part.start) for part in box], self.dtype)
         values = np.asarray(self.read(box))
         return _as_text(values) if values.dtype.kind in "OSTU" else values
-
-    def restrict(self, box: Box) -> "Grid":
-        """As `Source.restrict`; and likewise below."""
-        return self
-
-    def dependencies(self) -> dict[Any, Any]:
-        return {}
-
-    def resolve(self, results: dict[Any, Any]) -> "Grid":
-        return self
-
-    def notes(self) -> list[str]:
-        return []
-
-    def close(self) -> None:  # noqa: B027
-        pass
 
 
 class SlicedGrid(Grid):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dkm.errors import InputError
+from dkm.storage.attributes import decode_times
 from dkm.storage.sources.grid import Grid
 from dkm.storage.sources.layer import Layer, storable
 
@@ -57,13 +58,7 @@ def _declared(attrs: dict[str, Any]) -> list[Any]:
 
 def as_names(values: np.ndarray, attrs: dict[str, Any]) -> list[str]:
     """A coordinate as feature names. A time is named alike whatever units it is stored in."""
-    if " since " in str(attrs.get("units", "")):
-        import xarray
-
-        times = (
-            xarray.coders.CFDatetimeCoder().decode(xarray.Variable("time", values, attrs)).values
-        )
-        if times.dtype.kind == "M":
-            return np.datetime_as_string(times, unit="auto").tolist()
-        values = times
+    values = decode_times(values, attrs)
+    if values.dtype.kind == "M":
+        return np.datetime_as_string(values, unit="auto").tolist()
     return [str(value) for value in values]

@@ -1,13 +1,12 @@
 """Zarr arrays and groups: find which convention a node follows, if any."""
 
-import base64
-import struct
 from dataclasses import replace
 from typing import Any
 
 import zarr
 
 from dkm.errors import InputError
+from dkm.storage.attributes import decode_fill
 from dkm.storage.sources import cube, dataset, ome, single_cell
 from dkm.storage.sources.cube import Variable
 from dkm.storage.sources.layered import LayeredSource
@@ -86,8 +85,8 @@ def _labelled(array: zarr.Array) -> Variable:
     dims = attrs.pop("_ARRAY_DIMENSIONS", None)
     if array.metadata.zarr_format == 3:
         dims = array.metadata.dimension_names or dims or (None if array.ndim else ())
-        if isinstance(fill := attrs.get("_FillValue"), str) and fill.endswith("="):
-            attrs["_FillValue"] = struct.unpack("<d", base64.b64decode(fill))[0]
+        if "_FillValue" in attrs:
+            attrs["_FillValue"] = decode_fill(attrs["_FillValue"])
     elif dims is not None and array.fill_value is not None and array.dtype.kind in "iuf":
         attrs["_FillValue"] = array.fill_value
     named = dims is not None and None not in dims and len(set(dims)) == array.ndim
