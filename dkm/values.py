@@ -8,6 +8,7 @@ import csv
 import math
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -21,10 +22,8 @@ def _is_number(value: Any, kind: type = Real) -> bool:
 
 def _number_or_text(text: str) -> Any:
     for convert in (int, float):
-        try:
+        with suppress(ValueError):
             return convert(text)
-        except ValueError:
-            continue
     return text
 
 
@@ -135,11 +134,11 @@ class Size(Number):
         from dask.utils import parse_bytes
 
         # Dask reads a bare "GB" as 1 GB, which here is more likely an unset shell variable.
-        try:
-            if (_is_number(value) or value.strip()[0] in ".0123456789") and parse_bytes(value) > 0:
-                return parse_bytes(value)
-        except (AttributeError, IndexError, OverflowError, ValueError):
-            pass
+        has_digits = isinstance(value, str) and value.strip().startswith(tuple(".0123456789"))
+        if has_digits or _is_number(value):
+            with suppress(OverflowError, ValueError):
+                if (size := parse_bytes(value)) > 0:
+                    return size
         raise InputError(f"must be a size such as 500MB or 2GB, not {value!r}.")
 
 
@@ -213,7 +212,9 @@ class Counts(Kind):
         numbers = [int(n) if n.strip().isdecimal() else 0 for n in part.split(":")]
         if len(numbers) > 3 or 0 in numbers:
             raise InputError(f"must look like 8, 2:10, 2:50:4 or 4,8,16, not {whole!r}.")
-        first, last = numbers[0], numbers[:2][-1]
+        first = numbers[0]
+        last = numbers[1] if len(numbers) > 1 else first
+        step = numbers[2] if len(numbers) > 2 else 1
         if first > last:
             raise InputError(f"must run from low to high, not {part!r}.")
-        return range(first, last + 1, numbers[2] if len(numbers) == 3 else 1)[: self.most + 1]
+        return range(first, last + 1, step)[: self.most + 1]

@@ -46,13 +46,13 @@ def redact(text: Location) -> str:
 
 def overlaps(first: Location, second: Location) -> bool:
     """Whether two locations are the same, or one lies inside the other."""
-    one, other = (
-        (redact(absolute(place)) if is_url(place) else os.path.realpath(absolute(place)))
-        .rstrip("/")
-        .split("/")
-        for place in (first, second)
-    )
+    one, other = _steps(first), _steps(second)
     return one[: len(other)] == other[: len(one)]
+
+
+def _steps(location: Location) -> list[str]:
+    path = absolute(location)
+    return (redact(path) if is_url(path) else os.path.realpath(path)).rstrip("/").split("/")
 
 
 def open_filesystem(location: Location) -> tuple[Any, str]:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dkm.errors import InputError
-from dkm.storage.sources import numerals
+from dkm.storage.sources import buffers, numerals
 from dkm.storage.sources.request import Request
 from dkm.storage.sources.table import NUMBER, OTHER, VECTOR, Roles
 
@@ -46,16 +46,17 @@ def fill_columns(
     out: np.ndarray, batch: pa.RecordBatch, columns: dict[str, int | None], first: int, name: str
 ) -> None:
     """`columns` gives the length of each list column. `first` numbers the batch's first row."""
-    start = 0
     for key, length in columns.items():
-        target, column = out[:, start : (start := start + (length or 1))], batch.column(key)
+        target, out = np.hsplit(out, [length or 1])
+        column = batch.column(key)
         if length is None:
-            target[:, 0] = as_ids(column) if out.dtype.kind == "O" else _numbers(column)
+            target[:, 0] = _as_ids(column) if out.dtype.kind == "O" else _numbers(column)
             continue
         column = getattr(column, "storage", column)
         lengths = np.nan_to_num(_numbers(pc.list_value_length(column)))
         full = lengths == length
-        if (wrong := ~full & ((lengths > 0) | (out.dtype.kind != "f"))).any():
+        is_gap = (lengths == 0) & (out.dtype.kind == "f")  # a null or empty list is a missing row
+        if (wrong := ~full & ~is_gap).any():
             raise InputError(
                 f"In {name}, row {first + wrong.argmax()} (from 0) of column {key!r} has "
                 f"{lengths[wrong.argmax()]:.0f} values where the others have {length}."
@@ -63,31 +64,30 @@ def fill_columns(
         values = _numbers(column.flatten()).reshape(-1, length)
         if full.all():
             target[...] = values
-        else:  # a null or empty list is a missing row
-            target[full], target[~full] = values, np.nan
+        else:
+            target[full] = values
+            target[is_gap] = np.nan
 
 
 def _numbers(column: pa.Array) -> np.ndarray:
-    """NaN for a null. `to_numpy` would import pandas on every worker."""
+    """NaN for a null."""
     dtype = dtype_of(column.type)
     if pa.types.is_decimal(column.type):
         column = column.cast(pa.string())  # a direct cast is not correctly rounded
-    column = column.cast(pa.from_numpy_dtype(dtype))
-    stored = column.buffers()[1] or b""
-    values = np.frombuffer(stored, dtype, len(column), column.offset * dtype.itemsize)
+    values = buffers.numbers(column, dtype)
     if not column.null_count:
         return values
-    return np.where(numerals.as_numpy(column.is_null()), np.nan, values)
+    return np.where(buffers.flags(column.is_null()), np.nan, values)
 
 
-def as_ids(column: pa.Array) -> list[str]:
+def _as_ids(column: pa.Array) -> list[str]:
     return ["" if value is None else str(value) for value in column.to_pylist()]
 
 
 def check_left_out(roles: Roles, texts: dict[int, Sequence[str | None]], request: Request) -> None:
     """A stray word makes a writer type a whole column as text. Do not drop it in silence."""
     for position, cells in texts.items():
-        row = numerals.stray_word(numerals.strings(cell or "" for cell in cells))
+        row = numerals.stray_word(buffers.strings(cell or "" for cell in cells))
         if row is not None:
             raise InputError(
                 f"{request.name} has numbers stored as text in column {roles.names[position]!r}: "

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
-import numpy as np
-
 from dkm.errors import InputError
 from dkm.storage.boxes import touched
 from dkm.storage.source import Coordinate, Description
@@ -51,14 +49,16 @@ def open_array(
     beside: Variables | None = None,
 ) -> LayeredSource:
     """Weights and IDs may be named among the coordinates, or among the variables `beside` it."""
-    coordinates, nodata = coordinates or {}, request.settings.nodata
+    coordinates = coordinates or {}
+    nodata = request.settings.nodata
     check_numeric(array.grid.dtype, request.name)
     if len(array.grid.shape) < 2:
         raise InputError(
             f"{request.name} has shape {array.grid.shape}, but a 2D array of rows and features is "
             "expected. Reshape your data: reshape(-1, 1) is one feature, reshape(1, -1) one row."
         )
-    along, sizes = feature_dim(array, request), array.sizes
+    along = feature_dim(array, request)
+    sizes = array.sizes
     count = sizes.pop(along)
     check_size(tuple(sizes.values()), count, request.name)
     names = names or names_along(along, coordinates)
@@ -90,7 +90,8 @@ def check_aligned(name: str, array: Variable, sizes: dict[str, int]) -> None:
 
 
 def feature_dim(array: Variable, request: Request) -> str:
-    axes, given = array.axes, request.settings.feature_dim
+    axes = array.axes
+    given = request.settings.feature_dim
     if given is None and array.attrs.get("feature_dim") in axes:  # as `dkm convert` writes
         return array.attrs["feature_dim"]
     if given in axes:
@@ -135,20 +136,7 @@ def _select(layer: Layer, chosen: list[int] | None) -> tuple[list[Layer], list[i
         return touched(starts, slice(column, column + 1)).start
 
     stored = sorted(chosen, key=chunk_of)
-    layers = []
-    for _, group in groupby(stored, chunk_of):
-        columns = np.array(list(group))
-        first, last = int(columns.min()), int(columns.max())
-        take = tuple((columns - first).tolist())
-        layers.append(
-            replace(
-                layer,
-                span=slice(first, last + 1),
-                take=None if take == tuple(range(last + 1 - first)) else take,
-                scale=None if layer.scale is None else layer.scale[columns],
-                offset=None if layer.offset is None else layer.offset[columns],
-            )
-        )
+    layers = [layer.narrowed(list(group)) for _, group in groupby(stored, chunk_of)]
     places = {column: place for place, column in enumerate(stored)}
     return layers, None if stored == chosen else [places[column] for column in chosen]
 
@@ -162,10 +150,11 @@ def describe(
     request: Request,
 ) -> None:
     """Add the description, and the weights and IDs if the settings name variables."""
-    settings, dims, named = request.settings, tuple(sizes), coordinates | beside
-    source.declares_nodata = settings.nodata is not None or any(
-        packing.declares_nodata(array.grid, array.attrs) for array in arrays
-    )
+    settings = request.settings
+    dims = tuple(sizes)
+    named = coordinates | beside
+    declared = any(packing.declares_nodata(array.grid, array.attrs) for array in arrays)
+    source.declares_nodata = declared or settings.nodata is not None
     if settings.weights in named:
         weights = named[settings.weights]
         check_numeric(weights.grid.dtype, f"Variable {settings.weights!r}")

@@ -28,7 +28,8 @@ class DaskGrid(Grid):
     def __init__(self, array: da.Array) -> None:
         if any(math.isnan(size) for size in array.shape):
             array = array.copy().compute_chunk_sizes()
-        self.shape, self.dtype, self.name = tuple(map(int, array.shape)), array.dtype, array.name
+        self.shape = tuple(map(int, array.shape))
+        self.dtype, self.name = array.dtype, array.name
         self.masked = isinstance(array._meta, np.ma.MaskedArray)
         # Empty chunks are left out.
         self.numbers = tuple([n for n, size in enumerate(axis) if size] for axis in array.chunks)
@@ -70,11 +71,13 @@ class DaskGrid(Grid):
         scheduler = get_scheduler(cls=da.Array)
         for key, kept in zip(shared, scheduler(graph, [p.key for p in probes]), strict=True):
             if kept:
-                self.graph[key], self.needs[key] = DataNode(key, kept[0]), set()
+                self.graph[key] = DataNode(key, kept[0])
+                self.needs[key] = set()
 
     def _cull(self, keys: list[Any]) -> dict[Any, Any]:
         """The tasks that `keys` need; a future's key maps to the future."""
-        graph, pending = {}, list(keys)
+        graph = {}
+        pending = list(keys)
         while pending:
             if (key := pending.pop()) not in graph:
                 graph[key] = self.graph[key] if key in self.graph else self.futures[key]
@@ -97,7 +100,8 @@ class DaskGrid(Grid):
         graph = self._cull(keys)
         for key in graph.keys() - self.graph.keys():
             graph[key] = DataNode(key, self.futures[key].result())
-        parts, blocks = [], get_sync(graph, keys, callbacks=[])  # not the caller's progress bar
+        blocks = get_sync(graph, keys, callbacks=[])  # not the caller's progress bar
+        parts = []
         for (position, part), block in zip(found, map(self._as_block, blocks), strict=True):
             place = self._block_box(position)
             self._check(block, extent(place))

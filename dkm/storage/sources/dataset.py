@@ -84,7 +84,8 @@ def open_stack(
 ) -> DenseSource:
     """Variables as features. One that lacks a dimension is repeated along it."""
     widest = max(arrays.values(), key=lambda array: len(array.axes))
-    sizes, along = widest.sizes, None
+    sizes = widest.sizes
+    along = None
     steps: Sequence[Any] = ()
     if request.settings.feature_dim is not None:
         along = cube.feature_dim(widest, request)

@@ -11,9 +11,10 @@ from dkm.storage.sources.request import Request
 
 _TEXT = re.compile(r"\.(csv|tsv|tab|txt)(\.(gz|bz2|xz))?$")
 _CONTAINER = re.compile(r"(?i)(.*\.(h5ad|nc|nc4|cdf))(?:/(.*))?")  # a path may go on inside these
-_EXTRAS = {"anndata": "anndata", "h5py": "anndata"} | dict.fromkeys(
-    ("h5netcdf", "rasterio", "rioxarray", "xarray"), "cubes"
-)
+_EXTRAS = {
+    **dict.fromkeys(("anndata", "h5py"), "anndata"),
+    **dict.fromkeys(("h5netcdf", "rasterio", "rioxarray", "xarray"), "cubes"),
+}
 
 
 def open_location(location: str, request: Request) -> LayeredSource:

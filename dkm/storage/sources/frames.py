@@ -10,19 +10,11 @@ from pandas.api.types import infer_dtype
 from dkm.errors import InputError
 from dkm.storage.boxes import within
 from dkm.storage.source import Box
-from dkm.storage.sources.dense import DenseSource, gathered
+from dkm.storage.sources import table
+from dkm.storage.sources.dense import DenseSource
+from dkm.storage.sources.gather import gathered
 from dkm.storage.sources.grid import Grid, MemoryGrid
 from dkm.storage.sources.request import Request
-from dkm.storage.sources.table import (
-    NUMBER,
-    OTHER,
-    VECTOR,
-    Roles,
-    are_positions,
-    assign_roles,
-    common_dtype,
-    table_source,
-)
 
 _NUMBERS = {"floating", "integer", "mixed-integer-float", "decimal", "boolean"}
 _PEEKED_ROWS = 1000
@@ -38,8 +30,9 @@ class FrameGrid(MemoryGrid):
         flat: bool = False,
     ) -> None:
         super().__init__(frame, dtype)
-        self.columns, self.held = columns, (slice(0, len(frame)),)
-        width = sum(length or 1 for length in columns.values())
+        self.columns = columns
+        self.held = (slice(0, len(frame)),)
+        width = table.width_of(columns)
         self.shape = (len(frame),) if flat else (len(frame), width)
 
     def cut(self, box: Box) -> pd.DataFrame:
@@ -58,10 +51,13 @@ def open_pandas(frame: pd.DataFrame, request: Request) -> DenseSource:
     weights = None
     if roles.weights is not None:
         weights = FrameGrid(frame, {roles.weights: None}, np.dtype(np.float64), flat=True)
-    return table_source(roles, request, rows, lengths=lengths, ids=ids, weights=weights)
+    return table.table_source(roles, request, rows, lengths=lengths, ids=ids, weights=weights)
 
 
 def open_dask_frame(frame: Any, request: Request) -> DenseSource:
+    import dask
+    import dask.array as da
+
     from dkm.storage.sources.dask_array import DaskGrid
 
     sizes = tuple(frame.map_partitions(len).compute().tolist())
@@ -72,9 +68,6 @@ def open_dask_frame(frame: Any, request: Request) -> DenseSource:
     partitions = frame.to_delayed(optimize_graph=False)
 
     def grid(function: Any, shape: tuple[int, ...], dtype: np.dtype, *arguments: Any) -> Grid:
-        import dask
-        import dask.array as da
-
         blocks = [
             da.from_delayed(dask.delayed(function)(part, *arguments), (size, *shape), dtype)
             for part, size in zip(partitions, sizes, strict=True)
@@ -83,38 +76,40 @@ def open_dask_frame(frame: Any, request: Request) -> DenseSource:
 
     columns = {position: lengths.get(position) for position in roles.features}
     dtype = _dtype(head, roles.features, lengths)
-    rows = grid(_as_rows, (sum(length or 1 for length in columns.values()),), dtype, columns, dtype)
+    rows = grid(_as_rows, (table.width_of(columns),), dtype, columns, dtype)
     ids = weights = None
     if roles.id is not None:
         ids = grid(_as_ids, (), _as_ids(head, roles.id).dtype, roles.id)
     if roles.weights is not None:
         weights = grid(_as_weights, (), np.dtype(np.float64), roles.weights)
-    return table_source(roles, request, rows, lengths=lengths, ids=ids, weights=weights)
+    return table.table_source(roles, request, rows, lengths=lengths, ids=ids, weights=weights)
 
 
 def _plan(
     frame: pd.DataFrame, request: Request, *, index: bool = True
-) -> tuple[Roles, dict[int, int], Request]:
+) -> tuple[table.Roles, dict[int, int], Request]:
     """The index, unless it only counts the rows, is one more column after the last."""
     names = [str(name) for name in frame.columns]
-    request = replace(request, unnamed=are_positions(names))
+    request = replace(request, unnamed=table.are_positions(names))
     kinds = [
-        NUMBER if dtype.kind in "biuf" else _kind(frame.iloc[:, n])
+        table.NUMBER if dtype.kind in "biuf" else _kind(frame.iloc[:, n])
         for n, dtype in enumerate(frame.dtypes)
     ]
     label = str(frame.index.name or "index")
     labelled = index and label not in names and (frame.index.name or frame.index.dtype.kind != "i")
     if labelled:
-        names, kinds = [*names, label], [*kinds, OTHER]
-    roles = assign_roles(names, kinds, request, [len(names) - 1] if labelled else [])
-    lengths = {n: len(_first(frame.iloc[:, n])) for n in roles.features if kinds[n] == VECTOR}
+        names, kinds = [*names, label], [*kinds, table.OTHER]
+    roles = table.assign_roles(names, kinds, request, [len(names) - 1] if labelled else [])
+    lengths = {n: len(_first(frame.iloc[:, n])) for n in roles.features if kinds[n] == table.VECTOR}
     texts = [n for n in roles.left_out if n < frame.shape[1] and _is_text(frame.dtypes.iloc[n])]
     if texts and not roles.chosen and not lengths:
         _check_left_out(frame, texts, roles, request)
     return roles, lengths, request
 
 
-def _check_left_out(frame: pd.DataFrame, texts: list[int], roles: Roles, request: Request) -> None:
+def _check_left_out(
+    frame: pd.DataFrame, texts: list[int], roles: table.Roles, request: Request
+) -> None:
     from dkm.storage.sources.arrow import check_left_out
 
     for position in texts:
@@ -133,10 +128,14 @@ def _kind(column: pd.Series) -> str:
     if column.dtype.kind == "c":
         raise InputError(f"Complex data not supported: column {column.name!r} is {column.dtype}.")
     if not _is_text(column.dtype):
-        return OTHER
+        return table.OTHER
     if isinstance(first := _first(column), list | tuple | np.ndarray):
-        return VECTOR if np.ndim(first) == 1 and np.asarray(first).dtype.kind in "biuf" else OTHER
-    return NUMBER if infer_dtype(column) in _NUMBERS else OTHER
+        return (
+            table.VECTOR
+            if np.ndim(first) == 1 and np.asarray(first).dtype.kind in "biuf"
+            else table.OTHER
+        )
+    return table.NUMBER if infer_dtype(column) in _NUMBERS else table.OTHER
 
 
 def _first(column: pd.Series) -> Any:
@@ -156,7 +155,7 @@ def _dtype(frame: pd.DataFrame, features: list[int], lengths: dict[int, int]) ->
     # A list that starts with whole numbers may go on with fractions.
     if len(plain) < len(found) or (lengths and any(dtype.kind != "f" for dtype in plain)):
         return np.dtype(np.float64)
-    return common_dtype(plain, nullable=False)
+    return table.common_dtype(plain, nullable=False)
 
 
 def _as_rows(frame: pd.DataFrame, columns: dict[int, int | None], dtype: np.dtype) -> np.ndarray:
@@ -167,7 +166,7 @@ def _as_rows(frame: pd.DataFrame, columns: dict[int, int | None], dtype: np.dtyp
             else _as_rows(frame, {n: None}, dtype)
             for n, length in columns.items()
         ]
-        return gathered(parts, np.empty((len(frame), sum(part.shape[1] for part in parts)), dtype))
+        return gathered(parts, np.empty((len(frame), table.width_of(columns)), dtype))
     if list(columns) != list(range(frame.shape[1])):
         frame = frame.iloc[:, list(columns)]
     types = set(frame.dtypes)

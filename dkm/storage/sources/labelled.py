@@ -102,9 +102,9 @@ def open_netcdf(location: str, request: Request, inside: str = "") -> LayeredSou
 
     try:
         data = opened(group)
-        return open_xarray(
-            data if not name else data[name] if name in data else opened(inside), request
-        )
+        if not name:
+            return open_xarray(data, request)
+        return open_xarray(data[name] if name in data else opened(inside), request)
     except InputError:
         raise
     except ValueError:

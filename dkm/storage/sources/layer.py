@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,18 @@ class Layer:
             return np.dtype(f"u{stored.itemsize}")
         return np.dtype(np.float64) if stored.itemsize > 8 else stored.newbyteorder("=")
 
+    def narrowed(self, columns: list[int]) -> "Layer":
+        """Some of the features of a layer that has them all."""
+        first, last = min(columns), max(columns)
+        is_stretch = columns == list(range(first, last + 1))
+        return replace(
+            self,
+            span=slice(first, last + 1),
+            take=None if is_stretch else tuple(column - first for column in columns),
+            scale=None if self.scale is None else self.scale[columns],
+            offset=None if self.offset is None else self.offset[columns],
+        )
+
     def grid_box(self, box: Box) -> Box:
         return tuple(self.span if axis is None else box[axis] for axis in self.axes)
 
@@ -47,19 +60,21 @@ class Layer:
         stored = self._as_rows(self.grid.read(self.grid_box(box)), len(box))
         if self.take:
             stored = stored[..., self.take]
-        hits = [np.ma.getmaskarray(stored)] if np.ma.is_masked(stored) else []
         values = np.asarray(stored)
-        hits += [values == value for value in self.nodata]
-        missing: Any = None
-        for hit in hits:
-            if hit.any():
-                missing = hit.any(axis=-1) if missing is None else missing | hit.any(axis=-1)
+        missing = self._missing_rows(stored)
         if self.unsigned:
             values = values.view(values.dtype.str.replace("i", "u"))
         if self.scale is not None:
             values = np.multiply(values, self.scale, dtype=self.scale.dtype)
             values += self.offset
         return values, missing
+
+    def _missing_rows(self, stored: np.ndarray) -> np.ndarray | None:
+        hits = [np.asarray(stored) == value for value in self.nodata]
+        if np.ma.is_masked(stored):
+            hits.append(np.ma.getmaskarray(stored))
+        rows = [hit.any(axis=-1) for hit in hits if hit.any()]
+        return reduce(np.logical_or, rows) if rows else None
 
     def _as_rows(self, values: np.ndarray, n_axes: int) -> np.ndarray:
         places = [n_axes if axis is None else axis for axis in self.axes]
@@ -75,7 +90,7 @@ class Layer:
 
 def storable(values: list[Any], dtype: np.dtype) -> tuple[Any, ...]:
     """Those nodata values that an array of `dtype` can hold. NaN needs no declaring."""
-    numbers = {value for value in values if not math.isnan(value)}
+    numbers = {value for value in values if value is not None and not math.isnan(value)}
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
             rounded = {value: dtype.type(value) for value in numbers}

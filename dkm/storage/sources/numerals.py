@@ -1,13 +1,12 @@
 """Numbers as people and spreadsheets write them. Cells are PyArrow string arrays."""
 
-import unicodedata
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-MISSING = ("", "na", "n/a", "nan", "-nan", "null", "none", "<na>", "#n/a")
+from dkm.storage.sources.buffers import flags, numbers, strings
+
+_MISSING = ("", "na", "n/a", "nan", "-nan", "null", "none", "<na>", "#n/a")
 
 _GAP = "[ '’]"  # between thousands, in any convention
 _EXPONENT = r"(e[+-]?\d+)?"
@@ -15,46 +14,33 @@ _STAND_IN = r"^([-–—.?*]+|[<>≤≥] ?[\d.,]+|#.*[!?])$"  # no number, but w
 
 
 def _pattern(mark: str, group: str) -> str:
-    whole = rf"(\d+|[1-9]\d{{0,2}}(({group}|{_GAP})\d{{3}})+|[1-9]\d?({group}\d\d)+{group}\d{{3}})"
-    return rf"^[+-]?(({whole}({mark}\d*)?|{mark}\d+){_EXPONENT}%?|inf|infinity)$"
+    thousands = rf"[1-9]\d{{0,2}}(({group}|{_GAP})\d{{3}})+"
+    lakhs = rf"[1-9]\d?({group}\d\d)+{group}\d{{3}}"
+    digits = rf"(\d+|{thousands}|{lakhs})({mark}\d*)?|{mark}\d+"
+    return rf"^[+-]?(({digits}){_EXPONENT}%?|inf|infinity)$"
 
 
 _NUMBER = {".": _pattern(r"\.", ","), ",": _pattern(",", r"\.")}
-
-
-def strings(values: Any) -> pa.Array:
-    """From Python strings. `pa.array` would import pandas, which takes longer than a small fit."""
-    encoded = [value.encode() for value in values]
-    ends = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
-    return pa.StringArray.from_buffers(
-        len(encoded), pa.py_buffer(ends), pa.py_buffer(b"".join(encoded))
-    )
-
-
-def as_numpy(array: pa.Array) -> np.ndarray:
-    """Flags or doubles; whatever lies under a null. As above, without pandas."""
-    if pa.types.is_boolean(array.type):
-        return np.frombuffer(array.cast(pa.uint8()).buffers()[1] or b"", bool, len(array))
-    return np.frombuffer(array.buffers()[1] or b"", np.float64, len(array), 8 * array.offset)
+_SPELLINGS = (
+    (f"^({'|'.join(_MISSING)})$", "nan"),
+    ("^true$", "1"),
+    ("^false$", "0"),
+    (r"^([(+-]?)\p{Sc} ?|(\d) ?\p{Sc}$", r"\1\2"),  # a currency sign
+    (r"^\(([\d.,' ]+)\)$|^([\d.,' ]+)-$", r"-\1\2"),  # (3) and 3-
+    (" %$", "%"),
+)
 
 
 def matches(cells: pa.Array, pattern: str) -> np.ndarray:
-    return as_numpy(pc.match_substring_regex(cells, pattern))
+    return flags(pc.match_substring_regex(cells, pattern))
 
 
 def tidy(cells: pa.Array) -> pa.Array:
     """Lower case, with one way to write a sign, no currency, and "nan" for any missing value."""
-    if not as_numpy(pc.string_is_ascii(cells)).all():
+    if not flags(pc.string_is_ascii(cells)).all():
         cells = pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "−", "-")
     cells = pc.utf8_lower(pc.utf8_trim_whitespace(cells))
-    for pattern, replacement in (
-        (f"^({'|'.join(MISSING)})$", "nan"),
-        ("^true$", "1"),
-        ("^false$", "0"),
-        (r"^([(+-]?)\p{Sc} ?|(\d) ?\p{Sc}$", r"\1\2"),
-        (r"^\(([\d.,' ]+)\)$|^([\d.,' ]+)-$", r"-\1\2"),
-        (" %$", "%"),
-    ):
+    for pattern, replacement in _SPELLINGS:
         if matches(cells, pattern).any():
             cells = pc.replace_substring_regex(cells, pattern, replacement)
     return cells
@@ -64,15 +50,15 @@ class Survey:
     """What a sample of cells, of shape (columns, rows), looks like."""
 
     def __init__(self, cells: pa.Array, n_columns: int) -> None:
-        self.cells, self.shape = tidy(cells), (n_columns, -1)
+        self.cells = tidy(cells)
+        self.shape = (n_columns, len(cells) // n_columns)
         self.missing = self.where("^nan$")
         self.point, self.comma = self.where(_NUMBER["."]), self.where(_NUMBER[","])
         self.number = self.point | self.comma
         self.word = ~self.number & ~self.missing
 
     def where(self, pattern: str) -> np.ndarray:
-        found = matches(self.cells, pattern)
-        return found.reshape(self.shape[0], len(found) // self.shape[0])
+        return matches(self.cells, pattern).reshape(self.shape)
 
     def numeric(self, rows: slice = slice(None)) -> np.ndarray:
         """Which columns are mostly numbers. A fraction is stronger evidence than a code."""
@@ -105,7 +91,7 @@ def parse(cells: pa.Array, mark: str) -> tuple[np.ndarray, int | None]:
     if mark == "." or not matches(cells, r"\.").any():
         plain = cells if mark == "." else pc.replace_substring(cells, ",", ".")
         try:
-            return as_numpy(_blanks_as_nan(plain).cast(pa.float64())), None
+            return numbers(_blanks_as_nan(plain)), None
         except pa.ArrowInvalid:
             pass
     cells = tidy(cells)
@@ -113,15 +99,16 @@ def parse(cells: pa.Array, mark: str) -> tuple[np.ndarray, int | None]:
     if wrong.any():
         return np.empty(0), int(wrong.argmax())
     group = "," if mark == "." else r"\."
-    digits = pc.replace_substring(
-        pc.replace_substring_regex(cells, f"{group}|{_GAP}|%", ""), ",", "."
-    )
-    return as_numpy(digits.cast(pa.float64())) / np.where(matches(cells, "%"), 100, 1), None
+    ungrouped = pc.replace_substring_regex(cells, f"{group}|{_GAP}|%", "")
+    digits = pc.replace_substring(ungrouped, ",", ".")
+    return numbers(digits) / np.where(matches(cells, "%"), 100, 1), None
 
 
 def _blanks_as_nan(cells: pa.Array) -> pa.Array:
+    if pc.min(pc.binary_length(cells)).as_py() > len("NA"):  # far quicker than the search
+        return cells
     usual = pc.is_in(cells, strings(["", "NA"]))
-    return pc.if_else(usual, strings(["nan"])[0], cells) if as_numpy(usual).any() else cells
+    return pc.if_else(usual, strings(["nan"])[0], cells) if flags(usual).any() else cells
 
 
 def stray_word(cells: pa.Array) -> int | None:
@@ -134,7 +121,3 @@ def stray_word(cells: pa.Array) -> int | None:
         return None
     odd = survey.word[0] if survey.word.any() else survey.where("[.,]")[0]
     return int(odd.argmax()) if odd.any() else None
-
-
-def clean_name(name: str) -> str:
-    return unicodedata.normalize("NFC", name.strip())

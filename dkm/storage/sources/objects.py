@@ -20,9 +20,8 @@ def is_instance(value: Any, module: str, *names: str) -> bool:
 
 
 def _is_sparse(value: Any) -> bool:
-    return is_instance(value, "scipy.sparse", "sparray", "spmatrix") or is_instance(
-        value, "sparse", "SparseArray"
-    )
+    in_scipy = is_instance(value, "scipy.sparse", "sparray", "spmatrix")
+    return in_scipy or is_instance(value, "sparse", "SparseArray")
 
 
 def as_grid(array: Any, request: Request) -> Grid:

@@ -30,9 +30,7 @@ def unpacked(layer: Layer, attrs: dict[str, Any], nodata: float | None) -> Layer
     # rioxarray gives `scales` and `offsets` where they differ between bands.
     scale = np.asarray(attrs.get("scale_factor", attrs.get("scales", 1)))
     offset = np.asarray(attrs.get("add_offset", attrs.get("offsets", 0)))
-    if {scale.size, offset.size} - {1, layer.width} or {scale.dtype.kind, offset.dtype.kind} - {
-        *"iuf"
-    }:
+    if not all(x.size in (1, layer.width) and x.dtype.kind in "iuf" for x in (scale, offset)):
         raise InputError(f"Cannot unpack values with scale_factor {scale} and add_offset {offset}.")
     if (scale == 1).all() and (offset == 0).all():
         return layer

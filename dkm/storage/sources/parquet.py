@@ -16,19 +16,11 @@ from dkm.errors import InputError
 from dkm.storage.boxes import extent, pieces, touched, within
 from dkm.storage.location import is_url, open_filesystem, redact
 from dkm.storage.source import Box
-from dkm.storage.sources import arrow
+from dkm.storage.sources import arrow, table
 from dkm.storage.sources.dense import DenseSource
 from dkm.storage.sources.grid import Grid, changed
 from dkm.storage.sources.request import Request
 from dkm.storage.sources.spill import Spill
-from dkm.storage.sources.table import (
-    VECTOR,
-    Roles,
-    are_positions,
-    assign_roles,
-    common_dtype,
-    table_source,
-)
 
 _BATCH_VALUES = 2**18
 _FEWEST_COLUMNS = 4
@@ -40,14 +32,18 @@ class RowGroup(NamedTuple):
     location: str
     number: int
     first: int  # the number of its first row within its file
+    size: int
+
+    def fill(self, out: np.ndarray, batch: Any, columns: dict[str, int | None], row: int) -> None:
+        arrow.fill_columns(out, batch, columns, self.first + row, redact(self.location))
 
 
 @dataclass(frozen=True)
 class Footer:
     location: str
-    sizes: list[int]
+    groups: list[RowGroup]  # those that have rows
     types: dict[str, pa.DataType]
-    nullable: set[str]  # columns that have nulls, or do not say
+    nullable: set[str]  # columns of integers that have nulls, or do not say
 
 
 @contextmanager
@@ -77,56 +73,50 @@ class Columns(Grid):
     def __init__(
         self, footers: list[Footer], columns: dict[str, int | None], dtype: np.dtype, *, flat: bool
     ) -> None:
-        groups = [
-            (RowGroup(footer.location, n, sum(footer.sizes[:n])), size)
-            for footer in footers
-            for n, size in enumerate(footer.sizes)
-            if size
-        ]
-        *starts, count = accumulate((size for _, size in groups), initial=0)
-        self.groups, self.columns, self.dtype = [group for group, _ in groups], columns, dtype
-        self.width = _width(columns)
+        self.groups = [group for footer in footers for group in footer.groups]
+        self.columns, self.dtype = columns, dtype
+        self.width = table.width_of(columns)
+        *starts, count = accumulate((group.size for group in self.groups), initial=0)
         self.shape = (count,) if flat else (count, self.width)
         self.starts = (starts,) if flat else (starts, [0])
+        self.longest = max(group.size for group in self.groups)
 
         # The reader holds a few pages of each column that it reads, so it takes a few at a time.
-        count = max(_FEWEST_COLUMNS, _BATCH_VALUES // max(size for _, size in groups))
+        step = max(_FEWEST_COLUMNS, _BATCH_VALUES // self.longest)
         items = list(columns.items())
-        self.bundles = [dict(items[n : n + count]) for n in range(0, len(items), count)]
+        self.bundles = [dict(items[n : n + step]) for n in range(0, len(items), step)]
 
     def read(self, box: Box) -> np.ndarray:
-        order = "C" if any(self.columns.values()) else "F"
-        out = np.empty((extent(box)[0], self.width), self.dtype, order)  # type: ignore[call-overload]
+        order: Any = "C" if any(self.columns.values()) else "F"
+        out = np.empty((extent(box)[0], self.width), self.dtype, order)
         for (n,), (part,) in pieces(box[:1], self.starts[:1]):
-            group, first = self.groups[n], self.starts[0][n]
-            rows, column = out[within((part,), box[:1])], 0
+            first = self.starts[0][n]
             wanted = range(part.start - first, part.stop - first)
-            with _opened(group.location) as file:
-                for bundle in self.bundles:
-                    target = rows[:, column : (column := column + _width(bundle))]
-                    for row, batch in _batches(file, group, bundle, wanted):
-                        _fill(target[row - wanted.start :][: len(batch)], batch, bundle, group, row)
+            self._read_group(self.groups[n], wanted, out[within((part,), box[:1])])
         return out[:, 0] if len(box) == 1 else out[:, box[1]]
+
+    def _read_group(self, group: RowGroup, wanted: range, out: np.ndarray) -> None:
+        with _opened(group.location) as file:
+            for bundle in self.bundles:
+                target, out = np.hsplit(out, [table.width_of(bundle)])
+                for row, batch in _batches(file, group, bundle, wanted):
+                    group.fill(target[row - wanted.start :][: len(batch)], batch, bundle, row)
 
     def spilled(self, request: Request) -> list[Grid]:
         """A row group can only be read from its start, so one that is too large is copied."""
-        grids = []
-        for bundle in self.bundles:
-            width = _width(bundle)
-            spill = Spill(request, self.dtype, (width,)[: len(self.shape) - 1], len(self.bundles))
-            for group in self.groups:
-                with _opened(group.location) as file:
-                    for row, batch in _batches(file, group, bundle, range(self.shape[0])):
-                        _fill(
-                            out := np.empty((len(batch), width), self.dtype),
-                            batch,
-                            bundle,
-                            group,
-                            row,
-                        )
-                        spill.append(out)
-            grids.append(spill.finish())
-        return grids
+        return [self._spill(bundle, request) for bundle in self.bundles]
+
+    def _spill(self, bundle: dict[str, int | None], request: Request) -> Grid:
+        width = table.width_of(bundle)
+        row_shape = () if len(self.shape) == 1 else (width,)
+        spill = Spill(request, self.dtype, row_shape, share=len(self.bundles))
+        for group in self.groups:
+            with _opened(group.location) as file:
+                for row, batch in _batches(file, group, bundle, range(group.size)):
+                    out = np.empty((len(batch), width), self.dtype)
+                    group.fill(out, batch, bundle, row)
+                    spill.append(out)
+        return spill.finish()
 
     def restrict(self, box: Box) -> Self:
         span = touched(self.starts[0], box[0])
@@ -136,26 +126,19 @@ class Columns(Grid):
         )
 
 
-def _width(columns: dict[str, int | None]) -> int:
-    return sum(length or 1 for length in columns.values())
-
-
 def _batches(
     file: pq.ParquetFile, group: RowGroup, columns: dict[str, int | None], wanted: range
 ) -> Iterator[tuple[int, pa.RecordBatch]]:
     """The wanted rows of a row group, each batch with the number of its first."""
-    size, row = max(1, _BATCH_VALUES // _width(columns)), 0
+    size = max(1, _BATCH_VALUES // table.width_of(columns))
+    row = 0
     for batch in file.iter_batches(size, [group.number], list(columns), use_threads=False):
-        if (start := max(row, wanted.start)) < row + len(batch):
+        start = max(row, wanted.start)
+        if start < row + len(batch):
             yield start, batch[start - row : wanted.stop - row]
-        if (row := row + len(batch)) >= wanted.stop:
+        row += len(batch)
+        if row >= wanted.stop:
             return
-
-
-def _fill(
-    out: np.ndarray, batch: Any, columns: dict[str, int | None], group: RowGroup, row: int
-) -> None:
-    arrow.fill_columns(out, batch, columns, group.first + row, redact(group.location))
 
 
 def find_files(location: str) -> list[str]:
@@ -180,15 +163,15 @@ def open_parquet(files: list[str], request: Request) -> DenseSource:
     if not files:
         raise InputError(f"{request.name} holds no Parquet files.")
     with ThreadPoolExecutor(16 if is_url(files[0]) else 1) as pool:
-        footers = [footer for footer in pool.map(_read_footer, files) if any(footer.sizes)]
+        footers = [footer for footer in pool.map(_read_footer, files) if footer.groups]
     if not footers:
         raise InputError(f"{request.name} has no rows.")
-    request = replace(request, unnamed=are_positions(list(footers[0].types)))
+    request = replace(request, unnamed=table.are_positions(list(footers[0].types)))
     roles = _roles(footers, request)
     lengths = {
         position: _length(footers, roles.names[position])
         for position in roles.features
-        if arrow.kind_of(footers[0].types[roles.names[position]]) == VECTOR
+        if arrow.kind_of(footers[0].types[roles.names[position]]) == table.VECTOR
     }
     columns = {roles.names[position]: lengths.get(position) for position in roles.features}
     rows = Columns(footers, columns, _dtype(footers, list(columns)), flat=False)
@@ -198,36 +181,47 @@ def open_parquet(files: list[str], request: Request) -> DenseSource:
         name = roles.names[roles.weights]
         weights = Columns(footers, {name: None}, _dtype(footers, [name]), flat=True)
     grids: list[Grid] = [rows]
-    if not request.holds(max(max(f.sizes) for f in footers) * rows.width * rows.dtype.itemsize):
-        grids, weights = rows.spilled(request), weights and weights.spilled(request)[0]
-    return table_source(roles, request, *grids, lengths=lengths, ids=ids, weights=weights)
+    if not request.holds(rows.longest * rows.width * rows.dtype.itemsize):
+        grids = rows.spilled(request)
+        weights = weights and weights.spilled(request)[0]
+    return table.table_source(roles, request, *grids, lengths=lengths, ids=ids, weights=weights)
 
 
 def _read_footer(location: str) -> Footer:
     with _opened(location) as file:
-        groups = [file.metadata.row_group(n) for n in range(file.num_row_groups)]
-        leaves = [file.schema.column(n) for n in range(len(file.schema))]
-        whole = [n for n, leaf in enumerate(leaves) if leaf.physical_type[:3] in ("INT", "BOO")]
-        nullable = {
-            re.sub(r"\.list\.\w+$", "", leaves[n].path)
-            for n in whole
-            for group in groups
-            if leaves[n].max_definition_level
-            and getattr(group.column(n).statistics, "null_count", None) != 0
-        }
+        sizes = [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
+        firsts = list(accumulate(sizes, initial=0))
+        groups = [RowGroup(location, n, firsts[n], size) for n, size in enumerate(sizes) if size]
         types = {column.name: column.type for column in file.schema_arrow}
-        return Footer(location, [group.num_rows for group in groups], types, nullable)
+        return Footer(location, groups, types, _nullable_integers(file))
 
 
-def _roles(footers: list[Footer], request: Request) -> Roles:
+def _nullable_integers(file: pq.ParquetFile) -> set[str]:
+    groups = [file.metadata.row_group(n) for n in range(file.num_row_groups)]
+    names = set()
+    for n, leaf in enumerate(file.schema):
+        if leaf.max_definition_level and leaf.physical_type.startswith(("INT", "BOOLEAN")):
+            nulls = (getattr(group.column(n).statistics, "null_count", None) for group in groups)
+            if any(count != 0 for count in nulls):
+                names.add(re.sub(r"\.list\.\w+$", "", leaf.path))
+    return names
+
+
+def _roles(footers: list[Footer], request: Request) -> table.Roles:
     types = footers[0].types
     names = list(types)
     with _opened(footers[0].location) as file:
         saved = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
         index = [names.index(name) for name in saved if isinstance(name, str) and name in types]
-        roles = assign_roles(names, [arrow.kind_of(t) for t in types.values()], request, index)
+        roles = table.assign_roles(
+            names, [arrow.kind_of(t) for t in types.values()], request, index
+        )
         texts = [n for n in roles.left_out if arrow.is_text(types[names[n]]) and n not in index]
-        if texts and not roles.chosen and arrow.kind_of(types[names[roles.features[0]]]) != VECTOR:
+        if (
+            texts
+            and not roles.chosen
+            and arrow.kind_of(types[names[roles.features[0]]]) != table.VECTOR
+        ):
             head = next(file.iter_batches(_PEEKED_ROWS, columns=[names[n] for n in texts]))
             arrow.check_left_out(roles, {n: head[names[n]].to_pylist() for n in texts}, request)
     return roles
@@ -252,7 +246,7 @@ def _dtype(footers: list[Footer], names: list[str]) -> np.dtype:
                 )
         found.update(types)
     nullable = any(not footer.nullable.isdisjoint(names) for footer in footers)
-    return common_dtype([arrow.dtype_of(column) for column in found], nullable=nullable)
+    return table.common_dtype([arrow.dtype_of(column) for column in found], nullable=nullable)
 
 
 def _ids(footers: list[Footer], name: str) -> Columns:

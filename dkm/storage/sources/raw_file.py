@@ -5,6 +5,7 @@ import mmap
 from pathlib import Path
 
 import numpy as np
+from numpy.lib import format as npy
 
 from dkm.errors import InputError
 from dkm.storage.boxes import extent, pieces, regular_starts, within
@@ -42,9 +43,8 @@ class RawFileGrid(Grid):
     def read_into(self, box: Box, out: np.ndarray) -> None:
         try:
             if self._is_run(out):
-                self._read_run(
-                    self._position(box), out.transpose(self.order).reshape(-1).view(np.uint8)
-                )
+                raw = out.transpose(self.order).reshape(-1).view(np.uint8)
+                self._read_run(self._position(box), raw)
             else:
                 self._read_strided(box, out)
         except FileNotFoundError:
@@ -53,9 +53,8 @@ class RawFileGrid(Grid):
     def _is_run(self, out: np.ndarray) -> bool:
         """Whether `out` is one stretch of memory, laid out as the file is."""
         steps = zip(out.shape, out.strides, self.strides, strict=True)
-        return out.transpose(self.order).flags.c_contiguous and all(
-            n == 1 or a == b for n, a, b in steps
-        )
+        same_steps = all(size == 1 or ours == stored for size, ours, stored in steps)
+        return same_steps and out.transpose(self.order).flags.c_contiguous
 
     def _position(self, box: Box) -> int:
         return self.offset + sum(p.start * s for p, s in zip(box, self.strides, strict=True))
@@ -79,12 +78,14 @@ class RawFileGrid(Grid):
 
     def _view(self, box: Box) -> np.ndarray:
         reach = [(n - 1) * stride for n, stride in zip(extent(box), self.strides, strict=True)]
-        before = -sum(min(0, step) for step in reach)
+        before = -sum(min(0, step) for step in reach)  # a view may run backwards
         size = sum(map(abs, reach)) + self.dtype.itemsize
+        start = self._position(box) - before
         if is_url(self.path):
-            self._read_run(self._position(box) - before, raw := np.empty(size, np.uint8))
+            raw = np.empty(size, np.uint8)
+            self._read_run(start, raw)
         else:
-            raw = np.memmap(self.path, np.uint8, "r", self._position(box) - before, (size,))
+            raw = np.memmap(self.path, np.uint8, "r", start, (size,))
         return np.ndarray(extent(box), self.dtype, raw, before, self.strides)
 
 
@@ -92,18 +93,16 @@ def open_npy(location: str) -> Grid:
     filesystem, path = open_filesystem(location)
     with filesystem.open(path, "rb", cache_type="none") as file:
         try:
-            newer = np.lib.format.read_magic(file) > (1, 0)
-            shape, fortran, dtype = (
-                np.lib.format.read_array_header_2_0
-                if newer
-                else np.lib.format.read_array_header_1_0
-            )(file)
+            is_first = npy.read_magic(file) == (1, 0)
+            read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+            shape, fortran, dtype = read_header(file)
         except ValueError as error:
             raise InputError(f"{redact(location)} is not a .npy file: {error}") from None
         offset = file.tell()
     if dtype.hasobject:
         raise InputError(f"{redact(location)} holds pickled Python objects, not numbers.")
-    expected, size = offset + math.prod(shape) * dtype.itemsize, filesystem.size(path)
+    expected = offset + math.prod(shape) * dtype.itemsize
+    size = filesystem.size(path)
     if size < expected:
         raise InputError(f"{redact(location)} is cut short: {size:,} of {expected:,} bytes.")
     return RawFileGrid(location, shape, dtype, offset, _strides(shape, dtype, fortran=fortran))

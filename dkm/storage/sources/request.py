@@ -1,6 +1,5 @@
 """What the caller asked of an input, and the choice of its columns."""
 
-import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -32,8 +31,10 @@ class Request:
 
     def holds(self, size: int) -> bool:
         """Whether the passes can take a piece of `size` bytes as one block."""
-        if self.settings.memory or size <= self.allowance:
-            return size <= (self.settings.memory or math.inf) / 5
+        if self.settings.memory:
+            return size <= self.settings.memory / 5
+        if size <= self.allowance:  # most inputs are spared a slow import
+            return True
         from distributed.system import MEMORY_LIMIT
 
         return size <= MEMORY_LIMIT / 10
@@ -68,9 +69,8 @@ class Request:
             return None, None if names is None else tuple(names)
         if names is None:
             positional = all(name.isdecimal() and int(name) < count for name in wanted)
-            if self.features and not (
-                positional and (self.settings.columns or len(wanted) < count)
-            ):
+            picks_some = positional and (self.settings.columns or len(wanted) < count)
+            if self.features and not picks_some:  # a model's names say nothing about this input
                 return None, None
             names = [str(position) for position in range(count)]
         return self.find(wanted, names, "feature" if self.features else "column"), wanted

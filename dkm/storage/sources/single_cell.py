@@ -52,10 +52,8 @@ def open_element(root: Any, path: str, request: Request) -> LayeredSource:
 def open_object(data: Any, request: Request) -> LayeredSource:
     if data.X is None:
         raise InputError("The AnnData object has no X. Pass one of its layers or obsm entries.")
-    matrix = data.X
-    grid = (
-        open_matrix(matrix.group, request) if hasattr(matrix, "group") else as_grid(matrix, request)
-    )
+    is_backed = hasattr(data.X, "group")  # a sparse matrix that is still in its file
+    grid = open_matrix(data.X.group, request) if is_backed else as_grid(data.X, request)
     index = data.obs_names.name or "_index"
     roles = {request.settings.id_column, request.settings.weights}
     wanted = [name for name in data.obs.columns if name in roles]
@@ -68,9 +66,9 @@ def _open(
     grid: Grid, names: list[str] | None, cells: cube.Variables, index: str, request: Request
 ) -> LayeredSource:
     if index == "_index":
-        cells["obs_names"], index = cells.pop(index), "obs_names"
-    settings = request.settings
-    kept = {name: column for name, column in cells.items() if name != settings.weights}
+        index = "obs_names"
+        cells[index] = cells.pop("_index")
+    kept = {name: column for name, column in cells.items() if name != request.settings.weights}
     matrix = Variable(grid, attrs={"id_column": index})
     return cube.open_array(matrix, request, kept, names=names, beside=cells)
 
@@ -85,8 +83,9 @@ def open_matrix(element: Any, request: Request) -> Grid:
         raise InputError(f"{request.name} lacks the data, indices or indptr of a sparse matrix.")
     data, indices, indptr = (_grid(part, request) for part in parts)
     by_rows = element.attrs["encoding-type"] == "csr_matrix"
-    count, width = (int(n) for n in element.attrs["shape"][:: 1 if by_rows else -1])
-    if indptr.shape != (count + 1,) or indptr[count:][0] != data.shape[0]:
+    shape = [int(size) for size in element.attrs["shape"]]
+    count, width = shape if by_rows else reversed(shape)
+    if indptr.shape != (count + 1,) or not data.shape == indices.shape == (indptr[count:][0],):
         raise InputError(f"The sparse matrix {request.name} is damaged: its arrays do not agree.")
     stored = StoredCsr(data, indices, indptr, width, request.name)
     return stored if by_rows else transposed(stored, request)
@@ -107,9 +106,9 @@ def _column(frame: Any, name: str, request: Request) -> Grid:
         return _grid(column, request)
     import anndata
 
-    values = (
-        anndata.io.read_elem(column) if not _is_array(column) else anndata.io.read_elem(frame)[name]
-    )
+    read = anndata.io.read_elem
+    # An array of codes has its categories elsewhere in the frame.
+    values = read(frame)[name] if _is_array(column) else read(column)
     is_number = getattr(values.dtype, "kind", "O") in "biuf"
     return MemoryGrid(values.to_numpy(float, na_value=np.nan) if is_number else np.asarray(values))
 
@@ -136,10 +135,8 @@ def _matrices(root: Any) -> list[str]:
     paths = [path for path in ("X", "raw/X") if _member(root, path) is not None]
     for kind in ("layers", "obsm"):
         if (group := _member(root, kind)) is not None and not _is_array(group):
-            is_zarr = isinstance(group, zarr.Group)
-            paths += [
-                f"{kind}/{name}" for name in (zarr_nodes.names_in(group) if is_zarr else group)
-            ]
+            names = zarr_nodes.names_in(group) if isinstance(group, zarr.Group) else group
+            paths += [f"{kind}/{name}" for name in names]
     return paths
 
 

@@ -1,7 +1,7 @@
 """Sparse matrices, in memory, in Dask or stored as three arrays. Rows are never made dense."""
 
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
@@ -28,7 +28,7 @@ class SparseSource(LayeredSource):
         self.n_features = len(chosen) if chosen else grid.shape[1]
         self.dtype, self.in_memory = self.layers[0].dtype, grid.in_memory
         self.per_row = grid.per_row
-        self.nodata = storable([] if nodata is None else [nodata], self.dtype)
+        self.nodata = storable([nodata], self.dtype)
 
     @property
     def row_bytes(self) -> float:
@@ -80,36 +80,31 @@ class StoredCsr(Grid):
 
     def read(self, box: Box) -> Any:
         data, indices, indptr = self.parts
-        ends = indptr[box[0].start : box[0].stop + 1]
-        values = slice(int(ends[0]), int(ends[-1]))
-        index = np.int32 if max(values.stop - values.start, self.shape[1]) < 2**31 else np.int64
-        try:
-            columns = indices[values]
-            # The kernels trust these, and a chunk that is absent reads as zeros.
-            if (np.diff(ends.astype(np.int64)) < 0).any():
-                raise ValueError("its index pointer decreases")
-            if columns.size and not 0 <= columns.min() <= columns.max() < self.shape[1]:
-                raise ValueError("an index is outside its shape")
-            stored = data[values]
-            return scipy.sparse.csr_array(
-                (
-                    stored.astype(np.float32) if stored.dtype == np.float16 else stored,
-                    columns.astype(index, copy=False),
-                    (ends - ends[0]).astype(index),
-                ),
-                shape=(len(ends) - 1, self.shape[1]),
-            )
-        except InputError:
-            raise
-        except ValueError as error:
-            raise InputError(f"The sparse matrix {self.name} is damaged: {error}.") from None
+        ends = indptr[box[0].start : box[0].stop + 1].astype(np.int64)
+        span = slice(int(ends[0]), int(ends[-1]))
+        width = self.shape[1]
+        # The kernels trust these, and a chunk that is absent reads as zeros.
+        if (np.diff(ends) < 0).any() or not 0 <= span.start <= span.stop <= indices.shape[0]:
+            raise self._damaged("its index pointer decreases, or points outside its values")
+        columns, values = indices[span], data[span]
+        if columns.size and not 0 <= columns.min() <= columns.max() < width:
+            raise self._damaged("an index is outside its shape")
+        if values.dtype == np.float16:  # which SciPy cannot hold
+            values = values.astype(np.float32)
+        index = np.int32 if max(len(values), width) < 2**31 else np.int64
+        arrays = values, columns.astype(index, copy=False), (ends - ends[0]).astype(index)
+        return scipy.sparse.csr_array(arrays, shape=(len(ends) - 1, width))
 
-    def restrict(self, box: Box) -> Grid:
+    def _damaged(self, fault: str) -> InputError:
+        return InputError(f"The sparse matrix {self.name} is damaged: {fault}.")
+
+    def restrict(self, box: Box) -> Self:
         data, indices, indptr = self.parts
         if not any(isinstance(part, MemoryGrid) for part in self.parts):
             return self
         rows = slice(box[0].start, box[0].stop + 1)
-        values = (slice(*map(int, indptr[rows][[0, -1]])),)
+        ends = indptr[rows]
+        values = (slice(int(ends[0]), int(ends[-1])),)
         parts = data.restrict(values), indices.restrict(values), indptr.restrict((rows,))
         return changed(self, parts=parts)
 
@@ -136,7 +131,8 @@ class DaskCsr(DaskGrid):
         return scipy.sparse.csr_array(block.tocsr() if hasattr(block, "tocsr") else block)
 
     def read(self, box: Box) -> Any:
-        parts, across = [block for _, block in self.blocks(box)], len(self.starts[1])
+        parts = [block for _, block in self.blocks(box)]
+        across = len(self.starts[1])
         if len(parts) == 1:
             return parts[0]
         grid = [parts[n : n + across] for n in range(0, len(parts), across)]
@@ -147,22 +143,27 @@ def transposed(columns: StoredCsr, request: Request) -> StoredCsr:
     """The rows of a matrix stored by columns: turn a slab of columns at a time, then join them."""
     width, height = columns.shape
     most = max(1, request.allowance * 4 // _BYTES_TO_TRANSPOSE)
-    ends = columns.parts[2][:]
-    edges = np.unique([0, *np.searchsorted(ends, np.arange(most, ends[-1], most)), width]).tolist()
-    counts, slabs = np.zeros(height, np.int64), []
+    edges = _cuts(columns.parts[2][:], most, width)
+    counts = np.zeros(height, np.int64)
+    slabs = []
     for first, last in pairwise(edges):
         slab = columns.read((slice(first, last),)).T.tocsr()
         counts += np.diff(slab.indptr)
         slabs.append(_spilled([slab], last - first, columns, request, share=4 * len(edges)))
     if len(slabs) == 1:
         return slabs[0]
-    totals = np.cumsum(counts)
-    cuts = np.unique([0, *np.searchsorted(totals, np.arange(most, totals[-1], most)), height])
     blocks = (
         scipy.sparse.hstack([slab.read((slice(a, b),)) for slab in slabs], format="csr")
-        for a, b in pairwise(cuts.tolist())
+        for a, b in pairwise(_cuts(np.cumsum(counts), most, height))
     )
     return _spilled(blocks, width, columns, request, share=4)
+
+
+def _cuts(totals: np.ndarray, most: int, stop: int) -> list[int]:
+    """From 0 to `stop`, where a running total has grown by about `most`."""
+    return np.unique(
+        [0, *np.searchsorted(totals, np.arange(most, totals[-1], most)), stop]
+    ).tolist()
 
 
 def _spilled(blocks: Any, width: int, like: StoredCsr, request: Request, share: int) -> StoredCsr:

@@ -29,9 +29,8 @@ class Folder:
     """A temporary folder that goes with its last reference, or when closed."""
 
     def __init__(self, scratch: str | None) -> None:
-        parent = Path(
-            dask.config.get("temporary-directory", None) or scratch or tempfile.gettempdir()
-        )
+        configured = dask.config.get("temporary-directory", None)
+        parent = Path(configured or scratch or tempfile.gettempdir())
         prefix = f"dkm-spill-{socket.gethostname()}-{_process_namespace()}-"
         try:
             parent.mkdir(parents=True, exist_ok=True)
@@ -40,6 +39,10 @@ class Folder:
         except OSError as error:
             raise InputError(f"Cannot make a temporary folder in {parent}: {error}") from None
         self._remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+    @property
+    def file(self) -> Path:
+        return self.path / "values"
 
     def close(self) -> None:
         if self._remove is not None:
@@ -50,8 +53,8 @@ class Folder:
 
     def write(self, position: int, *values: Any) -> None:
         try:
-            (path := self.path / "values").touch()
-            with path.open("r+b") as file:
+            self.file.touch()
+            with self.file.open("r+b") as file:
                 file.seek(position)
                 file.writelines(values)
         except OSError as error:
@@ -83,7 +86,7 @@ class SpilledGrid(RawFileGrid):
     def __init__(
         self, folder: Folder, shape: tuple[int, ...], dtype: np.dtype, offset: int = 0
     ) -> None:
-        super().__init__(str(folder.path / "values"), shape, dtype, offset)
+        super().__init__(str(folder.file), shape, dtype, offset)
         self.folder = folder
 
     def close(self) -> None:
@@ -96,9 +99,13 @@ class Spill:
     def __init__(
         self, request: Request, dtype: Any, row: tuple[int, ...] = (), share: int = 1
     ) -> None:
-        self.dtype, self.row, self.count = np.dtype(dtype), row, 0
-        self.scratch, self.limit = request.scratch, request.allowance // share
-        self.held, self.written = bytearray(), 0
+        """`row` is the shape of a row. `share` is how many spills divide the memory allowed."""
+        self.dtype = np.dtype(dtype)
+        self.row = row
+        self.scratch = request.scratch
+        self.limit = request.allowance // share
+        self.count = self.written = 0
+        self.held = bytearray()
         self.folder: Folder | None = None
 
     def append(self, rows: np.ndarray) -> None:
@@ -123,16 +130,15 @@ class Spill:
 
 class TextSpill:
     def __init__(self, request: Request) -> None:
-        self.text, self.ends = Spill(request, np.uint8, share=4), Spill(request, np.int64, share=4)
+        self.text = Spill(request, np.uint8, share=4)
+        self.ends = Spill(request, np.int64, share=4)
         self.ends.append(np.zeros(1))
 
     def append(self, strings: Any) -> None:
         """Add a PyArrow string array that has no nulls."""
         _, offsets, text = strings.buffers()
-        ends = np.frombuffer(offsets, np.int32)[strings.offset :][: len(strings) + 1].astype(
-            np.int64
-        )
-        self.ends.append(ends[1:] - ends[0] + self.text.count)
+        ends = np.frombuffer(offsets, np.int32, len(strings) + 1, 4 * strings.offset)
+        self.ends.append((ends[1:] - ends[0]).astype(np.int64) + self.text.count)
         self.text.append(np.frombuffer(text or b"", np.uint8)[ends[0] : ends[-1]])
 
     def finish(self) -> Grid:
@@ -143,16 +149,16 @@ class TextGrid(Grid):
     dtype = np.dtype(object)
 
     def __init__(self, text: Grid, ends: Grid) -> None:
-        self.text, self.ends, self.shape = text, ends, (ends.shape[0] - 1,)
+        self.text, self.ends = text, ends
+        self.shape = (ends.shape[0] - 1,)
 
     def read(self, box: Box) -> np.ndarray:
         import pyarrow as pa
 
         ends = self.ends[box[0].start : box[0].stop + 1]
         buffers = map(pa.py_buffer, (ends - ends[0], self.text[ends[0] : ends[-1]]))
-        return np.array(
-            pa.LargeStringArray.from_buffers(len(ends) - 1, *buffers).to_pylist(), object
-        )
+        strings = pa.LargeStringArray.from_buffers(len(ends) - 1, *buffers)
+        return np.array(strings.to_pylist(), object)
 
     def close(self) -> None:
         self.text.close()

@@ -13,7 +13,7 @@ import numpy as np
 from dask.base import get_scheduler
 from dask.system import CPU_COUNT
 
-from dkm.storage.boxes import extent, pieces, within
+from dkm.storage.boxes import chunk_sizes, extent, pieces, whole, within
 from dkm.storage.source import Box
 from dkm.storage.sources.dense import DenseSource
 from dkm.storage.sources.grid import Grid
@@ -72,21 +72,18 @@ def staged(source: DenseSource, request: Request) -> DenseSource:
     if request.holds(int(row_chunk)) and not (too_few and is_seen and not source.dependencies()):
         return source
     threads = CPU_COUNT if request.holds(stored_chunk * CPU_COUNT) else 1
-    box = tuple(slice(0, size) for size in source.shape)
+    box = whole(source.shape)
     source.layers = [
         replace(layer, grid=StagedGrid(layer.grid, layer.grid_box(box), request, threads))
         if layer.grid.starts is not None
         else layer
         for layer in source.layers
     ]
-    del source.chunks
+    del source.chunks  # cached, and no longer true
     return source
 
 
 def _chunk_bytes(layer: Layer) -> int:
     grid = layer.grid
-    sides = (
-        np.diff([*edges, size]).max()
-        for edges, size in zip(grid.starts or (), grid.shape, strict=True)
-    )
-    return int(math.prod(sides)) * grid.dtype.itemsize
+    axes = zip(grid.starts or (), grid.shape, strict=True)
+    return math.prod(max(chunk_sizes(edges, size)) for edges, size in axes) * grid.dtype.itemsize

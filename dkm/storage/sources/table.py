@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,11 @@ class Roles:
         return [position for position in range(len(self.names)) if position not in used]
 
 
+def width_of(columns: dict[Any, int | None]) -> int:
+    """The features in some columns, given the length of each list column."""
+    return sum(length or 1 for length in columns.values())
+
+
 def are_positions(names: list[str]) -> bool:
     return names == [str(n) for n in range(len(names))]
 
@@ -55,9 +61,11 @@ def assign_roles(
         features = _default_features(names, kinds, free, request)
     elif id_column in features:
         raise InputError(f"Column {names[id_column]!r} cannot be both the ID and a feature.")
-    for position in [*features, *([] if weights is None else [weights])]:
-        if kinds[position] == OTHER or (position == weights and kinds[position] == VECTOR):
-            raise InputError(f"Column {names[position]!r} of {request.name} does not hold numbers.")
+    unfit = [position for position in features if kinds[position] == OTHER]
+    if weights is not None and kinds[weights] != NUMBER:
+        unfit.append(weights)
+    if unfit:
+        raise InputError(f"Column {names[unfit[0]]!r} of {request.name} does not hold numbers.")
     if id_column is None and len(index) == 1 and index[0] not in features:
         id_column = index[0]
     return Roles(names, features, id_column, weights, chosen)
@@ -84,7 +92,8 @@ def _default_features(
     features = vectors or [position for position in free if kinds[position] == NUMBER]
     if not features and names:
         raise InputError(f"{request.name} has no column of numbers. It has {listing(names)}.")
-    request.find([names[position] for position in features], [names[position] for position in free])
+    free_names = [names[position] for position in free]
+    request.find([names[position] for position in features], free_names)  # refuses a repeated name
     return features
 
 
@@ -97,9 +106,10 @@ def table_source(
     weights: Grid | None = None,
 ) -> DenseSource:
     """The grids lie side by side. `lengths` are those of the list columns, by position."""
-    shape, nodata = grids[0].shape[:1], request.settings.nodata
+    shape = grids[0].shape[:1]
+    nodata = request.settings.nodata
     check_size(shape, grids[0].shape[1], request.name)
-    missing = storable([] if nodata is None else [nodata], grids[0].dtype)
+    missing = storable([nodata], grids[0].dtype)
     layers = [Layer(grid, (0, None), slice(0, grid.shape[1]), nodata=missing) for grid in grids]
     source = DenseSource(shape, layers)
     source.declares_nodata = nodata is not None
@@ -123,9 +133,10 @@ def _feature_names(
     names: list[str] = []
     for position in roles.features:
         name = roles.names[position]
-        names += (
-            [f"{name}[{n}]" for n in range(lengths[position])] if position in lengths else [name]
-        )
+        if position in lengths:
+            names += [f"{name}[{n}]" for n in range(lengths[position])]
+        else:
+            names.append(name)
     matched = request.features and roles.chosen and len(request.features) == len(names)
     return request.features if matched else tuple(names)
 

@@ -3,13 +3,13 @@
 import csv
 import lzma
 import zlib
+from contextlib import closing
 from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from dkm.errors import InputError
 from dkm.storage.sources import numerals
@@ -18,7 +18,7 @@ from dkm.storage.sources.numerals import Survey, matches
 from dkm.storage.sources.request import Request
 from dkm.storage.sources.spill import Spill, TextSpill
 from dkm.storage.sources.table import NUMBER, OTHER, Roles, assign_roles, table_source
-from dkm.storage.sources.text_file import LONGEST_BLOCK, LongRowError, TextFile
+from dkm.storage.sources.text_file import LongRowError, TextFile
 
 _SURVEYED_CELLS = 2**17
 _SERIAL_DATE = r"^(3[6-9]|4\d)\d{3}$"  # days from 1900 to between 1998 and 2036
@@ -35,7 +35,7 @@ class Parser:
         for column, mark in zip(self.columns, self.marks, strict=True):
             if mark is None:
                 row = int(survey.where("[.,]")[column].argmax())
-                cell = survey.cells[column * survey.word.shape[1] + row]
+                cell = survey.cells[column * survey.shape[1] + row]
                 raise InputError(
                     f"{self._cell(row, column)} is {cell}, "
                     "and nothing in the file tells a decimal mark from a thousands separator. Save "
@@ -44,7 +44,8 @@ class Parser:
         self.rows = Spill(request, np.float64, (len(roles.features),))
         self.weights = Spill(request, np.float64, share=4)
         self.ids = TextSpill(request)
-        self.seen, self.sums = 0, np.zeros(len(roles.features))
+        self.seen = 0
+        self.sums = np.zeros(len(roles.features))
         self.remarks: list[str] = []
         serial = (survey.where(_SERIAL_DATE) | survey.missing).all(axis=1)
         self.dates = [] if roles.chosen else [n for n in roles.features if serial[n]]
@@ -56,8 +57,9 @@ class Parser:
         features = values[: len(self.sums)]
         with np.errstate(all="ignore"):
             self.sums += np.nansum(features, axis=1)
-        if last and kept.any() and self._is_total(batch, features, row := np.flatnonzero(kept)[-1]):
-            kept[row] = False
+        if last and kept.any():
+            row = np.flatnonzero(kept)[-1]
+            kept[row] = not self._is_total(batch, features, row)
         if not kept.all():
             values = values[:, kept]
             batch = batch.filter(pa.array(kept))
@@ -97,9 +99,8 @@ class Parser:
         values = features[:, row]
         with np.errstate(all="ignore"):
             sums = np.isclose(2 * values, self.sums, rtol=1e-4, atol=0) & (values != 0)
-        if sums.any() and any(
-            matches(column[row : row + 1], _TOTAL)[0] for column in batch.columns
-        ):
+        cells = batch[row : row + 1].columns
+        if sums.any() and any(matches(cell, _TOTAL)[0] for cell in cells):
             self.remarks.append("The last row holds totals, and is left out.")
             return True
         if sums.all() and len(sums) > 1 and self.seen > 10:
@@ -140,44 +141,40 @@ def open_text(location: str, request: Request) -> DenseSource:
         file = TextFile(location, request)
         request = replace(request, any_case=True, unnamed=not file.layout.has_header)
         late: dict[int, pa.Array] = {}
-        while file.block <= LONGEST_BLOCK:
+        while True:
             try:
                 if (source := _parse(file, request, late)) is not None:
                     return source
             except LongRowError:
-                file.block = min(8 * file.block, max(LONGEST_BLOCK, file.block + 1))
+                file.widen()
     except UnicodeError:
         raise InputError(f"{request.name} is not UTF-8 text. Save it as CSV UTF-8.") from None
     except (EOFError, zlib.error, lzma.LZMAError, csv.Error) as error:
         raise InputError(f"{request.name} is damaged: {error}") from None
-    raise InputError(f"{request.name} has a quote that is never closed, or a row of over 64 MB.")
 
 
 def _parse(file: TextFile, request: Request, late: dict[int, pa.Array]) -> DenseSource | None:
     """None if a column that began empty has numbers further down: `late` then has some of them."""
-    batches = (batch for batch in file.batches() if batch.num_rows)
-    if (first := next(batches, None)) is None:
-        raise InputError(f"{request.name} has a header and no rows.")
-    survey = _survey(first, late)
-    roles = _roles(file.layout.names, survey, request)
-    blank = [] if roles.chosen else [n for n in roles.left_out if survey.missing[n].all()]
-    parser = Parser(file, roles, survey, request)
-    batch = first
-    for following in chain(batches, [None]):
-        for column in list(blank):
-            cells = batch.column(column)
-            filled = cells.filter(
-                pc.invert(pc.match_substring_regex(numerals.tidy(cells), "^nan$"))
-            )
-            if len(filled) and Survey(filled, 1).numeric()[0]:
-                late[column] = filled
-            elif len(filled):
-                blank.remove(column)
-        if late.keys() & set(blank):
-            return None
-        parser.add(batch, last=following is None)
-        batch = following
+    with closing(file.batches()) as batches:
+        if (first := next(batches, None)) is None:
+            raise InputError(f"{request.name} has a header and no rows.")
+        survey = _survey(first[0], late)
+        roles = _roles(file.layout.names, survey, request)
+        blank = [] if roles.chosen else [n for n in roles.left_out if survey.missing[n].all()]
+        parser = Parser(file, roles, survey, request)
+        for batch, is_last in chain([first], batches):
+            begun = {n: cells for n in blank if len(cells := _filled(batch.column(n)))}
+            numeric = {n: cells for n, cells in begun.items() if Survey(cells, 1).numeric()[0]}
+            if numeric:
+                late.update(numeric)
+                return None
+            blank = [n for n in blank if n not in begun]
+            parser.add(batch, last=is_last)
     return parser.finish()
+
+
+def _filled(cells: pa.Array) -> pa.Array:
+    return cells.filter(pc.invert(pc.match_substring_regex(numerals.tidy(cells), "^nan$")))
 
 
 def _survey(batch: pa.RecordBatch, late: dict[int, pa.Array]) -> Survey:

@@ -2,7 +2,8 @@
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any, BinaryIO
 
@@ -15,7 +16,7 @@ from dkm.storage.sources.request import Request
 from dkm.storage.sources.text_layout import find_layout
 
 _BLOCK_BYTES = 2**20
-LONGEST_BLOCK = 2**26
+_LONGEST_BLOCK = 2**26
 _RECOUNTED_ROWS = 10**6  # to name the line of an error
 
 
@@ -28,9 +29,17 @@ class TextFile:
         self.location, self.name = location, request.name
         with self._open() as file:
             head = list(_first_lines(file))
-        self.block = min(max(_BLOCK_BYTES, 16 * max(map(len, head), default=0)), LONGEST_BLOCK)
+        self.block = min(max(_BLOCK_BYTES, 16 * max(map(len, head), default=0)), _LONGEST_BLOCK)
         separators = ",;\t| " if ".txt" in location[-8:].lower() else ",;\t|"
         self.layout = find_layout("".join(head), separators, request)
+
+    def widen(self) -> None:
+        """Make room for a row that was longer than a block."""
+        if self.block == _LONGEST_BLOCK:
+            raise InputError(
+                f"{self.name} has a quote that is never closed, or a row of over 64 MB."
+            )
+        self.block = min(8 * self.block, _LONGEST_BLOCK)
 
     def _open(self) -> io.TextIOWrapper:
         return io.TextIOWrapper(self._bytes(), "utf-8-sig", newline="")
@@ -39,13 +48,28 @@ class TextFile:
         filesystem, path = open_filesystem(self.location)
         return filesystem.open(path, "rb", compression="infer")
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        """The rows of data, as text."""
-        layout, ragged = self.layout, []
+    def batches(self) -> Generator[tuple[pa.RecordBatch, bool], None, None]:
+        """The rows of data, as text, each batch with whether it is the last.
+
+        Another thread cuts the next batch into cells while the caller works on this one.
+        """
+        filled = (batch for batch in self._split() if batch.num_rows)
+        with ThreadPoolExecutor(1) as pool:
+            batch = next(filled, None)
+            coming = pool.submit(next, filled, None)
+            while batch is not None:
+                following = coming.result()
+                coming = pool.submit(next, filled, None)
+                yield batch, following is None
+                batch = following
+
+    def _split(self) -> Iterator[pa.RecordBatch]:
+        layout = self.layout
+        ragged = []
         keys = [str(n) for n in range(len(layout.names))]
 
         def on_ragged(row: Any) -> str:
-            if row.text.strip(f"{layout.separator} \t`\x1a"):
+            if row.text.strip(f"{layout.separator} \t\x1a"):  # DOS ends a file with \x1a
                 ragged.append(row)
             return "error" if ragged else "skip"
 

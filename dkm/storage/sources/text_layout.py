@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from itertools import islice, pairwise
@@ -11,7 +12,8 @@ import clevercsv
 import numpy as np
 
 from dkm.errors import InputError
-from dkm.storage.sources.numerals import Survey, clean_name, strings
+from dkm.storage.sources.buffers import strings
+from dkm.storage.sources.numerals import Survey
 from dkm.storage.sources.request import Request
 
 _SNIFFED_CHARACTERS = 2**13
@@ -35,11 +37,7 @@ def find_layout(head: str, separators: str, request: Request) -> Layout:
     lines = [line for line in head.splitlines()[:200] if line.strip()]
     if not lines:
         raise InputError(f"{request.name} is empty.")
-    few = max(10, _SNIFFED_CHARACTERS // max(map(len, lines)))
-    dialect = clevercsv.Sniffer().sniff("\n".join(lines[:few]), delimiters=list(separators))
-    separator = dialect.delimiter if dialect and dialect.delimiter else ","
-    if "," not in lines[0] and all(map(_ONE_NUMBER.fullmatch, lines[1:])) and separator == ",":
-        separator = ";"  # one column, whose commas are decimal marks
+    separator = _separator(lines, separators)
     reader = csv.reader(io.StringIO(head, newline=""), delimiter=separator)
     csv.field_size_limit(max(csv.field_size_limit(), len(head)))
     records = ((reader.line_num, row) for row in reader if "".join(row).strip())
@@ -52,9 +50,20 @@ def find_layout(head: str, separators: str, request: Request) -> Layout:
     at = _header_row(list(rows), width, request)
     if at is None:
         return Layout(separator, [str(n) for n in range(width)], False, 0, 0)
-    names = [""] * (width - len(rows[at])) + [clean_name(name) for name in rows[at]]
-    last = at + 1 if at + 2 < len(rows) and _holds_units(rows[at + 1], rows[at + 2]) else at
-    return Layout(separator, names, True, ends[last], last)
+    names = [unicodedata.normalize("NFC", name.strip()) for name in rows[at]]
+    unnamed = [""] * (width - len(names))
+    has_units = at + 2 < len(rows) and _holds_units(rows[at + 1], rows[at + 2])
+    last = at + 1 if has_units else at
+    return Layout(separator, unnamed + names, True, ends[last], titles=last)
+
+
+def _separator(lines: list[str], choices: str) -> str:
+    few = max(10, _SNIFFED_CHARACTERS // max(map(len, lines)))
+    dialect = clevercsv.Sniffer().sniff("\n".join(lines[:few]), delimiters=list(choices))
+    separator = dialect.delimiter if dialect and dialect.delimiter else ","
+    if "," not in lines[0] and all(map(_ONE_NUMBER.fullmatch, lines[1:])) and separator == ",":
+        return ";"  # one column, whose commas are decimal marks
+    return separator
 
 
 def _holds_units(row: list[str], below: list[str]) -> bool:
@@ -77,23 +86,23 @@ def _header_row(rows: list[list[str]], width: int, request: Request) -> int | No
     is_data[0] &= ~worded[0]
     start = int(is_data.argmax()) if is_data.any() else len(full)
     above = [full[n] for n in range(start) if worded[n]]
-    filled = {n: sum(bool(cell.strip()) for cell in rows[n]) for n in [*above, *full[start:][:1]]}
-    best = max(above, key=filled.__getitem__, default=None)
+    best = max(above, key=lambda n: _filled(rows[n]), default=None)
     if start == len(full):
         return best
     first = full[start]
     table = [[rows[n][j].strip() for j in np.flatnonzero(numeric)] for n in full[start:]]
-    if (best is None or filled[best] < filled[first]) and _is_numbered(rows[first], table, request):
+    is_fullest = best is None or _filled(rows[best]) < _filled(rows[first])
+    if is_fullest and _is_numbered(rows[first], table, request):
         return first
     # R writes no name for the column of row names.
-    if (
-        best is None
-        and first
-        and len(rows[first - 1]) == width - 1
-        and (width > 2 or not numeric[0])
-    ):
+    lacks_one_name = first > 0 and len(rows[first - 1]) == width - 1
+    if best is None and lacks_one_name and (width > 2 or not numeric[0]):
         return first - 1
     return best
+
+
+def _filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
 
 
 def _is_numbered(row: list[str], table: list[list[str]], request: Request) -> bool:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,32 +61,36 @@ class ZarrGrid(Grid):
         out = np.empty(extent(box), self.dtype)
         if self.decoder is None:
             self._read_through_zarr(box, out)
-            return out
+        else:
+            self._read_chunks(self.decoder, box, out)
+        return out
+
+    def _read_chunks(self, decoder: Decoder, box: Box, out: np.ndarray) -> None:
         found = list(self._locate(box))
         # Uncompressed local chunks go from the file to their place with no copy between.
-        direct = self.objects.folder is not None and not self.decoder.steps
+        direct = self.objects.folder is not None and not decoder.steps
         fetched = self.objects.fetch(piece.span for piece in found if piece.span)
-        spare, absent = None, False
+        spare = cache(decoder.empty)  # for chunks that cannot be decoded in place
+        absent = False
         for span, part in found:
-            chunk = target = out[within(part, box)]
-            if not self.decoder.fits(target):
-                chunk = spare = self.decoder.empty() if spare is None else spare
-            raw = self.decoder.bytes_of(chunk) if direct else None
+            target = out[within(part, box)]
+            chunk = target if decoder.fits(target) else spare()
+            raw = decoder.bytes_of(chunk) if direct else None
             data = span and (self.objects.read_file(span, raw) if direct else next(fetched))
             if span is None or data is None:
-                target[...], absent = self.fill, True
+                target[...] = self.fill
+                absent = True
                 continue
             if data is not raw:
-                self._decode(self.decoder, span, data, chunk)
+                self._decode(decoder, span, data, chunk)
             if chunk is not target:
-                corner = tuple(
-                    slice(p.start - p.start % size, None)
-                    for p, size in zip(part, self.chunk, strict=True)
-                )
-                target[...] = chunk[within(part, corner)]
+                target[...] = chunk[self._within_chunk(part)]
         if absent:
             self._check_still_there()
-        return out
+
+    def _within_chunk(self, part: Box) -> Box:
+        starts = (axis.start % size for axis, size in zip(part, self.chunk, strict=True))
+        return tuple(slice(a, a + n) for a, n in zip(starts, extent(part), strict=True))
 
     def _locate(self, box: Box) -> Iterator[Piece]:
         if self.shard is None:
@@ -116,9 +121,8 @@ class ZarrGrid(Grid):
     def _decode(self, decoder: Decoder, span: Span, data: np.ndarray, out: np.ndarray) -> None:
         with self._blaming(span.key):
             if not data.size or data.size < (span.size or 0):
-                raise ValueError(
-                    "it is cut short" if data.size or span.start > 0 else "it is empty"
-                )
+                is_empty = not data.size and span.start <= 0
+                raise ValueError("it is empty" if is_empty else "it is cut short")
             decoder.decode(data, out)
 
     def _read_through_zarr(self, box: Box, out: np.ndarray) -> None:
@@ -162,7 +166,7 @@ class ZarrGrid(Grid):
             return []
         expected = math.prod(map(len, regular_starts(self.shape, self.shard or self.chunk)))
         try:
-            present = sum(1 for key in self.objects.keys() if _CHUNK_KEY.fullmatch(key))  # noqa: SIM118
+            present = sum(1 for key in self.objects.listed() if _CHUNK_KEY.fullmatch(key))
         except PermissionError:  # a bucket may allow reading but not listing
             return []
         if present >= expected:

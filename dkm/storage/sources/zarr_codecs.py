@@ -27,7 +27,8 @@ class Decoder:
     @classmethod
     def of(cls, codecs: list[Any], shape: tuple[int, ...], dtype: np.dtype) -> "Decoder | None":
         """From the codecs of a version 3 array."""
-        order, steps = tuple(range(len(shape))), []
+        order = tuple(range(len(shape)))
+        steps = []
         for codec in codecs:
             name, configuration = codec["name"], codec.get("configuration", {})
             if name == "transpose":
@@ -84,8 +85,9 @@ class Decoder:
 
 def _undo(step: Any, data: Any, out: np.ndarray | None = None) -> Any:
     if step == _CHECKSUM:
-        body, stored = (data := _as_bytes(data))[:-4], int.from_bytes(data[-4:], "little")
-        if google_crc32c.value(body) != stored:
+        data = _as_bytes(data)
+        body, checksum = data[:-4], data[-4:]
+        if google_crc32c.value(body) != int.from_bytes(checksum, "little"):
             raise ValueError("its checksum does not match")
         return body
     if isinstance(step, numcodecs.Blosc):

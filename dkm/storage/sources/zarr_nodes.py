@@ -35,13 +35,15 @@ def child(group: zarr.Group, path: str) -> Node | None:
 
 def parent_of(node: Node) -> tuple[zarr.Group | None, str]:
     """The group that holds a node, if any, and the node's name in it."""
-    store, name = node.store, ""
+    store = node.store
+    name = ""
     if node.path:
         path, _, name = node.path.rpartition("/")
         above = StorePath(store, path)
     elif isinstance(store, LocalStore):
         root = store.root.absolute()
-        above, name = StorePath(LocalStore(root.parent, read_only=True)), root.name
+        above = StorePath(LocalStore(root.parent, read_only=True))
+        name = root.name
     elif isinstance(store, FsspecStore) and "/" in store.path.rstrip("/") and "?" not in store.path:
         path, _, name = store.path.rstrip("/").rpartition("/")
         above = StorePath(FsspecStore(store.fs, read_only=True, path=path))
@@ -62,7 +64,8 @@ def names_in(group: zarr.Group) -> list[str]:
 
 
 def why_not_zarr(location: str) -> str:
-    name, place = redact(location), _place(location)
+    name = redact(location)
+    place = _place(location)
     filesystem, path = open_filesystem(location)
     if isinstance(place.store, ZipStore) or filesystem.isdir(path):
         if inside := _list(place):
@@ -83,7 +86,8 @@ def _node_at(place: StorePath, zarr_format: Any = None) -> Node | None:
         place = StorePath(place.store.with_read_only(True), place.path)
     # Consolidated metadata may be stale, or fail on an array that nobody asked for. But a web
     # server has no other list of a group's members.
-    index = None if "http" in getattr(getattr(place.store, "fs", None), "protocol", ()) else False
+    on_web = isinstance(place.store, FsspecStore) and "http" in place.store.fs.protocol
+    index = None if on_web else False
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about the writer's choices, which no reader can mend

@@ -27,8 +27,8 @@ class Objects:
 
     def __init__(self, place: StorePath) -> None:
         self.place = place
-        is_local = type(place.store) is LocalStore
-        self.folder = (place.store.root / place.path).absolute() if is_local else None  # type: ignore[attr-defined]
+        store = place.store
+        self.folder = (store.root / place.path).absolute() if type(store) is LocalStore else None
 
     def fetch(self, spans: Iterable[Span]) -> Iterator[np.ndarray | None]:
         if self.folder is not None:
@@ -51,7 +51,7 @@ class Objects:
         except FileNotFoundError:
             return None
 
-    def keys(self) -> Iterator[str]:
+    def listed(self) -> Iterator[str]:
         if self.folder is not None:
             for folder, _, names in os.walk(self.folder, followlinks=True):
                 prefix = Path(folder).relative_to(self.folder).as_posix() + "/"
