@@ -1,4 +1,8 @@
-"""Open any supported input as a `Source`. Each kind's library is imported only when needed."""
+"""Open any supported input as a `Source`. Each kind's library is imported only when needed.
+
+`files` and `objects` tell what kind an input is. `cubes` and `tables` find its features. They give
+`rows` the `grids` that hold the values, and `rows` reads them as a `Source`.
+"""
 
 import os
 from dataclasses import replace
@@ -8,11 +12,11 @@ from dkm.errors import InputError
 from dkm.settings import Settings
 from dkm.storage.location import Location, absolute, redact
 from dkm.storage.source import Source
-from dkm.storage.sources import cube
-from dkm.storage.sources.dense import DenseSource
-from dkm.storage.sources.layered import LayeredSource
+from dkm.storage.sources.cubes import cube
 from dkm.storage.sources.objects import as_grid, is_instance
 from dkm.storage.sources.request import Request
+from dkm.storage.sources.rows.dense import DenseSource
+from dkm.storage.sources.rows.layered import LayeredSource
 from dkm.storage.sources.weights import given_weights, named_weights
 
 _DEFAULTS = Settings()
@@ -54,7 +58,7 @@ def open_source(
     if settings.id_column and settings.id_column.strip().casefold() != found.casefold():
         raise InputError(f"The input has no column {settings.id_column!r} to take IDs from.")
     if isinstance(source, DenseSource) and not source.in_memory:
-        from dkm.storage.sources.staging import staged
+        from dkm.storage.sources.rows.staging import staged
 
         return staged(source, request)
     return source
@@ -62,24 +66,24 @@ def open_source(
 
 def _open_object(data: Any, request: Request) -> LayeredSource:
     if is_instance(data, "zarr", "Array", "Group"):
-        from dkm.storage.sources.zarr_store import open_zarr
+        from dkm.storage.sources.cubes.zarr_store import open_zarr
 
         return open_zarr(data, request)
     if is_instance(data, "xarray", "DataArray", "Dataset"):
-        from dkm.storage.sources.labelled import open_xarray
+        from dkm.storage.sources.cubes.labelled import open_xarray
 
         return open_xarray(data, request)
     if is_instance(data, "anndata", "AnnData"):
-        from dkm.storage.sources.single_cell import open_object
+        from dkm.storage.sources.cubes.single_cell import open_object
 
         return open_object(data, request)
     if is_instance(data, "dask.dataframe", "DataFrame"):
-        from dkm.storage.sources.frames import open_dask_frame
+        from dkm.storage.sources.tables.frames import open_dask_frame
 
         return open_dask_frame(data, request)
     is_arrow = is_instance(data, "pyarrow", "Table") or is_instance(data, "polars", "DataFrame")
     if is_arrow or is_instance(data, "pandas", "DataFrame"):
-        from dkm.storage.sources.frames import open_pandas
+        from dkm.storage.sources.tables.frames import open_pandas
 
         return open_pandas(data.to_pandas() if is_arrow else data, request)
     return cube.open_array(cube.Variable(as_grid(data, request)), request)

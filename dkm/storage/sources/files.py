@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from dkm.errors import InputError
 from dkm.storage.location import open_filesystem, redact
-from dkm.storage.sources import cube
-from dkm.storage.sources.layered import LayeredSource
+from dkm.storage.sources.cubes import cube
 from dkm.storage.sources.request import Request
+from dkm.storage.sources.rows.layered import LayeredSource
 
 _TEXT = re.compile(r"\.(csv|tsv|tab|txt)(\.(gz|bz2|xz))?$")
 _CONTAINER = re.compile(r"(?i)(.*\.(h5ad|nc|nc4|cdf))(?:/(.*))?")  # a path may go on inside these
@@ -38,19 +38,19 @@ def open_location(location: str, request: Request) -> LayeredSource:
 def _open(location: str, request: Request) -> LayeredSource:
     name = redact(location).lower()
     if _TEXT.search(name):
-        from dkm.storage.sources.text import open_text
+        from dkm.storage.sources.tables.text import open_text
 
         return open_text(location, request)
     if name.endswith((".parquet", ".parq", ".pq")):
-        from dkm.storage.sources.parquet import find_files, open_parquet
+        from dkm.storage.sources.tables.parquet import find_files, open_parquet
 
         return open_parquet(find_files(location), request)
     if name.endswith(".npy"):
-        from dkm.storage.sources.raw_file import open_npy
+        from dkm.storage.sources.grids.raw_file import open_npy
 
         return cube.open_array(cube.Variable(open_npy(location)), request)
     if name.endswith((".tif", ".tiff", ".vrt", ".jp2")):
-        from dkm.storage.sources.labelled import open_geotiff
+        from dkm.storage.sources.cubes.labelled import open_geotiff
 
         return open_geotiff(location, request)
     if (found := _CONTAINER.fullmatch(location)) and not _is_folder(found[1]):
@@ -60,25 +60,25 @@ def _open(location: str, request: Request) -> LayeredSource:
 
 def _open_container(file: str, inside: str, request: Request) -> LayeredSource:
     if file.lower().endswith(".h5ad"):
-        from dkm.storage.sources.hdf5 import open_hdf5
-        from dkm.storage.sources.single_cell import is_anndata, open_element
+        from dkm.storage.sources.cubes.single_cell import is_anndata, open_element
+        from dkm.storage.sources.grids.hdf5 import open_hdf5
 
         if not is_anndata(root := open_hdf5(file)):
             raise InputError(f"{request.name} is an HDF5 file, but not AnnData.")
         return open_element(root, inside or "X", replace(request, file=file))
-    from dkm.storage.sources.labelled import open_netcdf
+    from dkm.storage.sources.cubes.labelled import open_netcdf
 
     return open_netcdf(file, request, inside)
 
 
 def _open_folder(location: str, request: Request) -> LayeredSource:
-    from dkm.storage.sources.zarr_nodes import find_node, why_not_zarr
-    from dkm.storage.sources.zarr_store import open_zarr
+    from dkm.storage.sources.cubes.zarr_store import open_zarr
+    from dkm.storage.sources.grids.zarr_nodes import find_node, why_not_zarr
 
     if (node := find_node(location)) is not None:
         return open_zarr(node, request)
     if ".zarr" not in location and _is_folder(location):
-        from dkm.storage.sources.parquet import find_files, open_parquet
+        from dkm.storage.sources.tables.parquet import find_files, open_parquet
 
         if files := find_files(location):
             return open_parquet(files, request)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dkm.errors import InputError
-from dkm.storage.sources.grid import Grid, MemoryGrid
+from dkm.storage.sources.grids.grid import Grid, MemoryGrid
 from dkm.storage.sources.request import Request
 
 
@@ -26,27 +26,27 @@ def _is_sparse(value: Any) -> bool:
 
 def as_grid(array: Any, request: Request) -> Grid:
     if isinstance(array, np.memmap) and array.nbytes > request.allowance:
-        from dkm.storage.sources.raw_file import from_memmap
+        from dkm.storage.sources.grids.raw_file import from_memmap
 
         return from_memmap(array)
     if _is_sparse(array):
-        from dkm.storage.sources.sparse import MemoryCsr
+        from dkm.storage.sources.rows.sparse import MemoryCsr
 
         return MemoryCsr(array)
     if is_instance(array, "dask.array", "Array") and _is_sparse(array._meta):
-        from dkm.storage.sources.sparse import DaskCsr
+        from dkm.storage.sources.rows.sparse import DaskCsr
 
         return DaskCsr(array)
     if is_instance(array, "dask.array", "Array"):
-        from dkm.storage.sources.dask_array import DaskGrid
+        from dkm.storage.sources.grids.dask_array import DaskGrid
 
         return DaskGrid(array)
     if is_instance(array, "zarr", "Array"):
-        from dkm.storage.sources.zarr_array import ZarrGrid
+        from dkm.storage.sources.grids.zarr_array import ZarrGrid
 
         return ZarrGrid(array)
     if is_instance(array, "h5py", "Dataset"):
-        from dkm.storage.sources.hdf5 import Hdf5Grid
+        from dkm.storage.sources.grids.hdf5 import Hdf5Grid
 
         return Hdf5Grid(array)
     return MemoryGrid(_as_numbers(array, request.name))

@@ -7,11 +7,11 @@ import numpy as np
 
 from dkm.errors import InputError
 from dkm.storage.location import absolute, open_filesystem, redact
-from dkm.storage.sources.grid import Grid, MemoryGrid
-from dkm.storage.sources.layer import Layer, check_numeric
-from dkm.storage.sources.layered import LayeredSource
+from dkm.storage.sources.grids.grid import Grid, MemoryGrid
 from dkm.storage.sources.objects import as_grid, is_instance
 from dkm.storage.sources.request import Request
+from dkm.storage.sources.rows.layer import Layer, check_numeric
+from dkm.storage.sources.rows.layered import LayeredSource
 
 
 def given_weights(weights: Any, source: LayeredSource, request: Request) -> Layer:
@@ -39,9 +39,9 @@ def named_weights(name: str, source: LayeredSource, request: Request) -> Layer:
 
 
 def _open_grid(location: str) -> Grid:
-    from dkm.storage.sources.raw_file import open_npy
-    from dkm.storage.sources.zarr_array import ZarrGrid
-    from dkm.storage.sources.zarr_nodes import open_node
+    from dkm.storage.sources.grids.raw_file import open_npy
+    from dkm.storage.sources.grids.zarr_array import ZarrGrid
+    from dkm.storage.sources.grids.zarr_nodes import open_node
 
     if location.lower().endswith(".npy"):
         return open_npy(location)

@@ -8,12 +8,12 @@ from typing import Any
 from dkm.errors import InputError
 from dkm.storage.boxes import touched
 from dkm.storage.source import Coordinate, Description
-from dkm.storage.sources import packing
-from dkm.storage.sources.dense import DenseSource
-from dkm.storage.sources.grid import Grid
-from dkm.storage.sources.layer import Layer, check_numeric
-from dkm.storage.sources.layered import LayeredSource, check_size
+from dkm.storage.sources.cubes import packing
+from dkm.storage.sources.grids.grid import Grid
 from dkm.storage.sources.request import Request
+from dkm.storage.sources.rows.dense import DenseSource
+from dkm.storage.sources.rows.layer import Layer, check_numeric
+from dkm.storage.sources.rows.layered import LayeredSource, check_size
 
 FEATURE_DIMS = {"band", "bands", "c", "channel", "channels", "feature", "features", "variable"}
 FEATURE_DIMS |= {"wavelength", "wavelengths"}
@@ -68,7 +68,7 @@ def open_array(
         layers, order = _select(as_layer(array, tuple(sizes), nodata), chosen)
         source = DenseSource(tuple(sizes.values()), layers, order)
     elif array.axes[1:] == (along,):
-        from dkm.storage.sources.sparse import SparseSource
+        from dkm.storage.sources.rows.sparse import SparseSource
 
         source = SparseSource(array.grid, chosen, nodata)
     else:

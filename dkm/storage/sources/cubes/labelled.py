@@ -12,15 +12,15 @@ import numpy as np
 import xarray
 
 from dkm.errors import InputError
+from dkm.storage.boxes import Box
 from dkm.storage.location import is_url, open_filesystem
-from dkm.storage.source import Box
-from dkm.storage.sources import cube, dataset
-from dkm.storage.sources.cube import Variable, Variables
-from dkm.storage.sources.grid import Grid, MemoryGrid, SlicedGrid
-from dkm.storage.sources.layered import LayeredSource
+from dkm.storage.sources.cubes import cube, dataset
+from dkm.storage.sources.cubes.cube import Variable, Variables
+from dkm.storage.sources.grids.grid import Grid, MemoryGrid, SlicedGrid
+from dkm.storage.sources.grids.spill import Folder
 from dkm.storage.sources.objects import as_grid
 from dkm.storage.sources.request import Request
-from dkm.storage.sources.spill import Folder
+from dkm.storage.sources.rows.layered import LayeredSource
 
 _GDAL_CACHE_BYTES = 2**22  # its default is a twentieth of the machine's memory
 _NETCDF_SETTINGS = threading.Lock()  # the library reads on one thread at a time in any case

@@ -12,13 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dkm.errors import InputError
-from dkm.storage.sources import numerals
-from dkm.storage.sources.dense import DenseSource
-from dkm.storage.sources.numerals import Survey, matches
+from dkm.storage.sources.grids.spill import Spill, TextSpill
 from dkm.storage.sources.request import Request
-from dkm.storage.sources.spill import Spill, TextSpill
-from dkm.storage.sources.table import NUMBER, OTHER, Roles, assign_roles, table_source
-from dkm.storage.sources.text_file import LongRowError, TextFile
+from dkm.storage.sources.rows.dense import DenseSource
+from dkm.storage.sources.tables import numerals
+from dkm.storage.sources.tables.numerals import Survey, matches
+from dkm.storage.sources.tables.table import NUMBER, OTHER, Roles, assign_roles, table_source
+from dkm.storage.sources.tables.text_file import LongRowError, TextFile
 
 _SURVEYED_CELLS = 2**17
 _SERIAL_DATE = r"^(3[6-9]|4\d)\d{3}$"  # days from 1900 to between 1998 and 2036

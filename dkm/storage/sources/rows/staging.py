@@ -13,13 +13,12 @@ import numpy as np
 from dask.base import get_scheduler
 from dask.system import CPU_COUNT
 
-from dkm.storage.boxes import chunk_sizes, extent, pieces, whole, within
-from dkm.storage.source import Box
-from dkm.storage.sources.dense import DenseSource
-from dkm.storage.sources.grid import Grid
-from dkm.storage.sources.layer import Layer
+from dkm.storage.boxes import Box, chunk_sizes, extent, pieces, whole, within
+from dkm.storage.sources.grids.grid import Grid
+from dkm.storage.sources.grids.spill import Folder, SpilledGrid
 from dkm.storage.sources.request import Request
-from dkm.storage.sources.spill import Folder, SpilledGrid
+from dkm.storage.sources.rows.dense import DenseSource
+from dkm.storage.sources.rows.layer import Layer
 
 _WORTH_SPLITTING = 2**25  # bytes
 

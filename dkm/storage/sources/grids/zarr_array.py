@@ -11,12 +11,11 @@ import numpy as np
 import zarr
 
 from dkm.errors import InputError
-from dkm.storage.boxes import extent, pieces, regular_starts, within
+from dkm.storage.boxes import Box, extent, pieces, regular_starts, within
 from dkm.storage.location import redact
-from dkm.storage.source import Box
-from dkm.storage.sources.grid import Grid
-from dkm.storage.sources.zarr_codecs import Decoder
-from dkm.storage.sources.zarr_objects import Objects, Span
+from dkm.storage.sources.grids.grid import Grid
+from dkm.storage.sources.grids.zarr_codecs import Decoder
+from dkm.storage.sources.grids.zarr_objects import Objects, Span
 
 _ABSENT = 2**64 - 1  # in a shard's index
 _CHUNK_KEY = re.compile(r"(c[./]?)?(\d+([./]\d+)*)?")

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from dkm.errors import InputError
-from dkm.storage.sources import cube
-from dkm.storage.sources.cube import Variable, Variables, shown
-from dkm.storage.sources.dense import DenseSource
-from dkm.storage.sources.layer import check_numeric
-from dkm.storage.sources.layered import LayeredSource, check_size
+from dkm.storage.sources.cubes import cube
+from dkm.storage.sources.cubes.cube import Variable, Variables, shown
 from dkm.storage.sources.request import Request, listing
+from dkm.storage.sources.rows.dense import DenseSource
+from dkm.storage.sources.rows.layer import check_numeric
+from dkm.storage.sources.rows.layered import LayeredSource, check_size
 
 _MAP_DIMS = {"x", "y", "lat", "lon", "latitude", "longitude"}
 

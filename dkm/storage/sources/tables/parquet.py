@@ -13,14 +13,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dkm.errors import InputError
-from dkm.storage.boxes import extent, pieces, touched, within
+from dkm.storage.boxes import Box, extent, pieces, touched, within
 from dkm.storage.location import is_url, open_filesystem, redact
-from dkm.storage.source import Box
-from dkm.storage.sources import arrow, table
-from dkm.storage.sources.dense import DenseSource
-from dkm.storage.sources.grid import Grid, changed
+from dkm.storage.sources.grids.grid import Grid, changed
+from dkm.storage.sources.grids.spill import Spill
 from dkm.storage.sources.request import Request
-from dkm.storage.sources.spill import Spill
+from dkm.storage.sources.rows.dense import DenseSource
+from dkm.storage.sources.tables import arrow, table
 
 _BATCH_VALUES = 2**18
 _FEWEST_COLUMNS = 4

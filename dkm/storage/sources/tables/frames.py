@@ -8,13 +8,12 @@ import pandas as pd
 from pandas.api.types import infer_dtype
 
 from dkm.errors import InputError
-from dkm.storage.boxes import within
-from dkm.storage.source import Box
-from dkm.storage.sources import table
-from dkm.storage.sources.dense import DenseSource
-from dkm.storage.sources.gather import gathered
-from dkm.storage.sources.grid import Grid, MemoryGrid
+from dkm.storage.boxes import Box, within
+from dkm.storage.sources.grids.grid import Grid, MemoryGrid
 from dkm.storage.sources.request import Request
+from dkm.storage.sources.rows.dense import DenseSource
+from dkm.storage.sources.rows.gather import gathered
+from dkm.storage.sources.tables import table
 
 _NUMBERS = {"floating", "integer", "mixed-integer-float", "decimal", "boolean"}
 _PEEKED_ROWS = 1000
@@ -58,7 +57,7 @@ def open_dask_frame(frame: Any, request: Request) -> DenseSource:
     import dask
     import dask.array as da
 
-    from dkm.storage.sources.dask_array import DaskGrid
+    from dkm.storage.sources.grids.dask_array import DaskGrid
 
     sizes = tuple(frame.map_partitions(len).compute().tolist())
     first = next((n for n, size in enumerate(sizes) if size), 0)
@@ -110,7 +109,7 @@ def _plan(
 def _check_left_out(
     frame: pd.DataFrame, texts: list[int], roles: table.Roles, request: Request
 ) -> None:
-    from dkm.storage.sources.arrow import check_left_out
+    from dkm.storage.sources.tables.arrow import check_left_out
 
     for position in texts:
         column = frame.iloc[:, position]

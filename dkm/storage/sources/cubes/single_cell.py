@@ -6,13 +6,14 @@ import numpy as np
 import zarr
 
 from dkm.errors import InputError
-from dkm.storage.sources import cube, zarr_nodes
-from dkm.storage.sources.cube import Variable
-from dkm.storage.sources.grid import Grid, MemoryGrid
-from dkm.storage.sources.layered import LayeredSource
+from dkm.storage.sources.cubes import cube
+from dkm.storage.sources.cubes.cube import Variable
+from dkm.storage.sources.grids import zarr_nodes
+from dkm.storage.sources.grids.grid import Grid, MemoryGrid
+from dkm.storage.sources.grids.zarr_array import ZarrGrid
 from dkm.storage.sources.objects import as_grid, is_instance
 from dkm.storage.sources.request import Request, listing
-from dkm.storage.sources.zarr_array import ZarrGrid
+from dkm.storage.sources.rows.layered import LayeredSource
 
 SPARSE_ENCODINGS = ("csr_matrix", "csc_matrix")
 
@@ -76,7 +77,7 @@ def _open(
 def open_matrix(element: Any, request: Request) -> Grid:
     if _is_array(element):
         return _grid(element, request)
-    from dkm.storage.sources.sparse import StoredCsr, transposed
+    from dkm.storage.sources.rows.sparse import StoredCsr, transposed
 
     parts = [_member(element, name) for name in ("data", "indices", "indptr")]
     if any(part is None for part in parts):
@@ -116,7 +117,7 @@ def _column(frame: Any, name: str, request: Request) -> Grid:
 def _grid(array: Any, request: Request) -> Grid:
     if isinstance(array, zarr.Array):
         return ZarrGrid(array)
-    from dkm.storage.sources.hdf5 import Hdf5Grid
+    from dkm.storage.sources.grids.hdf5 import Hdf5Grid
 
     return Hdf5Grid(array, request.file)
 

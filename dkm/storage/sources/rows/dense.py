@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from dkm.storage.boxes import extent, tiles, within
-from dkm.storage.source import Box, Values
-from dkm.storage.sources.gather import gathered
-from dkm.storage.sources.layer import Layer
-from dkm.storage.sources.layered import LayeredSource
+from dkm.storage.boxes import Box, extent, tiles, within
+from dkm.storage.source import Values
+from dkm.storage.sources.rows.gather import gathered
+from dkm.storage.sources.rows.layer import Layer
+from dkm.storage.sources.rows.layered import LayeredSource
 
 _TILE_BYTES = 2**22  # of stored values held at once beside the result
 _PEEKED_VALUES = 2**20

@@ -6,12 +6,13 @@ import numpy as np
 import zarr
 
 from dkm.errors import InputError
-from dkm.storage.sources import cube, dataset, zarr_nodes
-from dkm.storage.sources.cube import Variable
-from dkm.storage.sources.grid import MemoryGrid
-from dkm.storage.sources.layered import LayeredSource
+from dkm.storage.sources.cubes import cube, dataset
+from dkm.storage.sources.cubes.cube import Variable
+from dkm.storage.sources.grids import zarr_nodes
+from dkm.storage.sources.grids.grid import MemoryGrid
+from dkm.storage.sources.grids.zarr_array import ZarrGrid
 from dkm.storage.sources.request import Request
-from dkm.storage.sources.zarr_array import ZarrGrid
+from dkm.storage.sources.rows.layered import LayeredSource
 
 
 def levels(group: zarr.Group) -> list[str]:

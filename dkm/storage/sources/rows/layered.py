@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 
 from dkm.errors import InputError
-from dkm.storage.boxes import Starts, chunk_sizes, extent
-from dkm.storage.source import Box, Description, Source
-from dkm.storage.sources.grid import changed
-from dkm.storage.sources.layer import Layer
+from dkm.storage.boxes import Box, Starts, chunk_sizes, extent
+from dkm.storage.source import Description, Source
+from dkm.storage.sources.grids.grid import changed
+from dkm.storage.sources.rows.layer import Layer
 
 
 class LayeredSource(Source):

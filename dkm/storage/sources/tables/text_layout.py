@@ -12,9 +12,9 @@ import clevercsv
 import numpy as np
 
 from dkm.errors import InputError
-from dkm.storage.sources.buffers import strings
-from dkm.storage.sources.numerals import Survey
 from dkm.storage.sources.request import Request
+from dkm.storage.sources.tables.buffers import strings
+from dkm.storage.sources.tables.numerals import Survey
 
 _SNIFFED_CHARACTERS = 2**13
 _SURVEYED_CELLS = 2**15

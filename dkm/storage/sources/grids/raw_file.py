@@ -8,10 +8,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from dkm.errors import InputError
-from dkm.storage.boxes import extent, pieces, regular_starts, within
+from dkm.storage.boxes import Box, extent, pieces, regular_starts, within
 from dkm.storage.location import is_url, open_filesystem, redact
-from dkm.storage.source import Box
-from dkm.storage.sources.grid import Grid, MemoryGrid
+from dkm.storage.sources.grids.grid import Grid, MemoryGrid
 
 _MAPPED_BYTES = 2**22
 

@@ -6,9 +6,9 @@ from typing import Any
 import h5py
 import numpy as np
 
+from dkm.storage.boxes import Box
 from dkm.storage.location import open_filesystem
-from dkm.storage.source import Box
-from dkm.storage.sources.grid import SlicedGrid
+from dkm.storage.sources.grids.grid import SlicedGrid
 
 
 class Hdf5Grid(SlicedGrid):

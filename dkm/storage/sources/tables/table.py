@@ -9,11 +9,11 @@ import numpy as np
 
 from dkm.errors import InputError
 from dkm.storage.source import Coordinate, Description
-from dkm.storage.sources.dense import DenseSource
-from dkm.storage.sources.grid import Grid
-from dkm.storage.sources.layer import Layer, storable
-from dkm.storage.sources.layered import check_size
+from dkm.storage.sources.grids.grid import Grid
 from dkm.storage.sources.request import Request, listing
+from dkm.storage.sources.rows.dense import DenseSource
+from dkm.storage.sources.rows.layer import Layer, storable
+from dkm.storage.sources.rows.layered import check_size
 
 NUMBER, VECTOR, OTHER = "number", "vector", "other"
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from dkm.errors import InputError
 from dkm.storage.attributes import decode_times
-from dkm.storage.sources.grid import Grid
-from dkm.storage.sources.layer import Layer, storable
+from dkm.storage.sources.grids.grid import Grid
+from dkm.storage.sources.rows.layer import Layer, storable
 
 LINKS = ("bounds", "coordinates", "grid_mapping")  # attributes that name other variables
 _NODATA = ("_FillValue", "missing_value", "nodata", "nodatavals")

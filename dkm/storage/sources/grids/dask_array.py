@@ -14,9 +14,8 @@ from dask.sizeof import sizeof
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dkm.errors import InputError
-from dkm.storage.boxes import extent, pieces, within
-from dkm.storage.source import Box
-from dkm.storage.sources.grid import Grid, changed
+from dkm.storage.boxes import Box, extent, pieces, within
+from dkm.storage.sources.grids.grid import Grid, changed
 
 _MOST_REPEATS = 8  # overlaps and rechunks share a block among neighbours; reductions go further
 _SHARED_BYTES = 2**26

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from dkm.errors import InputError
-from dkm.storage.source import Box
-from dkm.storage.sources.grid import Grid
+from dkm.storage.boxes import Box
+from dkm.storage.sources.grids.grid import Grid
 
 
 @dataclass(frozen=True)

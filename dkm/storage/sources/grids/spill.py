@@ -14,9 +14,9 @@ import numpy as np
 import psutil
 
 from dkm.errors import InputError, RunError
-from dkm.storage.source import Box
-from dkm.storage.sources.grid import Grid, MemoryGrid
-from dkm.storage.sources.raw_file import RawFileGrid
+from dkm.storage.boxes import Box
+from dkm.storage.sources.grids.grid import Grid, MemoryGrid
+from dkm.storage.sources.grids.raw_file import RawFileGrid
 from dkm.storage.sources.request import Request
 
 _ADVICE = (

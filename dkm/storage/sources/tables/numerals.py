@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dkm.storage.sources.buffers import flags, numbers, strings
+from dkm.storage.sources.tables.buffers import flags, numbers, strings
 
 _MISSING = ("", "na", "n/a", "nan", "-nan", "null", "none", "<na>", "#n/a")
 

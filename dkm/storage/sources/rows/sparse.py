@@ -7,14 +7,14 @@ import numpy as np
 import scipy.sparse
 
 from dkm.errors import InputError
-from dkm.storage.boxes import within
-from dkm.storage.source import Box, Values
-from dkm.storage.sources.dask_array import DaskGrid
-from dkm.storage.sources.grid import Grid, MemoryGrid, changed
-from dkm.storage.sources.layer import Layer, storable
-from dkm.storage.sources.layered import LayeredSource
+from dkm.storage.boxes import Box, within
+from dkm.storage.source import Values
+from dkm.storage.sources.grids.dask_array import DaskGrid
+from dkm.storage.sources.grids.grid import Grid, MemoryGrid, changed
+from dkm.storage.sources.grids.spill import Spill
 from dkm.storage.sources.request import Request
-from dkm.storage.sources.spill import Spill
+from dkm.storage.sources.rows.layer import Layer, storable
+from dkm.storage.sources.rows.layered import LayeredSource
 
 _BYTES_TO_TRANSPOSE = 48  # per value: it is held as read, as rows, and on its way out
 

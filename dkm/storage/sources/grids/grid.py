@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from dkm.storage.boxes import Starts, regular_starts, whole, within
-from dkm.storage.source import Box, Portable
+from dkm.storage.boxes import Box, Starts, regular_starts, whole, within
+from dkm.storage.source import Portable
 
 
 class Grid(Portable, ABC):

@@ -7,12 +7,12 @@ import zarr
 
 from dkm.errors import InputError
 from dkm.storage.attributes import decode_fill
-from dkm.storage.sources import cube, dataset, ome, single_cell
-from dkm.storage.sources.cube import Variable
-from dkm.storage.sources.layered import LayeredSource
+from dkm.storage.sources.cubes import cube, dataset, ome, single_cell
+from dkm.storage.sources.cubes.cube import Variable
+from dkm.storage.sources.grids.zarr_array import ZarrGrid
+from dkm.storage.sources.grids.zarr_nodes import Node, child, names_in, parent_of
 from dkm.storage.sources.request import Request, listing
-from dkm.storage.sources.zarr_array import ZarrGrid
-from dkm.storage.sources.zarr_nodes import Node, child, names_in, parent_of
+from dkm.storage.sources.rows.layered import LayeredSource
 
 
 def open_zarr(node: Node, request: Request) -> LayeredSource:

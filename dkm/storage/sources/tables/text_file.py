@@ -13,7 +13,7 @@ import pyarrow.csv
 from dkm.errors import InputError
 from dkm.storage.location import open_filesystem
 from dkm.storage.sources.request import Request
-from dkm.storage.sources.text_layout import find_layout
+from dkm.storage.sources.tables.text_layout import find_layout
 
 _BLOCK_BYTES = 2**20
 _LONGEST_BLOCK = 2**26

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dkm.errors import InputError
-from dkm.storage.sources import buffers, numerals
 from dkm.storage.sources.request import Request
-from dkm.storage.sources.table import NUMBER, OTHER, VECTOR, Roles
+from dkm.storage.sources.tables import buffers, numerals
+from dkm.storage.sources.tables.table import NUMBER, OTHER, VECTOR, Roles
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 

@@ -1,0 +1,1 @@
+"""Arrays and datasets: what their conventions say about features, coordinates and IDs."""

@@ -1,0 +1,1 @@
+"""Sources: grids seen as rows of features, with their weights and missing values."""
