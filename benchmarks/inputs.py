@@ -60,9 +60,8 @@ def write_anndata(rows: np.ndarray, path: Path, layout: str | None = None) -> No
     import anndata
     import scipy.sparse
 
-    anndata.AnnData(scipy.sparse.csr_matrix(rows).asformat(layout) if layout else rows).write_zarr(
-        path
-    )
+    matrix = scipy.sparse.csr_matrix(rows).asformat(layout) if layout else rows
+    anndata.AnnData(matrix).write_zarr(path)
 
 
 def as_table(rows: np.ndarray, *, lists: bool = False) -> Any:
@@ -162,14 +161,14 @@ def sparse_rows(topical: float) -> Any:
     """200,000 x 20,000 at 1% density. A share of each row's entries follows its topic."""
     import scipy.sparse
 
-    n, d, per_row, random = 200_000, 20_000, 200, np.random.default_rng(0)
+    n, d, per_row = 200_000, 20_000, 200
+    random = np.random.default_rng(0)
     columns = random.integers(0, d, (n, per_row), np.int32)
-    count, topics = int(topical * per_row), random.integers(0, d - 1000, 80)
+    count = int(topical * per_row)
+    topics = random.integers(0, d - 1000, 80)
     columns[:, :count] = random.choice(topics, (n, 1)) + random.integers(0, 1000, (n, count))
-    values, ends = (
-        random.random(columns.size, np.float32),
-        np.arange(n + 1, dtype=np.int32) * per_row,
-    )
+    values = random.random(columns.size, np.float32)
+    ends = np.arange(n + 1, dtype=np.int32) * per_row
     matrix = scipy.sparse.csr_array((values, columns.ravel(), ends), shape=(n, d))
     matrix.sum_duplicates()
     return matrix

@@ -45,7 +45,8 @@ def open_reader(reader: str, path: Path) -> Any:
 
 
 def measure(reader: str, path: Path) -> str:
-    read, before = open_reader(reader, path), own_counter("status", "VmRSS")
+    read = open_reader(reader, path)
+    before = own_counter("status", "VmRSS")
 
     def read_block(first: int) -> None:
         read(slice(first, first + STEP))

@@ -48,6 +48,7 @@ SAME = {
     "comments": "# made today\n# by us\n" + CLEAN,
     "sep line": "sep=;\n" + EXCEL,
     "group names": "Who,,What,\n" + CLEAN,
+    "Markdown fence": f"```csv\n{CLEAN}```\n",
     "units": CLEAN.replace("007", ",,cm,kg\n007"),
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "totals": CLEAN + "Total,,1241.75,3002\n",
@@ -136,6 +137,12 @@ def test_an_id_left_among_the_features_is_flagged(read):
 
 def test_dates_saved_as_numbers_are_flagged(read):
     assert "'day' could be a spreadsheet's dates" in read("day,x\n45300,1\n45292,2\n").notes()[0]
+
+
+def test_numbers_with_units_are_not_left_out_in_silence(read):
+    source = read("site,x,rain,area,blank\nA1,1,3.5 mm,20m²,\nB2,2,,7m²,\n")
+    assert source.feature_names == ("x",)
+    assert [note.split("'")[1] for note in source.notes() if "units" in note] == ["rain", "area"]
 
 
 LONG = "id,x,late\n" + "".join(f"r{n},{n % 7}.5,\n" for n in range(200_000))

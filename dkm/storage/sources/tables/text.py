@@ -21,7 +21,9 @@ from dkm.storage.sources.tables.table import NUMBER, OTHER, Roles, assign_roles,
 from dkm.storage.sources.tables.text_file import LongRowError, TextFile
 
 _SURVEYED_CELLS = 2**17
+_MOST_DOUBTS = 5
 _SERIAL_DATE = r"^(3[6-9]|4\d)\d{3}$"  # days from 1900 to between 1998 and 2036
+_WITH_UNIT = r"^[+-]?\d[\d.,]* ?[\pL°][\pL°/]{0,5}[23]?$"
 _TOTAL = r"(?i)^\W*(grand )?(totals?|totale|totaal|sum|summe|somme|gesamt)\W*$"
 
 
@@ -46,9 +48,7 @@ class Parser:
         self.ids = TextSpill(request)
         self.seen = 0
         self.sums = np.zeros(len(roles.features))
-        self.remarks: list[str] = []
-        serial = (survey.where(_SERIAL_DATE) | survey.missing).all(axis=1)
-        self.dates = [] if roles.chosen else [n for n in roles.features if serial[n]]
+        self.remarks = [] if roles.chosen else _doubts(roles, survey)
 
     def add(self, batch: pa.RecordBatch, *, last: bool) -> None:
         values = self._numbers(batch)
@@ -127,11 +127,6 @@ class Parser:
             self.remarks.append("The first row is read as data, not as a header.")
         elif all(name.isdecimal() for name in source.feature_names or ()):
             self.remarks.append("The first row is read as a header, not as data.")
-        self.remarks += [
-            f"Column {self.roles.names[column]!r} could be a spreadsheet's dates. If so, leave it "
-            "out with --columns."
-            for column in self.dates[:5]
-        ]
         source.remarks = tuple(self.remarks)
         return source
 
@@ -184,6 +179,24 @@ def _survey(batch: pa.RecordBatch, late: dict[int, pa.Array]) -> Survey:
         for n, column in enumerate(batch.columns)
     ]
     return Survey(pa.concat_arrays(columns), batch.num_columns)
+
+
+def _doubts(roles: Roles, survey: Survey) -> list[str]:
+    """Columns that may have been taken as features, or left out, against the user's intent."""
+
+    def all_like(pattern: str, columns: list[int]) -> list[str]:
+        alike = (survey.where(pattern) | survey.missing).all(axis=1) & ~survey.missing.all(axis=1)
+        return [roles.names[n] for n in columns if alike[n]][:_MOST_DOUBTS]
+
+    dates = [
+        f"Column {name!r} could be a spreadsheet's dates. If so, leave it out with --columns."
+        for name in all_like(_SERIAL_DATE, roles.features)
+    ]
+    units = [
+        f"Column {name!r} is left out, since its numbers have units. To use it, remove them."
+        for name in all_like(_WITH_UNIT, roles.left_out)
+    ]
+    return dates + units
 
 
 def _roles(names: list[str], survey: Survey, request: Request) -> Roles:

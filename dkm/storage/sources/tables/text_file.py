@@ -17,6 +17,7 @@ from dkm.storage.sources.tables.text_layout import find_layout
 
 _BLOCK_BYTES = 2**20
 _LONGEST_BLOCK = 2**26
+_NO_DATA = " \t`\x1a"  # blanks, a Markdown fence, and the mark with which DOS ends a file
 _RECOUNTED_ROWS = 10**6  # to name the line of an error
 
 
@@ -69,7 +70,7 @@ class TextFile:
         keys = [str(n) for n in range(len(layout.names))]
 
         def on_ragged(row: Any) -> str:
-            if row.text.strip(f"{layout.separator} \t\x1a"):  # DOS ends a file with \x1a
+            if row.text.strip(layout.separator + _NO_DATA):
                 ragged.append(row)
             return "error" if ragged else "skip"
 
