@@ -18,6 +18,7 @@ from dkm.storage.sources.grids.zarr_codecs import Decoder
 from dkm.storage.sources.grids.zarr_objects import Objects, Span
 
 _ABSENT = 2**64 - 1  # in a shard's index
+_SHORT_ROW_BYTES = 64
 _CHUNK_KEY = re.compile(r"(c[./]?)?(\d+([./]\d+)*)?")
 
 
@@ -83,7 +84,7 @@ class ZarrGrid(Grid):
             if data is not raw:
                 self._decode(decoder, span, data, chunk)
             if chunk is not target:
-                target[...] = chunk[self._within_chunk(part)]
+                _copy(chunk[self._within_chunk(part)], target)
         if absent:
             self._check_still_there()
 
@@ -174,6 +175,15 @@ class ZarrGrid(Grid):
             f"{expected - present:,} of the {expected:,} {'shards' if self.shard else 'chunks'} of "
             f"{self.name} are absent, and read as its fill value, {self.fill}."
         ]
+
+
+def _copy(values: np.ndarray, out: np.ndarray) -> None:
+    """NumPy starts a loop for each row, which is slow for short ones. So a row goes as one item."""
+    if values.dtype == out.dtype and values.strides[-1] == out.strides[-1] == out.itemsize:
+        row = np.dtype((np.void, out.shape[-1] * out.itemsize))
+        if row.itemsize <= _SHORT_ROW_BYTES:
+            values, out = values.view(row), out.view(row)
+    out[...] = values
 
 
 def _remote_name(array: zarr.Array) -> str:
