@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import time
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,11 @@ import numpy as np
 from dkm import engine, values
 from dkm.errors import InputError
 from dkm.estimator import KMeans, compile_notice, from_result, open_for_fit
-from dkm.jobs import summary
 from dkm.jobs.identity import settings_record
 from dkm.jobs.starts import load_start
+from dkm.jobs.summary import describe_fit, describe_input, describe_run, describe_sweep
 from dkm.selection import SWEEP_TOL, sample_size
-from dkm.selection.choice import choose_k
+from dkm.selection.choice import Candidates, gather
 from dkm.settings import Settings, checked
 from dkm.storage.result import Result
 from dkm.storage.source import Source
@@ -24,6 +25,8 @@ MOST_INDEX_ROWS = 10_000
 
 class Sweep:
     """A model for each k, and the choice among them.
+
+    The indices and their vote are worked out when they are first asked for, without the data.
 
     Attributes
     ----------
@@ -37,17 +40,41 @@ class Sweep:
     """
 
     def __init__(
-        self, results: list[Result], whole: dict[str, Any], source: Source, settings: Settings
+        self, results: list[Result], candidates: Candidates, source: Source, settings: Settings
     ) -> None:
-        self._results = {result.summary["k"]: result for result in results}
-        self._source, self._settings = source, settings
-        self.summary, self.ks = whole, tuple(self._results)
-        self.best_k: int = whole["best_k"]
-        self.has_clusters: bool | None = whole["has_clusters"]
-        self.cautions: list[str] = whole["cautions"]
-        indices = whole["indices"].items()
-        self.indices = {name: np.array(index["values"], float) for name, index in indices}
-        self.choices = {name: index["choice"] for name, index in indices if index["choice"]}
+        self.ks = tuple(candidates.ks)
+        self._results = dict(zip(self.ks, results, strict=True))
+        self._candidates = candidates
+        self._source = source
+        self._settings = settings
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        with compile_notice():
+            choice = self._candidates.choose()
+        return describe_sweep(choice, [result.summary for result in self._results.values()])
+
+    @property
+    def best_k(self) -> int:
+        return self.summary["best_k"]
+
+    @property
+    def has_clusters(self) -> bool | None:
+        return self.summary["has_clusters"]
+
+    @property
+    def cautions(self) -> list[str]:
+        return self.summary["cautions"]
+
+    @property
+    def indices(self) -> dict[str, np.ndarray]:
+        indices = self.summary["indices"].items()
+        return {name: np.array(index["values"], float) for name, index in indices}
+
+    @property
+    def choices(self) -> dict[str, int]:
+        indices = self.summary["indices"].items()
+        return {name: index["choice"] for name, index in indices if index["choice"]}
 
     def model(self, k: int | None = None) -> KMeans:
         """The fitted estimator for `k`, by default the best. Its `labels_` are found now."""
@@ -109,7 +136,8 @@ def sweep(
         2,000 rows and at most 10,000. It takes 8 bytes for each pair.
     tol, random_state, **parameters : those of `KMeans`, but for `n_clusters`
     """
-    started, ks = time.perf_counter(), checked(values.Counts(), k, "k")
+    started = time.perf_counter()
+    ks = checked(values.Counts(), k, "k")
     if "n_clusters" in parameters:
         raise InputError("A sweep takes its numbers of clusters as k, not as n_clusters.")
     estimator = KMeans(tol=tol, random_state=random_state, **parameters)
@@ -119,18 +147,16 @@ def sweep(
     with compile_notice(), engine.open_dataset(source, settings, ks) as data:
         fits = engine.fit(data, settings, ks)
         clusters = engine.describe(data, [fit.model for fit in fits])
-        outcome = choose_k(data, fits, clusters, settings.seed, index_rows)
         sample = engine.sample(data, index_rows or sample_size(ks[-1], source.n_features))
-        run = summary.describe_run(time.perf_counter() - started, data.store_reads, None)
-        shared, record = summary.describe_input(source) | run, settings_record(given)
-        results = [
-            Result(
-                fit, one, summary.describe_fit(fit, one, data.n_skipped) | shared, record, sample
-            )
-            for fit, one in zip(fits, clusters, strict=True)
-        ]
-    whole = outcome | run | {"results": [result.summary for result in results]}
-    return Sweep(results, whole, source, settings)
+        candidates = gather(data, fits, clusters, sample, settings.seed)
+    shared = describe_input(source)
+    shared |= describe_run(time.perf_counter() - started, data.store_reads, None)
+    record = settings_record(given)
+    results = [
+        Result(fit, found, describe_fit(fit, found, data.n_skipped) | shared, record, sample)
+        for fit, found in zip(fits, clusters, strict=True)
+    ]
+    return Sweep(results, candidates, source, settings)
 
 
 def _checked_rows(rows: int | None, memory: int | None) -> int | None:

@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from dkm.model import Sample
 from dkm.selection import geometry, resampling, sample_size
+from dkm.selection.geometry import Cloud
 from dkm.selection.pairwise import pairwise_indices
 
 
@@ -19,8 +20,9 @@ def blobs(seed, n=120, d=3, k=4):
     return rng.normal(0, 4, (k, d))[rng.integers(k, size=n)] + rng.normal(size=(n, d))
 
 
-def sample_of(rows, weights=None):
-    return Sample(np.arange(len(rows)), rows, np.ones(len(rows)) if weights is None else weights)
+def cloud_of(rows, metric="euclidean", weights=None):
+    weights = np.ones(len(rows)) if weights is None else weights
+    return Cloud(Sample(np.arange(len(rows)), rows, weights), metric)
 
 
 @settings(max_examples=30)
@@ -36,7 +38,7 @@ def test_pairwise_indices_match_their_definitions(seed, n, d, metric):
         rows /= np.linalg.norm(rows, axis=1, keepdims=True)
     labels = np.random.default_rng(seed).choice([0, 2, 3], n)
     labels[0] = 7  # alone in its cluster, with unused numbers below it
-    found = pairwise_indices(sample_of(rows), [labels], metric)
+    found = pairwise_indices(cloud_of(rows, metric), [labels])
 
     widths = silhouette_samples(rows, labels, metric=metric)
     assert found["silhouette"][0] == pytest.approx(widths.mean(), abs=1e-10)
@@ -49,7 +51,7 @@ def test_pairwise_indices_match_their_definitions(seed, n, d, metric):
 def test_weights_weigh_each_pair_by_their_product():
     rows, rng = blobs(1, 50), np.random.default_rng(1)
     labels, weights = rng.integers(3, size=50), rng.uniform(0.1, 5, 50)
-    found = pairwise_indices(sample_of(rows, weights), [labels], "euclidean")
+    found = pairwise_indices(cloud_of(rows, weights=weights), [labels])
 
     distances, widths = cdist(rows, rows), []
     for i, label in enumerate(labels):
@@ -66,7 +68,7 @@ def test_weights_weigh_each_pair_by_their_product():
 
 
 def test_a_sample_inside_one_cluster_has_no_pairwise_index():
-    found = pairwise_indices(sample_of(blobs(0)), [np.full(120, 3)], "euclidean")
+    found = pairwise_indices(cloud_of(blobs(0)), [np.full(120, 3)])
     assert np.isnan(list(found.values())).all()
 
 
@@ -90,7 +92,7 @@ def test_wide_distances_keep_their_digits_between_close_rows_far_from_the_mean()
     rows = blobs(3, 60, 50)
     rows[30:] += 1e8
     rows[1] = rows[0]
-    np.testing.assert_allclose(geometry.pair_distances(rows, "euclidean"), cdist(rows, rows), 1e-9)
+    np.testing.assert_allclose(cloud_of(rows).pair_distances(), cdist(rows, rows), 1e-9)
 
 
 @pytest.mark.parametrize("d", [5, 300])
@@ -105,8 +107,8 @@ def test_blas_threads_do_not_change_a_bit():
     rows, found = blobs(5, 700, 500), []
     for threads in (1, 2):
         with threadpool_limits(threads):
-            components = resampling.leading_components(sample_of(rows))
-            found.append(components.tobytes() + geometry.pair_distances(rows, "cosine").tobytes())
+            components = resampling.leading_components(rows, np.ones(len(rows)))
+            found.append(components.tobytes() + cloud_of(rows, "cosine").pair_distances().tobytes())
     assert found[0] == found[1]
 
 

@@ -143,6 +143,15 @@ def test_each_model_is_the_one_that_a_fit_alone_gives():
     np.testing.assert_array_equal(found.model(6).labels_, alone.labels_)
 
 
+def test_the_choice_needs_no_data_and_survives_a_pickle():
+    rows = overlapping(500, 12)
+    expected = repeatable_part(sweep(rows, "2:6").summary)
+    found = sweep(rows, "2:6")
+    rows[:] = np.nan
+    assert repeatable_part(pickle.loads(pickle.dumps(found)).summary) == expected
+    assert repeatable_part(found.summary) == expected
+
+
 def test_all_values_of_k_share_their_reads(tmp_path):
     path = store(tmp_path / "rows", overlapping(500_000, 16).astype(np.float32), 2_000)
     fit = KMeans(10, memory="8MB", random_state=0).fit(path).result_.summary["store_reads"]
@@ -208,6 +217,19 @@ def test_a_stored_sweep_serves_every_k(tmp_path):
         np.testing.assert_array_equal(zarr.open_group(group, mode="r")["labels"], expected)
     assert "k=9" in refusal("predict", out, data, "-k", 9, "-o", tmp_path / "nine.zarr")
     assert "different job" in refusal("sweep", data, "-k", "2:6", "-o", out, "--id-column", "name")
+
+
+def test_distances_added_later_are_those_written_at_once(tmp_path):
+    frame = pd.DataFrame(blobs(), columns=list("abc")).assign(name=[f"r{i}" for i in range(600)])
+    frame.to_parquet(data := tmp_path / "rows.parquet")
+    words = ["sweep", data, "-k", "2:3", "--id-column", "name", "-o"]
+    dkm(*words, tmp_path / "at-once", "--distances")
+    dkm(*words, tmp_path / "later")
+    dkm(*words, tmp_path / "later", "--distances")
+    for path in ("distances", "k2/distances", "k3/distances"):
+        at_once, later = (zarr.open_array(tmp_path / name / path) for name in ("at-once", "later"))
+        assert later.attrs.asdict() == at_once.attrs.asdict()
+        np.testing.assert_array_equal(later, at_once)
 
 
 def test_an_interrupted_sweep_resumes_to_the_same_bits(tmp_path):

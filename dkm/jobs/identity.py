@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -69,15 +70,20 @@ def digest(*arrays: np.ndarray | None) -> str:
 def _digest_coordinates(description: Description) -> str:
     total = digest(np.array([*description.dims, *sorted(description.coordinates)]))
     for _, coordinate in sorted(description.coordinates.items()):
-        values = coordinate.values
         meaning = [str(coordinate.attrs.get(key)) for key in ("units", "calendar", "crs_wkt")]
         total = digest(np.array([total, *meaning]))
-        step = max(1, _CELLS_PER_READ // max(1, math.prod(values.shape[1:])))
-        for start in range(0, values.shape[0] if values.shape else 0, step):
-            rows = slice(start, min(start + step, values.shape[0]))
-            box = (rows, *(slice(0, size) for size in values.shape[1:]))
-            total = digest(np.array(total), np.asarray(values[box]))
+        for piece in _pieces(coordinate.values):
+            total = digest(np.array(total), piece)
     return total
+
+
+def _pieces(values: Any) -> Iterator[np.ndarray]:
+    """An array that may not fit in memory, a few rows at a time."""
+    n_rows, *others = values.shape or (0,)
+    step = max(1, _CELLS_PER_READ // max(1, math.prod(others)))
+    for start in range(0, n_rows, step):
+        box = (slice(start, min(start + step, n_rows)), *(slice(0, size) for size in others))
+        yield np.asarray(values[box])
 
 
 def _plain(value: Any) -> Any:

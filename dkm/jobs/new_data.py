@@ -40,14 +40,11 @@ def open_for_model(data: Any, settings: Settings, trained: Result, **options: An
 def _open(data: Any, settings: Settings, model: Model, options: dict[str, Any]) -> Source:
     source = open_source(data, settings, features=model.feature_names, **options)
     expected = model.centers.shape[1]
-    if source.n_features != expected:
-        source.close()
-        # scikit-learn's checks look for these very words.
-        raise InputError(
-            f"X has {source.n_features} features, but KMeans is expecting {expected} features "
-            "as input."
-            if source.description.location is None
-            else f"{source.description.location} has {source.n_features} features, but the model "
-            f"has {expected}."
-        )
-    return source
+    if source.n_features == expected:
+        return source
+    source.close()
+    has = f"has {source.n_features} features"
+    if location := source.description.location:
+        raise InputError(f"{location} {has}, but the model has {expected}.")
+    # scikit-learn's checks look for these very words.
+    raise InputError(f"X {has}, but KMeans is expecting {expected} features as input.")

@@ -22,7 +22,7 @@ RESULT_KINDS = ("fit", "sweep", "labels")
 
 
 class Output:
-    def __init__(self, job: Job, *also_read: str | None, kinds: tuple[str, ...] = RESULT_KINDS):
+    def __init__(self, job: Job, *also_read: str, kinds: tuple[str, ...] = RESULT_KINDS):
         """Check the paths, writing nothing. `also_read`: files of the job that must survive it."""
         self.job = job
         self.workspace = Workspace(job.output, kinds)
@@ -31,8 +31,8 @@ class Output:
             from dkm.storage.label_table import LabelTable
 
             self._table = LabelTable(job.options.table)
-        self._check_overlaps([job.input, *filter(None, [job.settings.weights, *also_read])])
-        self.workspace.finished()
+        self._check_overlaps([job.input, *also_read, *filter(None, [job.settings.weights])])
+        self.workspace.finished()  # refuses a path that holds anything else
 
     @contextmanager
     def claimed(self) -> Iterator[str | None]:
@@ -124,12 +124,8 @@ class Output:
             raise InputError(f"{reason}. Add --overwrite to {remedy}, or choose another output.")
 
     def _check_overlaps(self, read: list[str]) -> None:
-        options = self.job.options
-        written = [
-            self.job.output,
-            self.workspace.folder.url,
-            *filter(None, [options.table, options.report]),
-        ]
+        extras = filter(None, [self.job.options.table, self.job.options.report])
+        written = [self.job.output, self.workspace.folder.url, *extras]
         for number, target in enumerate(written):
             for other in (*read, *written[:number]):
                 if overlaps(target, other):

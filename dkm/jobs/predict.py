@@ -1,6 +1,5 @@
 """Stored labels for new data, from a fitted model, in one read."""
 
-import dataclasses
 import time
 from functools import partial
 from typing import Any
@@ -25,7 +24,8 @@ def run_predict(job: Job, model_path: str, k: int | None, monitor: Monitor) -> d
     """Label the job's input with a stored model. Returns the summary."""
     started = time.perf_counter()
     trained = read_result(model_path, k)
-    model, output = trained.fit.model, Output(job, model_path)
+    model = trained.fit.model
+    output = Output(job, model_path)
     with (
         output.claimed() as scratch,
         open_for_model(job.input, job.settings, trained, scratch=scratch) as source,
@@ -70,8 +70,8 @@ def _label(
 
 
 def _identify(job: Job, model: Model, source: Source) -> Identity:
-    space = dataclasses.astuple(model.space)
-    record = {"model": f"{space[0]} {digest(model.centers, *space[1:])}"}
+    space = model.space
+    record = {"model": f"{space.metric} {digest(model.centers, space.offset, space.scale)}"}
     return identify("predict", record | settings_record(job.settings, (DATA,)), source)
 
 

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import numpy as np
-
 from dkm.model import Clusters, Fit
+from dkm.selection.pooling import scatter_between
 from dkm.storage.source import Source
 
 
@@ -36,10 +35,13 @@ def describe_run(seconds: float, store_reads: float, resumed_from: int | None) -
     return {"seconds": seconds, "store_reads": float(store_reads), "resumed_from": resumed_from}
 
 
+def describe_sweep(choice: dict[str, Any], results: list[dict[str, Any]]) -> dict[str, Any]:
+    """The fits of a sweep share one run, so each of their summaries has its cost."""
+    run = {key: results[0][key] for key in ("seconds", "store_reads", "resumed_from")}
+    return choice | run | {"results": results}
+
+
 def sums_of_squares(clusters: Clusters) -> dict[str, float]:
     """About the means of the final labels, where total = within + between is an identity."""
-    # Relative to one of the means, so that data far from the origin loses no digits.
-    means = clusters.means - clusters.means[np.argmax(clusters.weights)]
-    gaps = means - clusters.weights @ means / clusters.weights.sum()
-    within, between = clusters.scatter.sum(), clusters.weights @ np.square(gaps).sum(axis=1)
-    return {"total": float(within + between), "within": float(within), "between": float(between)}
+    within, between = float(clusters.scatter.sum()), float(scatter_between(clusters).sum())
+    return {"total": within + between, "within": within, "between": between}

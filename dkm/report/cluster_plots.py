@@ -1,4 +1,4 @@
-"""Plots of a fit that cover all its rows. Each gives None where it has nothing to show."""
+"""Plots of a fit that cover all its rows."""
 
 import math
 
@@ -13,22 +13,18 @@ from dkm.report.words import number
 
 MOST_CLUSTERS = 40
 MOST_FEATURES = 30
-
-
-def objective_name(metric: str) -> str:
-    names = {"euclidean": "within-cluster sum of squares", "manhattan": "sum of L1 distances"}
-    return names.get(metric, "sum of 1 − similarity")
+MOST_WRITTEN = 16  # clusters whose centres fit in the heat map as numbers
+IMAGES_IN_A_ROW = 10
 
 
 def convergence(portrait: Portrait) -> Panel | None:
     objectives = portrait.result.fit.objectives
     if not len(objectives):
         return None
-    figure, axes = drawing.chart("iteration", objective_name(portrait.model.space.metric))
-    marker = "o" if len(objectives) <= 50 else None
-    axes.plot(np.arange(len(objectives)) + 1, objectives, color=drawing.INK, marker=marker, ms=4)
+    figure, axes = drawing.chart("iteration", portrait.objective_name)
+    axes.plot(np.arange(len(objectives)) + 1, objectives, **drawing.line_style(len(objectives)))
     drawing.count_along_x(axes)
-    if (axes.get_ylim()[1] - axes.get_ylim()[0]) > 1e-6 * abs(objectives[0]):
+    if np.ptp(axes.get_ylim()) > 1e-6 * abs(objectives[0]):
         axes.ticklabel_format(axis="y", useOffset=False)
     fall = 1 - objectives[-1] / objectives[0] if objectives[0] else 0
     caption = f"The objective fell by {number(100 * fall)}% from the first iteration to the last."
@@ -60,32 +56,15 @@ def centers(portrait: Portrait) -> Panel:
     clusters = portrait.largest(MOST_CLUSTERS)
     features = _telling_features(portrait.contrasts[clusters])
     contrasts = portrait.contrasts[np.ix_(clusters, features)].T
-
-    width = drawing.HALF if len(clusters) <= 6 and len(features) <= 8 else drawing.FULL
-    height = max(1.1 + 0.24 * len(features), 3.6 if width == drawing.HALF else 2.4)
-    figure, axes = drawing.chart("cluster", "", width, height)
     reach = float(np.clip(np.abs(contrasts).max(), 0.5, 3))
-    image = axes.pcolormesh(
-        range(len(clusters)),
-        range(len(features)),
-        contrasts,
-        cmap="RdBu_r",
-        vmin=-reach,
-        vmax=reach,
-    )
-    image.set_rasterized(True)
-    axes.invert_yaxis()
+    figure, axes = _heat_map(contrasts, reach)
+    names = [drawing.literal(portrait.feature_name(feature)) for feature in features]
     axes.set_xticks(range(len(clusters)), map(str, clusters))
-    axes.set_yticks(
-        range(len(features)), [drawing.literal(portrait.feature_name(one)) for one in features]
-    )
-    axes.tick_params(length=0, labelsize=9)
     axes.tick_params(axis="x", labelrotation=90 if portrait.k > 100 else 0)
-    axes.spines[:].set_visible(False)
-    figure.colorbar(image, label="standard deviations", aspect=8 * height, pad=0.02)
+    axes.set_yticks(range(len(features)), names)
 
     caption = "Red is above the mean of all rows, and blue is below."
-    if len(clusters) <= 16:
+    if portrait.k <= MOST_WRITTEN:
         _write_values(axes, portrait, features, np.abs(contrasts) > 0.6 * reach)
         units = "as unit vectors" if portrait.model.space.spherical else "in the data's units"
         caption += f" The numbers are the centres, {units}."
@@ -99,10 +78,27 @@ def centers(portrait: Portrait) -> Panel:
     return Panel("Centres", figure, caption)
 
 
+def _heat_map(contrasts: np.ndarray, reach: float) -> tuple[drawing.Plot, Axes]:
+    n_features, n_clusters = contrasts.shape
+    small = n_clusters <= 6 and n_features <= 8
+    height = max(1.1 + 0.24 * n_features, 3.6 if small else 2.4)
+    figure, axes = drawing.chart("cluster", "", drawing.HALF if small else drawing.FULL, height)
+    cells = axes.pcolormesh(
+        range(n_clusters), range(n_features), contrasts, cmap="RdBu_r", vmin=-reach, vmax=reach
+    )
+    cells.set_rasterized(True)
+    axes.invert_yaxis()
+    axes.tick_params(length=0, labelsize=9)
+    axes.spines[:].set_visible(False)
+    figure.colorbar(cells, label="standard deviations", aspect=8 * height, pad=0.02)
+    return figure, axes
+
+
 def _telling_features(contrasts: np.ndarray) -> np.ndarray:
     """Each cluster's most unusual feature, then each one's second, until the plot is full."""
     ranked = np.argsort(-np.abs(contrasts), axis=1, kind="stable")[:, :MOST_FEATURES]
-    return np.sort(list(dict.fromkeys(ranked.T.ravel()))[:MOST_FEATURES])
+    in_turn = list(dict.fromkeys(ranked.T.ravel()))
+    return np.sort(in_turn[:MOST_FEATURES])
 
 
 def _write_values(axes: Axes, portrait: Portrait, features: np.ndarray, dark: np.ndarray) -> None:
@@ -121,11 +117,12 @@ def images(portrait: Portrait) -> Panel | None:
     side = _image_side(portrait)
     if side is None:
         return None
-    clusters, values = portrait.largest(MOST_CLUSTERS), portrait.model.cluster_centers
-    rows = math.ceil(len(clusters) / 10)
+    clusters = portrait.largest(MOST_CLUSTERS)
+    values = portrait.model.cluster_centers
+    rows = math.ceil(len(clusters) / IMAGES_IN_A_ROW)
     figure = drawing.blank(drawing.FULL, 1.35 * rows)
     for place, cluster in enumerate(clusters, 1):
-        axes = figure.add_subplot(rows, 10, place)
+        axes = figure.add_subplot(rows, IMAGES_IN_A_ROW, place)
         axes.imshow(values[cluster].reshape(side, side), cmap="gray_r", interpolation="none")
         axes.set_title(f"cluster {cluster}", size=9)
         axes.set_axis_off()

@@ -14,10 +14,12 @@ from matplotlib.ticker import MaxNLocator
 
 from dkm.report.portrait import Portrait
 from dkm.report.words import shortened
+from dkm.selection.geometry import project
 
 INK, ACCENT, MUTED = "#1f4e79", "#c2410c", "#6b7280"
 HALF, FULL = 5.4, 11.2  # inches, for one column of the page and for both
 DISTINCT_COLOURS = 20
+MOST_MARKERS = 60
 
 STYLE: Any = {
     "axes.spines.top": False,
@@ -71,6 +73,11 @@ def count_along_x(axes: Axes) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
 
 
+def line_style(n_points: int) -> dict[str, Any]:
+    """A line's points are marked unless they would run together."""
+    return {"color": INK, "marker": "o" if n_points <= MOST_MARKERS else None, "markersize": 4}
+
+
 def literal(name: str) -> str:
     """A user's text as a label: Matplotlib would typeset whatever stands between dollar signs."""
     return shortened(name, 28).replace("$", r"\$")
@@ -81,7 +88,7 @@ def cluster_colours(portrait: Portrait) -> np.ndarray:
     if portrait.k <= DISTINCT_COLOURS:
         paired = matplotlib.colormaps["tab20"](np.arange(20))[:, :3]
         return np.concatenate([paired[::2], paired[1::2]])[: portrait.k]
-    (places,) = portrait.project(portrait.model.centers, count=3)
+    (places,) = project(portrait.model.centers, count=3)
     ranks = places.argsort(axis=0).argsort(axis=0) / (portrait.k - 1)
     if ranks.shape[1] == 1:
         return matplotlib.colormaps["viridis"](ranks[:, 0])[:, :3]

@@ -1,6 +1,7 @@
 """The plots by name."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import matplotlib
@@ -13,7 +14,9 @@ from dkm.report.label_map import label_map
 from dkm.report.portrait import Portrait
 from dkm.storage.result import Result, read_result
 
-FIT_PLOTS = {
+Plots = dict[str, Callable[[Portrait], Panel | None]]  # None where there is nothing to show
+
+FIT_PLOTS: Plots = {
     "map": label_map,
     "images": cluster_plots.images,
     "projection": sample_plots.projection,
@@ -22,7 +25,7 @@ FIT_PLOTS = {
     "sizes": cluster_plots.sizes,
     "convergence": cluster_plots.convergence,
 }
-SWEEP_PLOTS = {
+SWEEP_PLOTS: Plots = {
     "vote": sweep_plots.vote,
     "elbow": sweep_plots.elbow,
     "silhouette": sweep_plots.silhouettes,
@@ -52,20 +55,19 @@ def plot(subject: Any, name: str, *, k: int | None = None) -> Figure:
     "projection", "silhouette", "centers", "sizes", "convergence", "map" and "images".
     """
     result = as_result(subject, k)
-    known = [*FIT_PLOTS, *(SWEEP_PLOTS if result.sweep else ())]
+    known = FIT_PLOTS | SWEEP_PLOTS if result.sweep else FIT_PLOTS
     if name not in known:
-        names = ", ".join(dict.fromkeys(known))
+        names = ", ".join(known)
         raise InputError(f"The plots are {names}, not {name!r}.{suggestion(str(name), known)}")
     with matplotlib.rc_context(STYLE):
-        of_sweep = result.sweep and name in SWEEP_PLOTS
-        panel = SWEEP_PLOTS[name](result) if of_sweep else FIT_PLOTS[name](Portrait(result))
+        panel = known[name](Portrait(result))
     if panel is None:
         raise InputError(f"The {name} plot does not apply to this result.")
     panel.figure.suptitle(panel.title)
     return panel.figure
 
 
-def panels(plots: dict[str, Any], subject: Any) -> list[Panel]:
+def panels(plots: Plots, portrait: Portrait) -> list[Panel]:
     """Those of the plots that apply."""
     with matplotlib.rc_context(STYLE):
-        return list(filter(None, (draw(subject) for draw in plots.values())))
+        return list(filter(None, (draw(portrait) for draw in plots.values())))

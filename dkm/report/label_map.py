@@ -1,6 +1,7 @@
 """A cube's labels as a map."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,6 @@ from matplotlib.patches import Patch
 from dkm.report import drawing
 from dkm.report.drawing import Panel
 from dkm.report.portrait import Portrait
-from dkm.report.words import is_cube, shortened
 from dkm.storage.result import Result, get_array
 
 # In all slices together, so that the report stays small. Many colours compress less well than few.
@@ -20,50 +20,76 @@ _UPWARDS = ("y", "lat", "latitude", "northing", "rlat")
 _ACROSS = ("x", "lon", "longitude", "easting", "rlon")
 
 
+@dataclass(frozen=True)
+class _Slices:
+    """The planes of a cube that are drawn."""
+
+    up: int  # the axes that span a plane
+    across: int
+    places: list[dict[int, int]]  # where each plane is along the other axes
+    total: int  # of planes in the cube
+    step: int  # between the cells that are drawn
+
+    def read(self, labels: Any, place: dict[int, int]) -> np.ndarray:
+        """One plane, as (up, across)."""
+        box = tuple(place.get(axis, slice(None, None, self.step)) for axis in range(labels.ndim))
+        plane = np.asarray(labels[box])
+        return plane if self.up < self.across else plane.T
+
+
 def label_map(portrait: Portrait) -> Panel | None:
-    if not is_cube(portrait):
+    if not portrait.is_cube:
         return None
     result = portrait.result
-    shape, (up, across) = result.labels.shape, _map_axes(result)
-    others = [axis for axis in range(len(shape)) if axis not in (up, across)]
-    total = math.prod(shape[axis] for axis in others)
-    chosen = np.linspace(0, total - 1, min(total, MOST_SLICES)).round().astype(int)
-    cells = MOST_CELLS if portrait.k <= drawing.DISTINCT_COLOURS else MOST_CELLS_IN_MANY_COLOURS
-    step = _stride(shape[up], shape[across], cells // len(chosen))
-    ys, xs = _coordinate(result, up), _coordinate(result, across)
-
+    few_colours = portrait.k <= drawing.DISTINCT_COLOURS
+    slices = _choose_slices(result, MOST_CELLS if few_colours else MOST_CELLS_IN_MANY_COLOURS)
+    planes = [slices.read(result.labels, place) for place in slices.places]
     colours = drawing.cluster_colours(portrait)
     palette = np.round(255 * np.vstack([colours, [1, 1, 1]])).astype(np.uint8)  # -1 is white
-    figure, grid = _frames(len(chosen), shape[up] / shape[across])
-    skipped = False
-    for axes, number in zip(grid, chosen, strict=True):
-        places = np.unravel_index(number, [shape[axis] for axis in others] or [1])
-        fixed = dict(zip(others, map(int, places), strict=False))
-        box = tuple(fixed.get(axis, slice(None, None, step)) for axis in range(len(shape)))
-        labels = np.asarray(result.labels[box])
-        skipped |= bool(labels.min() < 0)
-        _draw(axes, palette[labels if up < across else labels.T], xs, ys, shape[across], shape[up])
-        axes.set(xlabel=_dim(result, across), ylabel=_dim(result, up))
-        axes.set_title(", ".join(f"{_dim(result, a)} {at}" for a, at in fixed.items()), size=10)
 
-    caption = "Each cell has its cluster's colour."
-    if portrait.k <= drawing.DISTINCT_COLOURS:
+    shape = result.labels.shape
+    figure = _frames(len(planes), shape[slices.up] / shape[slices.across])
+    for axes, place, plane in zip(figure.axes, slices.places, planes, strict=True):
+        _draw(axes, palette[plane], result, slices)
+        title = ", ".join(f"{_dim(result, axis)} {at}" for axis, at in place.items())
+        axes.set_title(title, size=10)
+    if few_colours:
         keys = [Patch(color=colour, label=str(cluster)) for cluster, colour in enumerate(colours)]
         columns = math.ceil(portrait.k / 10)
         figure.legend(handles=keys, title="cluster", loc="outside right center", ncols=columns)
-    else:
-        caption += " Nearby centres have alike colours."
-    caption += " White cells were skipped as missing." * skipped
-    caption += f" One cell in {step} is drawn along each axis." * (step > 1)
-    caption += " Slices are counted from 0." * (total > 1)
-    caption += f" These are {len(chosen)} of {total:,}." * (total > len(chosen))
-    return Panel("Map", figure, caption)
+    return Panel("Map", figure, _caption(slices, planes, few_colours))
+
+
+def _caption(slices: _Slices, planes: list[np.ndarray], few_colours: bool) -> str:
+    applies = {
+        "Each cell has its cluster's colour.": True,
+        "Nearby centres have alike colours.": not few_colours,
+        "White cells were skipped as missing.": any(plane.min() < 0 for plane in planes),
+        f"One cell in {slices.step} is drawn along each axis.": slices.step > 1,
+        "Slices are counted from 0.": slices.total > 1,
+        f"These are {len(planes)} of {slices.total:,}.": slices.total > len(planes),
+    }
+    return " ".join(sentence for sentence, true in applies.items() if true)
+
+
+def _choose_slices(result: Result, most_cells: int) -> _Slices:
+    shape = result.labels.shape
+    up, across = _map_axes(result)
+    others = {axis: size for axis, size in enumerate(shape) if axis not in (up, across)}
+    total = math.prod(others.values())
+    places = []
+    for number in np.linspace(0, total - 1, min(total, MOST_SLICES)).round().astype(int):
+        place = map(int, np.unravel_index(number, tuple(others.values())))
+        places.append(dict(zip(others, place, strict=True)))
+    step = _stride(shape[up], shape[across], most_cells // len(places))
+    return _Slices(up, across, places, total, step)
 
 
 def _map_axes(result: Result) -> tuple[int, int]:
     """The axes that are named like a map's, or else the last two that have any length."""
     names = [dim.lower() for dim in result.dims]
-    up, across = ([i for i, n in enumerate(names) if n in known] for known in (_UPWARDS, _ACROSS))
+    up = [axis for axis, name in enumerate(names) if name in _UPWARDS]
+    across = [axis for axis, name in enumerate(names) if name in _ACROSS]
     if up and across:
         return up[0], across[0]
     axes = sorted(range(result.labels.ndim), key=lambda axis: result.labels.shape[axis] > 1)
@@ -75,10 +101,10 @@ def _stride(height: int, width: int, cells: int) -> int:
 
 
 def _dim(result: Result, axis: int) -> str:
-    return drawing.literal(shortened(result.dims[axis]))
+    return drawing.literal(result.dims[axis])
 
 
-def _coordinate(result: Result, axis: int) -> tuple[float, float] | None:
+def _edges(result: Result, axis: int) -> tuple[float, float] | None:
     """The outer edges of an axis's first and last cells, if its coordinates are evenly spaced."""
     name, size = result.dims[axis], result.labels.shape[axis]
     if result.group is None or size < 2 or name not in result.group:
@@ -95,24 +121,23 @@ def _coordinate(result: Result, axis: int) -> tuple[float, float] | None:
     return values[0] - cell / 2, values[-1] + cell / 2
 
 
-def _frames(count: int, tallness: float) -> tuple[drawing.Plot, list[Axes]]:
+def _frames(count: int, tallness: float) -> drawing.Plot:
     columns = min(count, 2 if count == 4 or tallness < 0.6 else 3)
     rows = math.ceil(count / columns)
     each = np.clip((drawing.FULL - 2) / columns * tallness, 1.2, 7 / rows)
     figure = drawing.blank(drawing.FULL, rows * (each + 0.7) + 0.1)
     figure.set_layout_engine("compressed")
-    return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+    for place in range(count):
+        figure.add_subplot(rows, columns, place + 1)
+    return figure
 
 
-def _draw(
-    axes: Axes,
-    pixels: np.ndarray,
-    xs: tuple[float, float] | None,
-    ys: tuple[float, float] | None,
-    width: int,
-    height: int,
-) -> None:
-    (left, right), (top, bottom) = xs or (-0.5, width - 0.5), ys or (-0.5, height - 0.5)
+def _draw(axes: Axes, pixels: np.ndarray, result: Result, slices: _Slices) -> None:
+    height, width = (result.labels.shape[axis] for axis in (slices.up, slices.across))
+    ys = _edges(result, slices.up)
+    top, bottom = ys or (-0.5, height - 0.5)
+    left, right = _edges(result, slices.across) or (-0.5, width - 0.5)
+    axes.set(xlabel=_dim(result, slices.across), ylabel=_dim(result, slices.up))
     axes.imshow(pixels, extent=(left, right, bottom, top), interpolation="none", aspect="auto")
     axes.set_box_aspect(float(np.clip(height / width, 0.1, 4)))
     axes.set_xlim(min(left, right), max(left, right))

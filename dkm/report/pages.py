@@ -10,9 +10,8 @@ from matplotlib.colors import to_hex
 
 from dkm.errors import InputError
 from dkm.report import words
-from dkm.report.cluster_plots import objective_name
 from dkm.report.drawing import cluster_colours
-from dkm.report.gallery import FIT_PLOTS, SWEEP_PLOTS, as_result, panels
+from dkm.report.gallery import FIT_PLOTS, SWEEP_PLOTS, Plots, as_result, panels
 from dkm.report.portrait import Portrait
 from dkm.selection.catalogue import INDICES
 from dkm.storage.location import overlaps
@@ -88,7 +87,9 @@ def _templates() -> jinja2.Environment:
     return environment
 
 
-def _render(template: str, result: Result, listed: int, fit_plots: dict, sweep_plots: dict) -> str:
+def _render(
+    template: str, result: Result, listed: int, fit_plots: Plots, sweep_plots: Plots
+) -> str:
     portrait = Portrait(result)
     colours = cluster_colours(portrait)
     page = _templates().get_template(template)
@@ -98,8 +99,7 @@ def _render(template: str, result: Result, listed: int, fit_plots: dict, sweep_p
             summary=result.summary,
             settings=result.settings,
             sweep=result.sweep,
-            objective=objective_name(portrait.model.space.metric),
             colours={int(one): to_hex(colours[one]) for one in portrait.largest(listed)},
             fit_panels=panels(fit_plots, portrait),
-            sweep_panels=panels(sweep_plots, result) if result.sweep else [],
+            sweep_panels=panels(sweep_plots, portrait) if result.sweep else [],
         )

@@ -1,91 +1,120 @@
-"""Plots of a fit's sample of rows. Each gives None where it has nothing to show."""
+"""Plots of a fit's sample of rows."""
+
+from typing import NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from dkm.report import drawing
 from dkm.report.drawing import Panel
 from dkm.report.portrait import Portrait
+from dkm.report.sampled import SampledRows
+from dkm.selection.geometry import project
 
 MOST_NUMBERED = 50
 MOST_BANDS = 30
 
 
+class _Plane(NamedTuple):
+    """The rows and centres in two dimensions."""
+
+    points: np.ndarray
+    centers: np.ndarray
+    axis_names: tuple[str, str]
+    wording: str
+
+
 def projection(portrait: Portrait) -> Panel | None:
-    if portrait.sample is None:
+    sample = portrait.sample
+    if sample is None:
         return None
-    points, centers, names, view = _plane(portrait, portrait.sample.rows)
+    view = {1: _along_the_feature, 2: _on_the_features}.get(portrait.n_features, _on_components)
+    plane = view(portrait, sample)
     colours = drawing.cluster_colours(portrait)
-    figure, axes = drawing.chart(*names, height=4.4)
-    area = 18 if len(points) < 500 else 7
-    x, y = points.T
-    axes.scatter(x, y, s=area, c=colours[portrait.sample_labels], lw=0, rasterized=True)
+    figure, axes = drawing.chart(*plane.axis_names, height=4.4)
+    area = 18 if len(sample) < 500 else 7
+    x, y = plane.points.T
+    axes.scatter(x, y, s=area, c=colours[sample.labels], lw=0, rasterized=True)
     if portrait.n_features == 1:
         axes.locator_params(axis="y", integer=True)
-    caption = f"{portrait.sample_wording.capitalize()}, {view}."
+    caption = f"{sample.wording.capitalize()}, {plane.wording}."
     if portrait.k > drawing.DISTINCT_COLOURS:
         caption += " Nearby centres have alike colours."
     if portrait.k <= MOST_NUMBERED:
-        axes.update_datalim(centers)
-        axes.autoscale_view()
-        for cluster, (x, y) in enumerate(centers):
-            badge = {"boxstyle": "circle,pad=0.2", "fc": "white", "ec": colours[cluster]}
-            axes.text(x, y, str(cluster), ha="center", va="center", size=9, bbox=badge)
+        _number_centers(axes, plane.centers, colours)
         caption += " Numbers mark the centres."
     return Panel("Projection", figure, caption)
 
 
-def _plane(
-    portrait: Portrait, rows: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, tuple[str, str], str]:
-    """The rows and centres in two dimensions, the axes' names, and what view this is."""
+def _along_the_feature(portrait: Portrait, sample: SampledRows) -> _Plane:
     model = portrait.model
-    if portrait.n_features > 2:
-        points, centers = portrait.project(rows, model.centers, count=2)
-        first, second = points.var(axis=0) / (rows.var(axis=0).sum() or 1)
-        names = f"component 1 ({first:.0%} of variance)", f"component 2 ({second:.0%})"
-        view = "on the first two principal components"
-        if first + second < 0.8:
-            view += ". Clusters that overlap here may be apart in other directions"
-        return points, centers, names, view
-    points, centers = model.space.to_data_units(rows), model.cluster_centers
+    heights = sample.labels + np.random.default_rng(0).uniform(-0.3, 0.3, len(sample))
+    points = np.column_stack([model.space.to_data_units(sample.rows), heights])
+    centers = np.column_stack([model.cluster_centers, np.arange(portrait.k)])
     name = drawing.literal(portrait.feature_name(0))
-    if portrait.n_features == 2:
-        names = name, drawing.literal(portrait.feature_name(1))
-        return points, centers, names, "on the two features"
-    heights = portrait.sample_labels + np.random.default_rng(0).uniform(-0.3, 0.3, len(points))
-    return (
-        np.column_stack([points, heights]),
-        np.column_stack([centers, np.arange(portrait.k)]),
-        (name, "cluster"),
-        "along the one feature",
-    )
+    return _Plane(points, centers, (name, "cluster"), "along the one feature")
+
+
+def _on_the_features(portrait: Portrait, sample: SampledRows) -> _Plane:
+    model = portrait.model
+    points = model.space.to_data_units(sample.rows)
+    first, second = (drawing.literal(portrait.feature_name(feature)) for feature in (0, 1))
+    return _Plane(points, model.cluster_centers, (first, second), "on the two features")
+
+
+def _on_components(portrait: Portrait, sample: SampledRows) -> _Plane:
+    points, centers = project(sample.rows, portrait.model.centers, count=2)
+    first, second = points.var(axis=0) / (sample.rows.var(axis=0).sum() or 1)
+    names = f"component 1 ({first:.0%} of variance)", f"component 2 ({second:.0%})"
+    wording = "on the first two principal components"
+    if first + second < 0.8:
+        wording += ". Clusters that overlap here may be apart in other directions"
+    return _Plane(points, centers, names, wording)
+
+
+def _number_centers(axes: Axes, centers: np.ndarray, colours: np.ndarray) -> None:
+    axes.update_datalim(centers)
+    axes.autoscale_view()
+    for cluster, (x, y) in enumerate(centers):
+        badge = {"boxstyle": "circle,pad=0.2", "fc": "white", "ec": colours[cluster]}
+        axes.text(x, y, str(cluster), ha="center", va="center", size=9, bbox=badge)
 
 
 def silhouette(portrait: Portrait) -> Panel | None:
-    widths, mean = portrait.silhouettes, portrait.silhouette
-    if widths is None or mean is None:
+    sample = portrait.sample
+    if sample is None or not sample.has_silhouettes:
         return None
-    banded = portrait.k <= MOST_BANDS
-    name = "simplified silhouette" if portrait.silhouette_is_simplified else "silhouette"
-    figure, axes = drawing.chart(name, "cluster" if banded else "rows, best first", height=4.4)
-    groups = portrait.sample_labels if banded else np.zeros(len(widths), int)
-    colours = drawing.cluster_colours(portrait) if banded else [drawing.INK]
-    top, ticks = 0.0, {}
-    for group in np.unique(groups):
-        band = np.sort(widths[groups == group])[::-1]
-        room = max(len(band), len(widths) / 32) + len(widths) / 100  # enough for its number
-        edges = top + (room - len(band)) / 2 + np.arange(len(band) + 1)
-        axes.stairs(band, edges, orientation="horizontal", fill=True, color=colours[group])
-        ticks[top + room / 2], top = str(group), top + room
-    axes.set(xlim=(min(widths.min() - 0.02, 0), 1), ylim=(top, 0), yticks=[])
-    if banded:
-        axes.set_yticks(list(ticks), ticks.values(), size=9)
+    widths, mean = sample.silhouettes, sample.mean_silhouette
+    name = "simplified silhouette" if sample.is_thin else "silhouette"
+    figure, axes = drawing.chart(name, "cluster", height=4.4)
+    if portrait.k <= MOST_BANDS:
+        _stack_bands(axes, widths, sample.labels, drawing.cluster_colours(portrait))
+    else:
+        _stack_bands(axes, widths, np.zeros_like(sample.labels), np.array([drawing.INK]))
+        axes.set(ylabel="rows, best first", yticks=[])
+    axes.set_xlim(min(widths.min() - 0.02, 0), 1)
     axes.axvline(mean, color="black", linestyle="--", linewidth=1)
 
     caption = (
         "Near 1, a row is far closer to its own cluster than to the next; near 0, it lies between "
-        f"two. The dashed line is the mean of {portrait.sample_wording}, {mean:.2f}."
+        f"two. The dashed line is the mean of {sample.wording}, {mean:.2f}."
     )
-    if portrait.silhouette_is_simplified:
+    if sample.is_thin:
         caption += " The sample has few rows in each cluster, so distances are to the centres."
     return Panel("Silhouettes", figure, caption)
+
+
+def _stack_bands(axes: Axes, widths: np.ndarray, labels: np.ndarray, colours: np.ndarray) -> None:
+    """A numbered band for each cluster, from the top down."""
+    clusters = np.unique(labels)
+    middles = []
+    top = 0.0
+    for cluster in clusters:
+        band = np.sort(widths[labels == cluster])[::-1]
+        room = max(len(band), len(widths) / 32) + len(widths) / 100  # enough for its number
+        edges = top + (room - len(band)) / 2 + np.arange(len(band) + 1)
+        axes.stairs(band, edges, orientation="horizontal", fill=True, color=colours[cluster])
+        middles.append(top + room / 2)
+        top += room
+    axes.set_yticks(middles, map(str, clusters), size=9)
+    axes.set_ylim(top, 0)

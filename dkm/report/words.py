@@ -25,7 +25,8 @@ def number(value: float | None, resolution: float = math.inf) -> str:
         return "–"
     digits = 3
     if value and 0 < resolution < abs(value):
-        digits = max(digits, min(math.ceil(math.log10(abs(value) / resolution)) + 1, 16))
+        needed = math.ceil(math.log10(abs(value) / resolution)) + 1
+        digits = max(digits, min(needed, 16))
     whole = 10 ** (digits - 1) <= abs(value) < 1e9
     return f"{value:,.0f}" if whole else f"{value:,.{digits}g}"
 
@@ -35,7 +36,9 @@ def precise(value: float) -> str:
 
 
 def percent(share: float) -> str:
-    return "<0.01%" if 0 < share < 1e-4 else f"{share:.{2 if 0 < share < 0.01 else 1}%}"
+    if 0 < share < 1e-4:
+        return "<0.01%"
+    return f"{share:.2%}" if 0 < share < 0.01 else f"{share:.1%}"
 
 
 def shortened(name: str, most: int = 60) -> str:
@@ -73,7 +76,7 @@ def exemplars(portrait: Portrait, cluster: int) -> list[str]:
     rows = [row for row in result.clusters.exemplars[cluster, :MOST_EXEMPLARS] if row >= 0]
     if result.exemplar_ids is not None:
         return [shortened(str(name), 40) for name in result.exemplar_ids[cluster, : len(rows)]]
-    if is_cube(portrait):
+    if portrait.is_cube:
         places = (np.unravel_index(row, result.labels.shape) for row in rows)
         return [f"({', '.join(map(str, place))})" for place in places]
     return [str(row) for row in rows]
@@ -83,10 +86,6 @@ def exemplar_wording(portrait: Portrait) -> str:
     result = portrait.result
     if result.exemplar_ids is not None:
         return "by ID"
-    if is_cube(portrait):
+    if portrait.is_cube:
         return f"by ({', '.join(shortened(dim, 20) for dim in result.dims)}) index"
     return "by index, from 0"
-
-
-def is_cube(portrait: Portrait) -> bool:
-    return portrait.result.labels is not None and portrait.result.labels.ndim > 1

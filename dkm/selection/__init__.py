@@ -1,6 +1,7 @@
 """Choosing k: quality indices, and the vote among them."""
 
 MAX_SAMPLE_BYTES = 32_000_000
+ROWS_PER_CLUSTER = 5  # with fewer, on average, a sample says nothing about the clusters
 # A sweep's default. A k that splits real clusters creeps on for dozens of iterations, each of them
 # a read for the whole sweep, and gains too little to move an index.
 SWEEP_TOL = 1e-4

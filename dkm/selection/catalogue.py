@@ -1,12 +1,17 @@
 """The indices: what each is called, how it picks k, and how much it counts in the vote."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 # Curves hold a value for k=1 and for each k after it. A rule scores them: higher is better.
 Curves = dict[str, np.ndarray]
+
+
+def as_curves(figures: Sequence[dict[str, float]]) -> Curves:
+    """From the indices of each k to the values of each index."""
+    return {name: np.array([one[name] for one in figures]) for name in figures[0]}
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,8 @@ def _sharpest_bend(curves: Curves, name: str) -> np.ndarray:
 def _first_near_the_top(curves: Curves, name: str) -> np.ndarray:
     values = curves[name]
     bar = np.fmax.reduce((values - curves[f"{name}_se"])[1:], initial=-np.inf)
-    return np.where(values >= bar, -np.arange(len(values)), np.where(values < bar, -np.inf, np.nan))
+    earliness = -np.arange(len(values))
+    return np.select([values >= bar, values < bar], [earliness, -np.inf], default=np.nan)
 
 
 HIGHEST = Rule("highest", lambda curves, name: curves[name])

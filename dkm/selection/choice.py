@@ -1,45 +1,65 @@
 """From the fits of a sweep to a recommended k."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from dkm import engine
-from dkm.model import Clusters, Fit, Model
-from dkm.selection import sample_size
+from dkm.model import Clusters, Fit, Model, Sample
 from dkm.selection.consensus import recommend
 from dkm.selection.measure import measure
+from dkm.selection.pooling import pooled
 from dkm.selection.radii import about_means
-from dkm.selection.summaries import pooled
+
+_MEDIAN_ROWS = 10_000
 
 
-def choose_k(
+@dataclass(frozen=True)
+class Candidates:
+    """All that the choice needs, so that it can be made without the data."""
+
+    ks: list[int]  # those asked for, rising
+    models: list[Model]  # for k=1, asked for or not, and then for the rest
+    clusters: list[Clusters]
+    sample: Sample
+    seed: int
+
+    def choose(self) -> dict[str, Any]:
+        """`best_k` and all that speaks for it, as JSON."""
+        outcome = recommend(measure(self.models, self.clusters, self.sample, self.seed), self.ks)
+        return outcome | {"single_cluster_inertia": float(self.clusters[0].inertia)}
+
+
+def gather(
     data: engine.Dataset,
     fits: Sequence[Fit],
     clusters: Sequence[Clusters],
+    sample: Sample,
     seed: int,
-    sample_rows: int | None = None,
-) -> dict[str, Any]:
-    """`best_k` and all that speaks for it, as JSON. The fits are in rising order of k."""
-    models, clusters = [fit.model for fit in fits], list(clusters)
+) -> Candidates:
+    """Measure whatever takes the data. The fits are in rising order of k."""
+    models = [fit.model for fit in fits]
     ks = [len(model.centers) for model in models]
-    sample = engine.sample(data, sample_rows or sample_size(ks[-1], data.source.n_features))
     if ks[0] > 1:  # last for now, so that each fit still finds what its passes have cached
-        model, whole = _single_cluster(data, clusters[0])
-        models, clusters = [*models, model], [*clusters, whole]
+        baseline, whole = _single_cluster(data, clusters[0])
+        models, clusters = [*models, baseline], [*clusters, whole]
     if data.space.metric != "manhattan":
         clusters = about_means(data, models, clusters)
-    if ks[0] > 1:
-        models, clusters = [models[-1], *models[:-1]], [clusters[-1], *clusters[:-1]]
-    outcome = recommend(measure(models, clusters, sample, seed), ks)
-    return outcome | {"single_cluster_inertia": float(clusters[0].inertia)}
+    return Candidates(
+        ks,
+        sorted(models, key=lambda model: len(model.centers)),
+        sorted(clusters, key=lambda one: len(one.counts)),
+        sample,
+        seed,
+    )
 
 
 def _single_cluster(data: engine.Dataset, clusters: Clusters) -> tuple[Model, Clusters]:
     """The baseline that several indices compare with."""
     if data.space.metric == "manhattan":
-        drawn = engine.sample(data, 10_000)
+        drawn = engine.sample(data, _MEDIAN_ROWS)
         median = np.quantile(drawn.rows, 0.5, 0, method="inverted_cdf", weights=drawn.weights)
         model = Model(data.space, median[None])
         return model, engine.describe(data, [model])[0]

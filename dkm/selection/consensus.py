@@ -10,6 +10,7 @@ from dkm.selection.catalogue import INDICES
 from dkm.selection.measure import Measurements
 
 AGREED = 0.7  # the share of first choices below which the indices are said to disagree
+SEVERAL = 0.25  # the share of first choices at the last k that calls for a longer range
 ISOLATED = 6  # a cluster this many sums of radii from all others is real, however rare
 LUMPY = 0.15  # a rise in the gap statistic, beyond its error, that noise hardly ever reaches
 SHARP_ELBOW = 2  # the objective falls this many times faster before the elbow than after it
@@ -58,17 +59,17 @@ def _support(scores: dict[str, np.ndarray], length: int) -> np.ndarray:
     """Each k's share of the points that it could have had: 1 for a first place, then 1/2, 1/4..."""
     points, possible = np.zeros((2, length))
     for name, score in scores.items():
-        places = length - np.searchsorted(
-            np.sort(np.nan_to_num(score, nan=-np.inf)), score, "right"
-        )
-        points += INDICES[name].votes * np.where(score > -np.inf, 0.5**places, 0)
+        rising = np.sort(np.nan_to_num(score, nan=-np.inf))
+        n_better = length - np.searchsorted(rising, score, "right")
+        points += INDICES[name].votes * np.where(score > -np.inf, 0.5**n_better, 0)
         possible += INDICES[name].votes * ~np.isnan(score)
     return np.divide(points, possible, out=np.full(length, np.nan), where=possible > 0)
 
 
 def _share_choosing(choices: dict[str, int | None], k: int) -> float:
     cast = sum(INDICES[name].votes for name, choice in choices.items() if choice)
-    return sum(INDICES[name].votes for name, choice in choices.items() if choice == k) / (cast or 1)
+    won = sum(INDICES[name].votes for name, choice in choices.items() if choice == k)
+    return won / cast if cast else 0.0
 
 
 def _has_clusters(found: Measurements) -> bool | None:
@@ -119,7 +120,7 @@ def _cautions(
         cautions.append(_disagreement(outcome, ks))
     if best_k == ks[-1]:
         cautions.append(f"k={best_k} is at the upper edge of the range. Try larger values too.")
-    elif _share_choosing(choices, ks[-1]) >= 0.25:
+    elif _share_choosing(choices, ks[-1]) >= SEVERAL:
         cautions.append(f"Several indices choose k={ks[-1]}, the last. Try larger values too.")
     if best_k == ks[0]:
         advice = " Try smaller values too." if best_k > 2 else ""
@@ -130,8 +131,8 @@ def _cautions(
 def _disagreement(outcome: dict[str, Any], ks: Sequence[int]) -> str:
     others = {k: share or 0 for k, share in zip(ks, outcome["support"], strict=True)}
     del others[outcome["best_k"]]
+    runner_up = max(others, key=lambda k: others[k])
     return (
         f"The indices disagree: k={outcome['best_k']} is the first choice of only "
-        f"{outcome['agreement']:.0%} of the votes. Look at k={max(others, key=others.__getitem__)} "
-        "as well."
+        f"{outcome['agreement']:.0%} of the votes. Look at k={runner_up} as well."
     )

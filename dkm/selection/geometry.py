@@ -1,14 +1,14 @@
 """Distances and principal axes of a sample, with the same bits for any number of threads."""
 
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 from scipy.spatial.distance import cdist, pdist, squareform
 from threadpoolctl import ThreadpoolController
 
 from dkm.kernels.pairs import products_to_squares
-from dkm.model import Model
+from dkm.model import Sample
 
 # Up to here, direct differences are about as fast as a matrix product.
 _FEW_FEATURES = 8
@@ -24,37 +24,54 @@ def serial_blas() -> AbstractContextManager:
     return _thread_pools().limit(limits=1, user_api="blas")
 
 
-def pair_distances(rows: np.ndarray, metric: str) -> np.ndarray:
-    """The (m, m) distances under a metric. Spherical metrics have rows of unit length."""
-    if metric == "manhattan":
-        return squareform(pdist(rows, "cityblock"))
-    squares = squares_to(rows, rows)
-    if metric == "euclidean":
-        return np.sqrt(squares, out=squares)
-    return np.multiply(squares, 0.5, out=squares)  # 1 - cosine
+class Cloud:
+    """A sample's rows, in the space of a metric. Spherical metrics have rows of unit length."""
+
+    def __init__(self, sample: Sample, metric: str) -> None:
+        self.rows = np.ascontiguousarray(sample.rows)
+        self.weights = sample.weights
+        self.metric = metric
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def pair_distances(self) -> np.ndarray:
+        """The (rows, rows) distances under the metric."""
+        if self.metric == "manhattan":
+            return squareform(pdist(self.rows, "cityblock"))
+        squares = self.squares_to(self.rows)
+        if self.metric == "euclidean":
+            return np.sqrt(squares, out=squares)
+        return np.multiply(squares, 0.5, out=squares)  # 1 - cosine
+
+    def labels_by(self, centers: np.ndarray) -> np.ndarray:
+        if self.metric == "manhattan":
+            return cdist(centers, self.rows, "cityblock").argmin(axis=0)
+        return self.squares_to(centers).argmin(axis=0)
+
+    def squares_to(self, points: np.ndarray) -> np.ndarray:
+        """The (points, rows) squared Euclidean distances."""
+        if self.rows.shape[1] <= _FEW_FEATURES:
+            return cdist(points, self.rows, "sqeuclidean")
+        middle, centred, norms = self._centred
+        # BLAS does half the work for the product of an array with itself.
+        shifted = centred if points is self.rows else points - middle
+        with serial_blas():
+            squares = shifted @ centred.T
+        points = np.ascontiguousarray(points)
+        products_to_squares(squares, _squared_lengths(shifted), norms, points, self.rows)
+        return squares
+
+    @cached_property
+    def _centred(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The mean row, the rows less that, and their squared lengths."""
+        middle = self.rows.mean(axis=0)
+        centred = self.rows - middle
+        return middle, centred, _squared_lengths(centred)
 
 
-def nearest_centers(rows: np.ndarray, model: Model) -> np.ndarray:
-    """Label rows that are already in the model's space."""
-    if model.space.metric == "manhattan":
-        return cdist(model.centers, rows, "cityblock").argmin(axis=0)
-    return squares_to(model.centers, rows).argmin(axis=0)
-
-
-def squares_to(points: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """The (points, rows) squared Euclidean distances."""
-    if rows.shape[1] <= _FEW_FEATURES:
-        return cdist(points, rows, "sqeuclidean")
-    middle = rows.mean(axis=0)
-    right = rows - middle
-    left = right if points is rows else points - middle
-    with serial_blas():
-        squares = left @ right.T
-    left_norms, right_norms = (np.einsum("ij,ij->i", side, side) for side in (left, right))
-    products_to_squares(
-        squares, left_norms, right_norms, *map(np.ascontiguousarray, (points, rows))
-    )
-    return squares
+def _squared_lengths(rows: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", rows, rows)
 
 
 def principal_axes(centred: np.ndarray, count: int) -> np.ndarray:
@@ -65,6 +82,14 @@ def principal_axes(centred: np.ndarray, count: int) -> np.ndarray:
         axes = basis @ np.linalg.eigh(reduced.T @ reduced)[1][:, ::-1][:, :count]
     largest = axes[np.abs(axes).argmax(axis=0), np.arange(axes.shape[1])]
     return axes * np.sign(largest)
+
+
+def project(*tables: np.ndarray, count: int) -> list[np.ndarray]:
+    """Each table on the leading principal axes of the first."""
+    middle = tables[0].mean(axis=0)
+    axes = principal_axes(tables[0] - middle, count)
+    with serial_blas():
+        return [(table - middle) @ axes for table in tables]
 
 
 def _leading_subspace(centred: np.ndarray, size: int) -> np.ndarray:

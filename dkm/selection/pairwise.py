@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from dkm.kernels.pairs import tally_pairs
-from dkm.model import Sample
-from dkm.selection.geometry import pair_distances
+from dkm.selection.catalogue import Curves, as_curves
+from dkm.selection.geometry import Cloud
 
 
 @dataclass(frozen=True)
@@ -52,18 +52,16 @@ def silhouettes(tally: Tally) -> np.ndarray:
         return np.nan_to_num((other - own) / np.maximum(own, other))
 
 
-def pairwise_indices(
-    sample: Sample, labellings: Sequence[np.ndarray], metric: str
-) -> dict[str, np.ndarray]:
+def pairwise_indices(cloud: Cloud, labellings: Sequence[np.ndarray]) -> Curves:
     """Each index for each labelling; NaN where fewer than two clusters are in the sample."""
-    distances = pair_distances(sample.rows, metric)
-    spread = _spread(distances, sample.weights)
+    distances, weights = cloud.pair_distances(), cloud.weights
+    spread = _spread(distances, weights)
     with np.errstate(all="ignore"):
-        figures = [_figures(Tally.of(distances, one, sample.weights), spread) for one in labellings]
-        indices = {name: np.array([one[name] for one in figures]) for name in figures[0]}
+        tallies = (Tally.of(distances, labels, weights) for labels in labellings)
+        indices = as_curves([_figures(tally, spread) for tally in tallies])
         within, count = indices.pop("within"), indices.pop("pairs_within")
-        if (sample.weights == sample.weights[0]).all():
-            unit = 2 * sample.weights[0] ** 2  # each pair was counted in both orders
+        if (weights == weights[0]).all():
+            unit = 2 * weights[0] ** 2  # each pair was counted in both orders
             indices["c_index"] = _c_index(distances, within / unit, np.rint(count / unit))
     split = np.array([one.min() < one.max() for one in labellings])
     return {name: np.where(split, values, np.nan) for name, values in indices.items()}
@@ -79,7 +77,8 @@ def _spread(distances: np.ndarray, weights: np.ndarray) -> float:
 
 def _figures(tally: Tally, spread: float) -> dict[str, float]:
     weights, widths = tally.weights, silhouettes(tally)
-    shares, m = weights / weights.sum(), len(weights)
+    shares = weights / weights.sum()
+    m = len(weights)
     silhouette = (shares * widths).sum()
     variance = np.square(shares * (widths - silhouette)).sum() * m / np.float64(m - 1)
 
@@ -100,15 +99,22 @@ def _figures(tally: Tally, spread: float) -> dict[str, float]:
 
 def _c_index(distances: np.ndarray, within: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Place each within-cluster sum between the least and greatest sums of as many pairs."""
-    ordered, size = distances.reshape(-1), 0  # the matrix is not needed again, so use its place
-    for i, line in enumerate(distances):
-        ordered[size : size + i] = line[:i]
-        size += i
-    ordered = ordered[:size]
-    ordered.sort()
+    ordered = _sort_in_place(distances)
+    size = len(ordered)
     counts = counts.astype(np.int64)
     cuts = np.unique([0, *counts, *(size - counts), size])
     running = np.cumsum([0, *(ordered[start:stop].sum() for start, stop in pairwise(cuts))])
     least = running[np.searchsorted(cuts, counts)]
     greatest = running[-1] - running[np.searchsorted(cuts, size - counts)]
     return (within - least) / (greatest - least)
+
+
+def _sort_in_place(distances: np.ndarray) -> np.ndarray:
+    """The distance of each pair, once and rising. They overwrite the matrix, which is large."""
+    flat = distances.reshape(-1)
+    size = 0
+    for i, line in enumerate(distances):
+        flat[size : size + i] = line[:i]
+        size += i
+    flat[:size].sort()
+    return flat[:size]

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from dkm.model import Clusters
+from dkm.selection.pooling import scatter_between
 from dkm.selection.radii import MeasuredClusters
 
 _BLOCK = 256  # centres compared at a time, so that memory grows with k and not its square
@@ -16,56 +17,32 @@ def effective_rows(clusters: Clusters) -> float:
     return float(max(clusters.weights.sum(), clusters.counts.sum()))
 
 
-def pooled(clusters: Clusters, spherical: bool) -> Clusters:
-    """The same rows as one cluster."""
-    total = clusters.weights.sum(keepdims=True)
-    # From one of the means, so that data far from the origin loses no digits.
-    origin = clusters.means[np.argmax(clusters.weights)]
-    shift = np.einsum("k,kd->d", clusters.weights / total, clusters.means - origin)
-    between = np.einsum("k,kd->d", clusters.weights, np.square(clusters.means - origin - shift))
-    mean, scatter = origin + shift, clusters.scatter.sum(axis=0) + between
-    # On the sphere the objective is total * (1 - |mean|), and the scatter total * (1 - |mean|²).
-    inertia = scatter.sum() / (1 + np.sqrt(np.square(mean).sum()) if spherical else 1)
-    return Clusters(
-        inertia=float(inertia),
-        counts=clusters.counts.sum(keepdims=True),
-        weights=total,
-        objectives=np.array([inertia]),
-        means=mean[None],
-        scatter=scatter[None],
-        exemplars=np.empty((1, 0), np.int64),
-        exemplar_distances=np.empty((1, 0)),
-    )
-
-
 def variance_indices(clusters: MeasuredClusters, whole: MeasuredClusters) -> dict[str, float]:
     """The indices of one model. `whole` describes the same rows as a single cluster."""
-    n, used = effective_rows(clusters), clusters.weights > 0
-    unit = n / clusters.weights.sum()
-    sizes, means = clusters.weights[used] * unit, clusters.means[used]
-    k, d = np.float64(len(sizes)), means.shape[1]
-    scatter, distances = clusters.scatter[used] * unit, clusters.distances[used] * unit
-    between = (sizes[:, None] * np.square(means - whole.means[0])).sum(axis=0)
-    total, wcss = between + scatter.sum(axis=0), scatter.sum()
-    closest, widest, overlaps = _compare_means(means, distances / sizes)
-
-    variance = wcss / (d * (n - k))
-    likelihood = (
-        (sizes * np.log(sizes / n)).sum()
-        - n * d / 2 * np.log(2 * np.pi * variance)
-        - d * (n - k) / 2
+    n = effective_rows(clusters)
+    rows_per_weight = n / clusters.weights.sum()
+    used = clusters.weights > 0
+    sizes, scatter, distances = (
+        sums[used] * rows_per_weight
+        for sums in (clusters.weights, clusters.scatter, clusters.distances)
     )
+    k = np.float64(len(sizes))  # so that a division by zero is no error
+    wcss = scatter.sum()
+    between = scatter_between(clusters) * rows_per_weight
+    total = between + scatter.sum(axis=0)
     varying = total > 0
+    closest, widest, overlaps = _compare_means(clusters.means[used], distances / sizes)
+
     indices = {
-        "wcss": wcss / unit,
+        "wcss": wcss / rows_per_weight,
         "explained_variance": between.sum() / total.sum(),
         "ball_hall": (scatter.sum(axis=1) / sizes).mean(),
-        "bic": k * (d + 1) * np.log(n) - 2 * likelihood,
+        "bic": _bic(n, sizes, wcss, n_features=len(total)),
     }
     comparisons = {
         "calinski_harabasz": between.sum() / (k - 1) / (wcss / (n - k)),
         "davies_bouldin": overlaps.mean(),
-        "pbm": (whole.distances[0] * unit / distances.sum() * widest / k) ** 2,
+        "pbm": (whole.distances[0] * rows_per_weight / distances.sum() * widest / k) ** 2,
         "ray_turi": wcss / n / closest**2,
         "xie_beni": wcss / n / closest**2,  # Ray-Turi is its form for crisp memberships
         "ratkowsky_lance": np.sqrt((between[varying] / total[varying]).sum() / varying.sum() / k),
@@ -73,15 +50,29 @@ def variance_indices(clusters: MeasuredClusters, whole: MeasuredClusters) -> dic
     return indices | (comparisons if k > 1 else dict.fromkeys(comparisons, np.nan))
 
 
+def _bic(n: float, sizes: np.ndarray, wcss: np.float64, n_features: int) -> float:
+    """Of a mixture of spherical Gaussians that share one variance."""
+    freedom = n_features * (n - len(sizes))
+    log_likelihood = (
+        (sizes * np.log(sizes / n)).sum()
+        - n * n_features / 2 * np.log(2 * np.pi * (wcss / freedom))
+        - freedom / 2
+    )
+    n_parameters = len(sizes) * (n_features + 1)
+    return n_parameters * np.log(n) - 2 * log_likelihood
+
+
 def _compare_means(means: np.ndarray, radii: np.ndarray) -> tuple[float, float, np.ndarray]:
     """The least and greatest distance between means, and each cluster's worst overlap."""
-    closest, widest, overlaps = np.inf, 0.0, []
+    closest, widest = np.inf, 0.0
+    overlaps = []
     for start in range(0, len(means), _BLOCK):
-        apart = cdist(means[start : start + _BLOCK], means)
+        block = slice(start, start + _BLOCK)
+        apart = cdist(means[block], means)
         widest = max(widest, apart.max())
         np.fill_diagonal(apart[:, start:], np.inf)
         closest = min(closest, apart.min())
-        overlaps.append(((radii[start : start + _BLOCK, None] + radii) / apart).max(axis=1))
+        overlaps.append(((radii[block, None] + radii) / apart).max(axis=1))
     return closest, widest, np.concatenate(overlaps)
 
 
@@ -92,7 +83,8 @@ def isolation(clusters: Clusters, least_rows: int) -> float:
     if large.sum() < 2:  # one cloud and its outliers
         return 0.0
     radii = np.sqrt(clusters.scatter[used].sum(axis=1) / clusters.weights[used])
-    return 1 / _compare_means(clusters.means[used], radii)[2][large].min()
+    *_, overlaps = _compare_means(clusters.means[used], radii)
+    return 1 / overlaps[large].min()
 
 
 def steepness(ks: Sequence[int], objectives: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from dkm.model import Clusters, Sample
-from dkm.selection.geometry import squares_to
+from dkm.model import Clusters
+from dkm.selection.geometry import Cloud
 
 TUBE = 1.5  # the tube's squared radius, over the rows' mean squared distance from its axis
 VISIBLE = 1.5  # the depth, in standard errors, at which a valley sets a cluster apart
@@ -41,28 +41,38 @@ class Valleys:
         return bool(scores.max() > 5 or (scores - 1).sum() > 3 * np.sqrt(len(scores)))
 
 
-def find_valleys(sample: Sample, labels: np.ndarray, clusters: Clusters) -> Valleys:
-    """Count the sample's rows between the means of two or more clusters."""
-    k, rows = len(clusters.means), np.arange(len(labels))
+def find_valleys(cloud: Cloud, labels: np.ndarray, clusters: Clusters) -> Valleys:
+    """Count the cloud's rows between the means of two or more clusters."""
+    own = np.arange(len(clusters.means))
     apart = cdist(clusters.means, clusters.means, "sqeuclidean")
     np.fill_diagonal(apart, np.inf)
-    neighbour, length = apart.argmin(axis=1), apart.min(axis=1)[:, None]
+    neighbour = apart.argmin(axis=1)
+    length = apart.min(axis=1, keepdims=True)  # squared, like `squares`, `across` and `radius`
 
-    squares = squares_to(clusters.means, sample.rows)
-    # A row pulls its own mean towards it, which would dig false valleys in small, wide tables.
-    total = clusters.weights[labels]
-    squares[labels, rows] *= np.square(total / np.maximum(total - sample.weights, total / 2))
+    squares = _squares_to_means(cloud, labels, clusters)
     along = (squares - squares[neighbour] + length) / (2 * length)  # 0 here, 1 at the neighbour
     across = squares - np.square(along) * length
 
-    members = (labels == np.arange(k)[:, None]) | (labels == neighbour[:, None])
+    members = (labels == own[:, None]) | (labels == neighbour[:, None])
     radius = TUBE * (across * members).sum(axis=1) / np.maximum(members.sum(axis=1), 1)
     inside = across <= radius[:, None] + 1e-9 * length  # rows on a line are off it by rounding
     # Scaled so that a count's variance is the count itself, as it is without weights.
-    weights = sample.weights * sample.weights.sum() / np.square(sample.weights).sum()
+    weights = cloud.weights * cloud.weights.sum() / np.square(cloud.weights).sum()
     near, middle, far = (
         np.einsum("ij,j->i", inside & (np.abs(along - place) < 1 / 6), weights)
         for place in (0, 0.5, 1)
     )
-    own = np.arange(k)
-    return Valleys(np.minimum(near, far), middle, (neighbour[neighbour] != own) | (own < neighbour))
+    mutual = neighbour[neighbour] == own
+    return Valleys(np.minimum(near, far), middle, distinct=~mutual | (own < neighbour))
+
+
+def _squares_to_means(cloud: Cloud, labels: np.ndarray, clusters: Clusters) -> np.ndarray:
+    """The (k, rows) squared distances, with each row left out of its own cluster's mean.
+
+    A row pulls that mean towards it, which would dig false valleys in small, wide tables.
+    """
+    squares = cloud.squares_to(clusters.means)
+    total = clusters.weights[labels]
+    others = np.maximum(total - cloud.weights, total / 2)
+    squares[labels, np.arange(len(cloud))] *= np.square(total / others)
+    return squares
