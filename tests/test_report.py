@@ -179,6 +179,17 @@ def test_plots_show_the_models_own_numbers():
         model.plot("map")
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "manhattan"])
+def test_many_clusters_get_the_silhouette_of_the_two_nearest_centres(metric):
+    rows = np.random.default_rng(0).normal(size=(4_000, 10))
+    model = KMeans(700, init="forgy", metric=metric, max_iter=1, random_state=0).fit(rows)
+    drawn = rows[model.result_.sample.index]
+    sample = Portrait(model.result_).sample
+    own, other = np.sort(model.transform(drawn))[:, :2].T
+    np.testing.assert_array_equal(sample.labels, model.predict(drawn))
+    np.testing.assert_allclose(sample.silhouettes, 1 - own / other, atol=1e-7)
+
+
 def test_only_pixels_are_drawn_as_images():
     assert "Centres as images" in report_html(KMeans(4, random_state=0).fit(load_digits().data))
     embeddings = np.random.default_rng(0).normal(size=(200, 64))

@@ -3,16 +3,11 @@
 from functools import cached_property
 
 import numpy as np
-from scipy.spatial.distance import cdist
 
 from dkm.model import Model, Sample
 from dkm.selection import ROWS_PER_CLUSTER
 from dkm.selection.geometry import Cloud
 from dkm.selection.pairwise import Tally, silhouettes
-
-_PARTS = 16  # of the rows, so that their distances to many centres stay small
-_MEASURES = {"euclidean": "euclidean", "manhattan": "cityblock"}
-_ON_THE_SPHERE = "sqeuclidean"  # twice 1 - similarity
 
 
 class SampledRows(Cloud):
@@ -42,12 +37,10 @@ class SampledRows(Cloud):
     def silhouettes(self) -> np.ndarray:
         if not self.is_thin:
             return silhouettes(Tally.of(self.pair_distances(), self.labels, self.weights))
-        measure = _MEASURES.get(self.metric, _ON_THE_SPHERE)
-        two_nearest = [
-            np.partition(cdist(part, self._centers, measure), 1)[:, :2].copy()
-            for part in np.array_split(self.rows, _PARTS)
-        ]
-        own, other = np.concatenate(two_nearest).T
+        two_least = np.full((2, len(self)), np.inf)
+        for _, costs in self.costs_in_blocks(self._centers):
+            two_least = np.partition(np.vstack([two_least, costs]), 1, axis=0)[:2]
+        own, other = np.sqrt(two_least) if self.metric == "euclidean" else two_least
         return 1 - own / np.where(other > 0, other, np.inf)
 
     @property

@@ -1,5 +1,6 @@
 """Distances and principal axes of a sample, with the same bits for any number of threads."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import cache, cached_property
 
@@ -12,6 +13,7 @@ from dkm.model import Sample
 
 # Up to here, direct differences are about as fast as a matrix product.
 _FEW_FEATURES = 8
+_BLOCK = 256  # centres measured at a time, so that memory does not grow with k
 
 
 @cache
@@ -45,9 +47,21 @@ class Cloud:
         return np.multiply(squares, 0.5, out=squares)  # 1 - cosine
 
     def labels_by(self, centers: np.ndarray) -> np.ndarray:
-        if self.metric == "manhattan":
-            return cdist(centers, self.rows, "cityblock").argmin(axis=0)
-        return self.squares_to(centers).argmin(axis=0)
+        """Each row's nearest centre."""
+        labels = np.zeros(len(self), np.intp)
+        least = np.full(len(self), np.inf)
+        for first, costs in self.costs_in_blocks(centers):
+            lowest = costs.min(axis=0)
+            labels = np.where(lowest < least, first + costs.argmin(axis=0), labels)
+            least = np.minimum(lowest, least)
+        return labels
+
+    def costs_in_blocks(self, centers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Each block's first centre, and its (centres, rows) L1 or squared Euclidean distances."""
+        for first in range(0, len(centers), _BLOCK):
+            block = centers[first : first + _BLOCK]
+            l1 = self.metric == "manhattan"
+            yield first, cdist(block, self.rows, "cityblock") if l1 else self.squares_to(block)
 
     def squares_to(self, points: np.ndarray) -> np.ndarray:
         """The (points, rows) squared Euclidean distances."""
