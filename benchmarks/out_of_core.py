@@ -21,17 +21,8 @@ import numpy as np
 import zarr
 from dask.utils import parse_bytes
 
-from benchmarks.measure import (
-    CHUNK_BYTES,
-    in_new_process,
-    print_header,
-    print_row,
-    run_sections,
-    section_parser,
-    timed,
-    worker_processes,
-    write_store,
-)
+from benchmarks import measure
+from benchmarks.measure import in_new_process, print_header, print_row, timed
 from benchmarks.peers import dask_ml_lloyd, installed_peers, sklearn_lloyd
 from benchmarks.workloads import WORKLOADS, forgy_start
 
@@ -53,8 +44,8 @@ class Store:
         if not path.exists():
             draft = path.with_suffix(".draft")
             shutil.rmtree(draft, ignore_errors=True)
-            chunk_bytes = min(CHUNK_BYTES, options.budget // 32)
-            write_store(draft, mixture.batches(n_rows), n_rows, chunk_bytes)
+            chunk_bytes = min(measure.CHUNK_BYTES, options.budget // 32)
+            measure.write_store(draft, mixture.batches(n_rows), n_rows, chunk_bytes)
             draft.rename(path)
         return cls(path, k)
 
@@ -63,7 +54,8 @@ class Store:
         return zarr.open_array(self.path, mode="r")
 
     def __str__(self) -> str:
-        (n_rows, d), name = self.array.shape, self.path.name.partition("-")[0]
+        n_rows, d = self.array.shape
+        name = self.path.name.partition("-")[0]
         return f"{name}: {n_rows:,} x {d}, k={self.k}, {self.array.nbytes / 1e9:.2f} GB"
 
 
@@ -86,7 +78,8 @@ def command_line_fit(store: Store, budget: int, iterations: int) -> dict[str, An
         status = main(["fit", str(store.path), *options, "--init=forgy", "--json", f"-o{folder}/r"])
     if status:
         raise RuntimeError(log.getvalue())
-    read, peak = own_counter("io", "rchar") - before, 1024 * own_counter("status", "VmHWM")
+    read = own_counter("io", "rchar") - before
+    peak = 1024 * own_counter("status", "VmHWM")
     return json.loads(summary.getvalue()) | {"bytes_read": read, "peak": peak}
 
 
@@ -124,7 +117,7 @@ def memory(options: argparse.Namespace) -> None:
         peak = in_new_process(command_line_fit, store, options.budget, 5)["peak"]
         seconds, reads = in_new_process(iteration_costs, store, options.budget, 5).max(axis=0)
         per_row = 1e9 * seconds / store.array.shape[0]
-        verdict = f"{peak / 1e6:.0f}" + " **over**" * (peak > limit)
+        verdict = f"{peak / 1e6:.0f}" + (" **over**" if peak > limit else "")
         print_row(store, times, verdict, f"{seconds:.2f}", f"{per_row:.0f}", f"{reads:.2f}")
 
 
@@ -147,7 +140,7 @@ def reads(options: argparse.Namespace) -> None:
 def dkm_on_cluster(store: Store, start: np.ndarray, iterations: int, budget: int | None) -> tuple:
     from dkm import KMeans
 
-    with worker_processes(WORKERS):
+    with measure.worker_processes(WORKERS):
         model = KMeans(store.k, init=start, max_iter=3, tol=0, memory=budget)
         model.fit(store.path)  # the workers load their code
         seconds, _ = timed(lambda: model.set_params(max_iter=iterations).fit(store.path))
@@ -161,7 +154,7 @@ def dask_ml_on_cluster(store: Store, start: np.ndarray, counts: list[int], fits:
         rows = da.from_zarr(store.path)
         dask_ml_lloyd(rows.persist() if fits else rows, start, iterations)
 
-    with worker_processes(WORKERS):
+    with measure.worker_processes(WORKERS):
         dask_ml_lloyd(da.from_zarr(store.path).blocks[: 2 * WORKERS], start, 1)
         return [timed(lambda count=count: fit(count))[0] for count in counts]
 
@@ -174,7 +167,8 @@ def sklearn_in_memory(store: Store, start: np.ndarray, iterations: int) -> float
 
 def race(store: Store, iterations: int, budget: int | None, peer_iterations: int) -> None:
     """Print the rows for one case. Without a budget, the data fits."""
-    start, fits = forgy_start(store.array[:100_000], store.k), budget is None
+    start = forgy_start(store.array[:100_000], store.k)
+    fits = budget is None
     own, done = in_new_process(dkm_on_cluster, store, start, iterations, budget)
 
     def show(library: str, seconds: float, note: str = "") -> None:
@@ -230,20 +224,18 @@ SECTIONS = {"memory": memory, "reads": reads, "peers": peers, "virtual": virtual
 
 
 def main() -> None:
-    parser = section_parser("out_of_core", __doc__)
+    parser = measure.section_parser("out_of_core", __doc__)
     add = parser.add_argument
     add("--budget", type=parse_bytes, default="128MB", help="sets the size of every store")
     add("--iterations", type=int, default=200, help="of the long fit")
-    add(
-        "--peer-iterations", type=int, default=6, help="the most that dask-ml runs; 0 leaves it out"
-    )
+    add("--peer-iterations", type=int, default=6, help="the most for dask-ml; 0 leaves it out")
     add("--virtual-rows", type=int, default=2**31 + 2**24)
     add("--folder", type=Path, help="keep the stores here for the next run")
     options = parser.parse_args()
     print(f"Budget: {options.budget / 1e6:.0f} MB.")
     with tempfile.TemporaryDirectory() as scratch:
         options.folder = options.folder or Path(scratch)
-        run_sections(SECTIONS, options)
+        measure.run_sections(SECTIONS, options)
 
 
 if __name__ == "__main__":

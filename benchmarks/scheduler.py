@@ -18,15 +18,8 @@ import dask
 import numpy as np
 import psutil
 
-from benchmarks.measure import (
-    print_header,
-    print_row,
-    run_sections,
-    section_parser,
-    timed,
-    worker_processes,
-    write_store,
-)
+from benchmarks import measure
+from benchmarks.measure import print_header, print_row, timed
 from benchmarks.workloads import WORKLOADS, forgy_start
 from dkm import engine
 from dkm.settings import Settings
@@ -64,9 +57,10 @@ def tasks(options: argparse.Namespace) -> None:
         "Driver's CPU per partition (ms)",
         "Driver's RSS (MB)",
     )
-    with worker_processes(2):
+    with measure.worker_processes(2):
         for partitions in (count for count in (2, 10, 100, 1000, 10_000) if count <= options.most):
-            rows, iterations = noise(50 * max(20, partitions), 4), 3 if partitions > 100 else 12
+            rows = noise(50 * max(20, partitions), 4)
+            iterations = 3 if partitions > 100 else 12
             wall, cpu = 1e3 * np.median(per_iteration(rows, 16, partitions, iterations, clocks), 0)
             print_row(
                 f"{partitions:,}",
@@ -99,7 +93,7 @@ def traffic(options: argparse.Namespace) -> None:
         "Workers received",
         "The busiest of them",
     )
-    with worker_processes(1) as client:
+    with measure.worker_processes(1) as client:
 
         def gauge() -> list[np.ndarray]:
             return [socket_bytes(), *(b for _, b in sorted(client.run(socket_bytes).items()))]
@@ -134,7 +128,7 @@ def per_byte(options: argparse.Namespace) -> None:
         rows = workload.rows(options.scale)
         with tempfile.TemporaryDirectory() as folder, dask.config.set(num_workers=1):
             path = Path(folder) / "rows.zarr"
-            write_store(path, [rows], len(rows), chunk_bytes=rows.nbytes // 64)
+            measure.write_store(path, [rows], len(rows), chunk_bytes=rows.nbytes // 64)
             arguments = (path, workload.k, rows.nbytes, forgy_start(rows, workload.k))
             seconds = np.minimum(rates(*arguments), rates(*arguments))  # the first may compile
         speeds = (f"{rows.nbytes / 1e6 / each:,.0f}" for each in seconds)
@@ -145,11 +139,11 @@ SECTIONS = {"tasks": tasks, "traffic": traffic, "bytes": per_byte}
 
 
 def main() -> None:
-    parser = section_parser("scheduler", __doc__)
+    parser = measure.section_parser("scheduler", __doc__)
     parser.add_argument("--most", type=int, default=10_000, help="partitions to go up to")
     parser.add_argument("--scale", type=float, default=1.0, help="the share of rows, for `bytes`")
     options = parser.parse_args()
-    run_sections(SECTIONS, options)
+    measure.run_sections(SECTIONS, options)
 
 
 if __name__ == "__main__":
