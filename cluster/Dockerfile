@@ -6,7 +6,7 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends tini \
     && rm -rf /var/lib/apt/lists/*
 
-COPY pyproject.toml README.md /src/
+COPY pyproject.toml README.md LICENSE /src/
 COPY dkm /src/dkm
 RUN pip install --no-cache-dir "/src[all]" && rm -rf /src
 COPY workflows/refresh.sh /usr/local/bin/dkm-refresh

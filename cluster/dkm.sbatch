@@ -37,10 +37,10 @@ done
 # A status above 128 means that the signal came before dkm was ready for it.
 if [[ $warned ]] && ((status == 75 || status > 128)); then
     if ((${SLURM_RESTART_COUNT:-0} < most_restarts)); then
-        echo "$(date '+%F %T') Time is nearly up: requeueing job $SLURM_JOB_ID"
+        echo "$(date +%FT%T%z) Time is nearly up: requeueing job $SLURM_JOB_ID"
         scontrol requeue "$SLURM_JOB_ID"
     else
-        echo "$(date '+%F %T') Stopping after $most_restarts restarts: submit it again to resume"
+        echo "$(date +%FT%T%z) Stopping after $most_restarts restarts: submit it again to resume"
     fi
 fi
 exit "$status"

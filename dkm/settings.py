@@ -27,8 +27,12 @@ class Option:
 
     @property
     def key(self) -> str:
-        """The name in a config file, and after `--` on the command line."""
+        """The name in a config file."""
         return self.name.replace("_", "-")
+
+    @property
+    def flag(self) -> str:
+        return f"--{self.key}"
 
     def check(self, value: Any, called: str) -> Any:
         """The value in its normal form. An error names the option as the user `called` it."""

@@ -8,9 +8,9 @@ import signal
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
+import pytest
 import zarr
 
 from dkm.cli import main
@@ -48,7 +48,8 @@ def start(words, log, prepare=None):
 def fork(function, *arguments):
     """Call a function in a new process, which starts at once: see warm_process.py."""
     process = PROCESSES.Process(target=function, args=arguments)
-    with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parent)):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
         process.start()
     return process
 

@@ -15,20 +15,14 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 AWKWARD = """a b'c"d $HOME;touch pwned;$(touch pwned)"""  # must pass through every script as text
 
 
-def _environment():
+def _command(words, cwd):
     """Scripts find the `dkm` and `snakemake` of the Python that runs the tests."""
-    return {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return {"args": list(map(str, words)), "cwd": cwd, "env": {**os.environ, "PATH": path}}
 
 
 def run(*words, status=0, cwd=None):
-    done = subprocess.run(
-        list(map(str, words)),
-        capture_output=True,
-        text=True,
-        cwd=cwd,
-        env=_environment(),
-        timeout=600,
-    )
+    done = subprocess.run(**_command(words, cwd), capture_output=True, text=True, timeout=600)
     assert done.returncode == status, done.stdout + done.stderr
     return done
 
@@ -38,12 +32,7 @@ def background(words, log, cwd=None):
     """A process in a group of its own, which is ended with the block."""
     with log.open("a") as file:
         process = subprocess.Popen(
-            list(map(str, words)),
-            stdout=file,
-            stderr=file,
-            cwd=cwd,
-            env=_environment(),
-            start_new_session=True,
+            **_command(words, cwd), stdout=file, stderr=file, start_new_session=True
         )
     try:
         yield process

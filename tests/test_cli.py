@@ -4,20 +4,23 @@ import json
 import os
 import pty
 import re
+import signal
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import zarr
-from command_line import blobs, dkm, nearest, refusal, snapshot, store, summary_of
+from command_line import blobs, dkm, nearest, refusal, snapshot, start, store, summary_of
 from distributed import Client
 from sklearn.base import clone
 
 from dkm import KMeans, load_model
+from dkm.cli.progress import Display
 from dkm.storage.labels import LabelSink
 
 FIT = ("fit", "data.zarr", "-k", 3, "-o", "out.zarr")
+TIMESTAMP = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d[+-]\d{4} "
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +45,7 @@ def test_fit_prints_one_json_object_that_matches_the_result(rows):
     assert summary.items() >= (expected | {"resumed_from": None}).items()
     assert summary["n_iter"] >= 1 and summary["store_reads"] >= 1 and summary["seconds"] > 0
     assert summary == result.attrs["summary"]
-    assert all(re.match(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d", line) for line in err.splitlines())
+    assert all(re.match(TIMESTAMP, line) for line in err.splitlines())
     assert re.search(r"iteration 1  objective \d", err)
     assert sorted(os.listdir()) == ["data.zarr", "out.zarr"]  # noqa: PTH208
 
@@ -64,6 +67,18 @@ def test_on_a_terminal_progress_is_redrawn_and_no_needless_library_loads():
     assert re.search(r"Rows +600\n", done.stdout) and "out.zarr" in done.stdout
     with open("loaded") as file:  # noqa: PTH123
         assert not {"sklearn", "distributed", "matplotlib"} & set(file.read().split())
+
+
+def signal_after_the_first_step():
+    Display.advance = lambda *_: signal.raise_signal(signal.SIGUSR1)
+
+
+def test_a_log_says_when_the_job_was_stopped(tmp_path):
+    words = ("fit", tmp_path / "data.zarr", "-k", 3, "-o", tmp_path / "out.zarr")
+    process = start(words, tmp_path / "log", signal_after_the_first_step)
+    process.join()
+    assert process.exitcode == 75
+    assert re.search(f"{TIMESTAMP}dkm: stopped by SIGUSR1", (tmp_path / "log").read_text())
 
 
 def test_demo_finds_its_groups_and_replaces_nothing():

@@ -53,6 +53,11 @@ _WHICH_K = Argument(
     "k", "K", "which of a sweep's models (default: the best)", ("-k",), values.Count(), False
 )
 
+
+def _clustering(help: str, k: Argument, output: Argument, **defaults: object) -> Command:
+    return Command(help, (_INPUT, k, output), tuple(OPTIONS), takes_dry_run=True, defaults=defaults)
+
+
 COMMANDS = {
     "demo": Command(
         "make a sample Zarr store, cluster it and show the result",
@@ -60,31 +65,21 @@ COMMANDS = {
         ("json",),
         takes_config=False,
     ),
-    "fit": Command(
+    "fit": _clustering(
         "cluster the rows of a dataset",
-        (
-            _INPUT,
-            Argument("k", "K", "the number of clusters", ("-k",), values.Count()),
-            _output("RESULT.zarr", "where the result goes"),
-        ),
-        tuple(OPTIONS),
-        takes_dry_run=True,
+        Argument("k", "K", "the number of clusters", ("-k",), values.Count()),
+        _output("RESULT.zarr", "where the result goes"),
     ),
     "predict": Command(
         "label new data with a fitted model",
         (_RESULT, _INPUT, _output("LABELS.zarr", "where the labels go"), _WHICH_K),
         (*_group(DATA), *_group(RUNNING), "overwrite", "distances", "table", "json"),
     ),
-    "sweep": Command(
+    "sweep": _clustering(
         "fit several values of k and recommend one",
-        (
-            _INPUT,
-            Argument("k", "RANGE", "2:10 (both ends), 2:50:4 or 4,8,16", ("-k",), values.Counts()),
-            _output("SWEEP.zarr", "where the results go"),
-        ),
-        tuple(OPTIONS),
-        takes_dry_run=True,
-        defaults={"tol": SWEEP_TOL},
+        Argument("k", "RANGE", "2:10 (both ends), 2:50:4 or 4,8,16", ("-k",), values.Counts()),
+        _output("SWEEP.zarr", "where the results go"),
+        tol=SWEEP_TOL,
     ),
     "report": Command(
         "describe a fit or a sweep in one HTML file",

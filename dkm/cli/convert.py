@@ -11,6 +11,5 @@ def run(request: Request) -> None:
     job = request.job()
     with Display() as display:
         summary = run_convert(job, display)
-    show(
-        job, summary, lambda: format_facts([*input_facts(summary), ("Output", redact(job.output))])
-    )
+    facts = [*input_facts(summary), ("Output", redact(job.output))]
+    show(job, summary, lambda: format_facts(facts))

@@ -15,7 +15,10 @@ from dkm.errors import InputError
 from dkm.jobs.job import Job
 from dkm.settings import RunOptions
 
-CHUNKS, CHUNK_ROWS, FEATURES, GROUPS = 8, 250_000, 4, 6
+CHUNKS = 8
+CHUNK_ROWS = 250_000
+FEATURES = 4
+GROUPS = 6
 
 
 def run(request: Request) -> None:
@@ -28,9 +31,8 @@ def run(request: Request) -> None:
         display = Display()
         display.say(f"Making {CHUNKS * CHUNK_ROWS:,} rows around {GROUPS} centres in {data}.")
         _make_store(data)
-        display.say(
-            f"$ {shlex.join(['dkm', 'fit', str(data), '-k', str(GROUPS), '-o', str(result)])}"
-        )
+        command = ["dkm", "fit", str(data), "-k", str(GROUPS), "-o", str(result)]
+        display.say(f"$ {shlex.join(command)}")
         options = RunOptions(json=request.values.get("json", False))
         fit(Job(str(data), str(result), (GROUPS,), options=options))
     if kept is None:

@@ -1,32 +1,37 @@
 """`--dry-run`: how a job would run, from its input's metadata alone."""
 
-from collections.abc import Sequence
-from typing import Any
-
 from dask.utils import format_bytes
 
 from dkm import engine
-from dkm.cli.summary import format_facts, input_facts
+from dkm.cli.request import Request
+from dkm.cli.summary import Summary, format_facts, input_facts, show
+from dkm.jobs.fit import check_job
+from dkm.jobs.job import Job
 from dkm.jobs.summary import describe_input
-from dkm.runtime.cluster_spec import ClusterSpec
 from dkm.settings import Settings
 from dkm.storage.source import Source
 
 
-def dry_run(
-    source: Source, settings: Settings, ks: Sequence[int], cluster: ClusterSpec | None
-) -> dict[str, Any]:
-    """The plan for `cluster`, which is not started, or else for this process."""
+def run(request: Request) -> None:
+    job = request.job()
+    with check_job(job, request.command) as (source, settings):
+        plan = _plan(job, source, settings)
+    show(job, plan, lambda: _describe(plan))
+
+
+def _plan(job: Job, source: Source, settings: Settings) -> Summary:
+    """For the job's cluster, which is not started, or else for this process."""
+    cluster = job.cluster
     size = {}
     if cluster is not None:
         threads, memory = cluster.worker_size()
         size = {"workers": cluster.workers, "threads": threads, "worker_memory": memory}
-    plan = engine.plan(source, settings, ks, **size)
+    plan = engine.plan(source, settings, job.ks, **size)
     return describe_input(source) | {
         "n_rows": source.n_rows,
         "n_features": source.n_features,
         "data_bytes": round(source.n_rows * source.row_bytes),
-        "k": list(ks),
+        "k": list(job.ks),
         "cluster": cluster and cluster.type,
         "workers": plan.workers,
         "threads": plan.threads,
@@ -38,7 +43,7 @@ def dry_run(
     }
 
 
-def describe_plan(plan: dict[str, Any]) -> str:
+def _describe(plan: Summary) -> str:
     place = f"a {plan['cluster']} cluster" if plan["cluster"] else "this machine"
     keeping = "the rows stay in memory" if plan["fits_in_memory"] else "the rows are streamed"
     blocks = f"{plan['n_blocks']:,}, of up to {format_bytes(plan['block_bytes'])}"

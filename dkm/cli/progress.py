@@ -4,11 +4,13 @@ import shutil
 import sys
 import threading
 import time
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from dkm.jobs.job import Monitor
-from dkm.model import Progress
 from dkm.storage.location import redact
+
+if TYPE_CHECKING:  # `dkm --help` must not wait for NumPy
+    from dkm.model import Progress
 
 _REDRAW_SECONDS = 0.1
 _CLEAR_LINE = "\r\x1b[K"
@@ -27,8 +29,9 @@ class Display(Monitor):
             stamp = "" if self._live else time.strftime("%Y-%m-%dT%H:%M:%S%z ")
             print(f"{stamp}{redact(message)}", file=sys.stderr, flush=True)
 
-    def advance(self, progress: Progress) -> None:
-        text, now = _describe(progress), time.monotonic()
+    def advance(self, progress: "Progress") -> None:
+        text = _describe(progress)
+        now = time.monotonic()
         if not self._live:
             self.say(text)
         elif self._drawn is None or now - self._drawn > _REDRAW_SECONDS:
@@ -49,7 +52,7 @@ class Display(Monitor):
             self._drawn = None
 
 
-def _describe(progress: Progress) -> str:
+def _describe(progress: "Progress") -> str:
     parts = ["seeded" if progress.stage == "seeding" else f"iteration {progress.iteration}"]
     if progress.objective is not None:
         parts.append(f"objective {progress.objective:.10g}")

@@ -19,6 +19,10 @@ class Request:
     command: str
     values: dict[str, Any]  # those that were given, checked, by field name
 
+    @property
+    def dry_run(self) -> bool:
+        return COMMANDS[self.command].takes_dry_run and self.values.get("dry_run", False)
+
     def job(self) -> Job:
         k = self.values.get("k", ())
         return Job(
@@ -43,7 +47,7 @@ def parse_request(argv: Sequence[str]) -> Request:
         parser.error(f"give a command: {', '.join(COMMANDS)}")
     command = COMMANDS[name]
     if unknown:
-        known = [f"--{OPTIONS[option].key}" for option in command.options]
+        known = [OPTIONS[option].flag for option in command.options]
         hint = suggestion(unknown[0].partition("=")[0], known) or f" See dkm {name} --help."
         raise InputError(f"dkm {name} does not take {unknown[0]!r}.{hint}")
     given = command.defaults | _configured(flags) | flags
@@ -81,9 +85,9 @@ def _check(name: str, command: Command, given: dict[str, Any]) -> dict[str, Any]
     for argument in command.arguments:
         if argument.name in given:
             found[argument.name] = checked(argument.kind, given[argument.name], argument.called)
-    for option in map(OPTIONS.__getitem__, command.options):
-        if option.name in given:
-            found[option.name] = option.check(given[option.name], f"--{option.key}")
+    for key in command.options:
+        if key in given:
+            found[key] = OPTIONS[key].check(given[key], OPTIONS[key].flag)
     return found
 
 
@@ -117,7 +121,7 @@ def _declare(parser: argparse.ArgumentParser, command: Command) -> None:
     groups = {title: parser.add_argument_group(title) for title in titles}
     for option in options:
         shown = _option_arguments(option, command.defaults.get(option.name, option.default))
-        groups[option.group].add_argument(f"--{option.key}", **shown)
+        groups[option.group].add_argument(option.flag, **shown)
     if command.takes_config:
         groups[RUNNING].add_argument(
             "--config", metavar="JOB.toml", help="read the job from a file; flags win"

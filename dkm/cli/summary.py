@@ -91,7 +91,8 @@ def _page(job: Job, summary: Summary, facts: list[tuple[str, str]], table: str) 
 
 def _clusters(summary: Summary, centers: Any) -> str:
     """The sizes, and the centres if they fit beside them."""
-    counts, width = summary["counts"], summary["n_features"]
+    counts = summary["counts"]
+    width = summary["n_features"]
     names: list[str] = []
     if centers is not None and width <= MOST_COLUMNS:
         names = summary["features"] or [f"x{column}" for column in range(width)]

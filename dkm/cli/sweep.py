@@ -1,12 +1,10 @@
 """`dkm sweep`."""
 
 import textwrap
-from typing import Any
 
-from dkm.cli.fit import show_plan
 from dkm.cli.progress import Display
 from dkm.cli.request import Request
-from dkm.cli.summary import format_facts, format_table, input_facts, run_facts, show
+from dkm.cli.summary import Summary, format_facts, format_table, input_facts, run_facts, show
 from dkm.jobs.job import Job
 from dkm.jobs.sweep import run_sweep
 from dkm.selection.catalogue import INDICES
@@ -20,16 +18,13 @@ _COLUMNS = {
 
 
 def run(request: Request) -> None:
-    if request.values.get("dry_run"):
-        show_plan(request)
-        return
     job = request.job()
     with Display() as display:
         summary = run_sweep(job, display)
     show(job, summary, lambda: _describe(job, summary))
 
 
-def _describe(job: Job, summary: dict[str, Any]) -> str:
+def _describe(job: Job, summary: Summary) -> str:
     facts = [*input_facts(summary["results"][0])]
     if sampled := summary["indices"].get("silhouette"):
         facts.append(("Sample", f"{sampled['sample_size']:,} rows for the silhouette"))
@@ -37,7 +32,7 @@ def _describe(job: Job, summary: dict[str, Any]) -> str:
     return "\n\n".join([_table(summary), _choices(summary), format_facts(facts), _verdict(summary)])
 
 
-def _table(summary: dict[str, Any]) -> str:
+def _table(summary: Summary) -> str:
     columns = [
         (*column, summary["indices"][name]["values"])
         for name, column in _COLUMNS.items()
@@ -47,15 +42,20 @@ def _table(summary: dict[str, Any]) -> str:
     rows = [["k", "inertia", *(title for title, _, _ in columns), ""]]
     for place, result in enumerate(summary["results"]):
         cells = ["-" if at[place] is None else form.format(at[place]) for _, form, at in columns]
-        marks = ["<- best"] * (
-            result["k"] == summary["best_k"] and summary["has_clusters"] is not False
-        )
-        marks += ["(not converged)"] * (not result["converged"])
-        rows.append([str(result["k"]), f"{result['inertia']:.6g}", *cells, " ".join(marks)])
+        rows.append([str(result["k"]), f"{result['inertia']:.6g}", *cells, _marks(summary, result)])
     return "\n".join(line.rstrip() for line in format_table(rows).splitlines())
 
 
-def _choices(summary: dict[str, Any]) -> str:
+def _marks(summary: Summary, result: Summary) -> str:
+    marks = []
+    if result["k"] == summary["best_k"] and summary["has_clusters"] is not False:
+        marks.append("<- best")
+    if not result["converged"]:
+        marks.append("(not converged)")
+    return " ".join(marks)
+
+
+def _choices(summary: Summary) -> str:
     chosen_by: dict[int, list[str]] = {}
     for name, index in summary["indices"].items():
         if index["choice"]:
@@ -73,7 +73,7 @@ def _choices(summary: dict[str, Any]) -> str:
     return "\n".join(["Each index's choice:", *lines])
 
 
-def _verdict(summary: dict[str, Any]) -> str:
+def _verdict(summary: Summary) -> str:
     headline = f"Best k: {summary['best_k']}"
     if summary["has_clusters"] is False:
         headline = f"No clusters found. The stored default is k={summary['best_k']}."

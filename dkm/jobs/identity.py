@@ -104,5 +104,5 @@ def _change(key: str, earlier: Any, now: Any) -> str:
             return "set" if value else "unset"
         return str(value)
 
-    name = {"k": "k", "shape": "the input's shape"}.get(key) or f"--{OPTIONS[key].key}"
+    name = {"k": "k", "shape": "the input's shape"}.get(key) or OPTIONS[key].flag
     return f"{name} was {shown(earlier)}, and is now {shown(now)}"
