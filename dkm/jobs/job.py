@@ -9,7 +9,7 @@ from dkm.settings import RunOptions, Settings
 if TYPE_CHECKING:  # `dkm --help` must not wait for NumPy
     from dkm.model import Progress
 
-COMPILING = "Compiling the kernels for this CPU. This is done once, and takes up to a minute."
+COMPILING = "Compiling kernels for this CPU, which takes up to a minute. Later runs reuse them."
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,9 @@ SYSTEMS = {
 class BatchWorkers(Workers):
     def __init__(self, spec: ClusterSpec, cluster: Any, folder: Path, refusals: list[str]) -> None:
         super().__init__(spec.workers, spec.wait, cluster)
-        self.system, self.folder, self.refusals = spec.type, folder, refusals
+        self.system = spec.type
+        self.folder = folder
+        self.refusals = refusals
 
     def tend(self) -> None:
         super().tend()
@@ -60,7 +62,7 @@ class BatchWorkers(Workers):
             lines += [f"{latest} ends with:", *(f"  {line}" for line in tail)]
         else:
             lines.append(
-                f"No worker has written a log. If the jobs are still queued, raise `wait` under "
+                "No worker has written a log. If the jobs are still queued, raise `wait` under "
                 f"[cluster]; if they ran, check that the nodes see {self.folder.parent}."
             )
         return "\n".join(["", *lines])
