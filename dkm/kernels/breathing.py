@@ -160,8 +160,10 @@ def _breathe(points: Points, now: Solution, desk: Desk, dice: Dice, k: int, dept
 
 
 @kernel
-def search(points: Points, best: Solution, now: Solution, desk: Desk, dice: Dice, k: int) -> None:
-    """Turn `best.labels` into k good clusters, until the work runs out or nothing helps."""
+def search(
+    points: Points, best: Solution, now: Solution, desk: Desk, dice: Dice, k: int, patience: int
+) -> None:
+    """Turn `best.labels` into k good clusters, until the work or the patience runs out."""
     spare, fine = len(best.counts) - k, _FINE / k
     _restate(points, best, desk)
     for size in (k + spare, k):
@@ -170,7 +172,7 @@ def search(points: Points, best: Solution, now: Solution, desk: Desk, dice: Dice
     _restate(points, best, desk)
     descend(points, best, desk, fine, np.inf)
     depth, failures = max(1, spare // 2), 0
-    while desk.work[0] < desk.budget and failures < 25 + 5 * k and best.objective[0] > 0.0:
+    while desk.work[0] < desk.budget and failures < patience and best.objective[0] > 0.0:
         _copy(best, now)
         desk.work[0] += len(now.buffer) / 4
         _breathe(points, now, desk, dice, k, depth)

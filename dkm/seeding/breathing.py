@@ -15,10 +15,16 @@ from dkm.kernels.tracker import nearest
 from dkm.seeding.request import Request
 
 _MOST_VALUES_SEARCHED_TWICE = 2_000_000
+_FREE_CYCLES = 3e5
 
 
 def cycles_per_sweep(n: int, k: int, d: int) -> float:
     return n * (k * (d + 8) / 32 + 5)
+
+
+def _patience(k: int, sweep: float) -> int:
+    """Breaths in a row that may fail. Few clusters allow few different ones."""
+    return int(min(25 + 5 * k, max(6 + k * k / 2, _FREE_CYCLES / sweep)))
 
 
 def breathe(
@@ -41,7 +47,15 @@ def breathe(
         best.labels[: len(labels)] = labels
         stream = request.stream("breathe", resume, number)
         dice = Dice(stream, np.zeros(1, int), np.empty(rows.n), np.empty(slots))
-        search(points, best, trial, new_desk(points, slots, budget), dice, k)
+        search(
+            points,
+            best,
+            trial,
+            new_desk(points, slots, budget),
+            dice,
+            k,
+            _patience(k, cycles_per_sweep(rows.n, k, rows.d)),
+        )
         return best
 
     if rows.n * rows.d > _MOST_VALUES_SEARCHED_TWICE:

@@ -23,6 +23,7 @@ REFINING = Limits(max_iter=100, tol=1e-5)
 LARGEST_SHARE = 1 / 16
 _MOST_SWEEPS, _FEWEST_SWEEPS = 200, 40
 _SMALL_JOB_CYCLES, _ANY_JOB_CYCLES = 3.5e6, 25e6
+_SETUP_CYCLES_PER_VALUE = 10
 _THIN = 48  # sampled rows for each cluster
 _CELLS_PER_CLUSTER = 4
 
@@ -40,7 +41,8 @@ def _budget(request: Request, n: int, allowed: float) -> float:
 
 def _affordable_rows(request: Request) -> int:
     source, k = request.data.source, request.k
-    per_row = _FEWEST_SWEEPS * cycles_per_sweep(1, k, source.n_features)
+    sweeps = _FEWEST_SWEEPS * cycles_per_sweep(1, k, source.n_features)
+    per_row = max(sweeps, _SETUP_CYCLES_PER_VALUE * source.n_features)
     affordable = max(int(_allowed_cycles(request) / per_row), ROWS_PER_CLUSTER * k)
     return min(affordable, sample_size(source, k, "auto"))
 

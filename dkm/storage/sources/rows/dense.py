@@ -72,10 +72,12 @@ class DenseSource(LayeredSource):
         if len(self.shape) > 1 or count < 5:
             return []
         rows = self.read((slice(0, count),)).rows
-        counting = (rows[1:] > rows[:-1]).all(axis=0) & (rows == np.round(rows)).all(axis=0)
+        hopeful = np.flatnonzero((rows[1:5] > rows[:4]).all(axis=0))  # a quick way to rule most out
+        some = rows[:, hopeful]
+        counting = (some[1:] > some[:-1]).all(axis=0) & (some == np.round(some)).all(axis=0)
         scope = "" if count == self.n_rows else f" in the first {count:,} rows"
         return [
             f"Feature {repr(self.feature_names[j]) if self.feature_names else j} is unique and "
             f"counts up{scope}. If it is an ID, leave it out with --id-column or --columns."
-            for j in np.flatnonzero(counting)[:5]
+            for j in hopeful[counting][:5]
         ]
