@@ -3,8 +3,7 @@
 The stored type is chosen at run time, so that one compiled kernel serves all of them.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +21,7 @@ from dkm.kernels.simd import (
     emit_prefetch,
     emit_store,
     intrinsic,
+    plain_loop,
     plain_values,
     splat,
 )
@@ -97,19 +97,6 @@ def for_stored_type(builder: Any, kind: Any, emit: Callable[[np.dtype], Any]) ->
     builder.position_at_end(done)
 
 
-@contextmanager
-def _plain_loop(builder: Any, count: Any) -> Iterator[Any]:
-    """A loop that LLVM does not unroll, which for each type would multiply the time to compile."""
-    with cgutils.for_range(builder, count) as loop:
-        yield loop.index
-        last_block = builder.block
-    module = builder.module
-    hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
-    mark = ir.MDValue(module, [hint], name=str(len(module.metadata)))
-    mark.operands = (mark, hint)  # a loop's metadata must start with itself
-    last_block.terminator.set_metadata("llvm.loop", mark)
-
-
 class Walk(NamedTuple):
     """Some columns of the rows `picks[:count]`. The `count` rows after them are prefetched."""
 
@@ -138,7 +125,7 @@ def walk_rows(
             emit_prefetch(builder, coming)
             use(row, I64(0), read(builder, now, dtype, I64(0), short, walk.columns))
             return
-        with _plain_loop(builder, whole) as number:
+        with plain_loop(builder, whole) as number:
             column = builder.mul(number, step)
             emit_prefetch(builder, builder.gep(coming, [column]))
             use(row, column, read(builder, now, dtype, column, vector))
@@ -148,7 +135,7 @@ def walk_rows(
 
     with builder.if_else(builder.icmp_signed("<=", walk.columns, I64(LANES))) as branches:
         for branch, narrow in zip(branches, (True, False), strict=True):
-            with branch, _plain_loop(builder, walk.count) as row:
+            with branch, plain_loop(builder, walk.count) as row:
                 walk_row(row, narrow)
 
 

@@ -22,6 +22,7 @@ from dkm.kernels.simd import (
     emit_prefetch,
     emit_store,
     intrinsic,
+    plain_loop,
     plain_values,
     shuffle,
     splat,
@@ -146,44 +147,52 @@ def _pair_products(builder: Any, left: Any, right: Any) -> Any:
 
 
 @intrinsic
-def panel_products(
-    _: Any, tile: Any, at: Any, pairs: Any, fetch: Any, centers: Any, listed: Any, first: Any
+def panel_scores(
+    _: Any,
+    tile: Any,
+    pairs: Any,
+    fetch: Any,
+    centers: Any,
+    stride: Any,
+    starts: Any,
+    listed: Any,
+    at: Any,
 ) -> Any:
-    """Dot products of the tile at `tile[at:]` with the centres `listed[first : first + PANEL]`.
+    """For the centres `listed[at : at + PANEL]`: their `starts` plus their dot products with a tile.
 
     Meanwhile half a tile is prefetched from `tile[fetch:]`.
     """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        words, at, pairs, fetch, points, numbers, first = plain_values(
+        words, pairs, fetch, points, stride, biases, numbers, at = plain_values(
             context, builder, signature, values
         )
-        register = ir.VectorType(I32, REGISTER)
-        shape = context.make_array(centers)(context, builder, values[4]).shape
+        registers = builder.bitcast(words, ir.VectorType(I32, REGISTER).as_pointer())
 
-        def start_of(place: int) -> Any:
-            number = builder.load(builder.gep(numbers, [builder.add(first, I64(place))]))
-            offset = builder.mul(builder.zext(number, I64), builder.extract_value(shape, 1))
-            return builder.gep(points, [offset])
+        def element(start: Any, at: Any) -> Any:
+            return builder.load(builder.gep(start, [at]), align=1)
 
-        bases = [start_of(place) for place in range(PANEL)]
-        totals = [[cgutils.alloca_once_value(builder, register(None)) for _ in "lh"] for _ in bases]
-        with cgutils.for_range(builder, pairs) as loop:
-            ahead = builder.add(fetch, builder.mul(loop.index, I64(REGISTER)))
-            emit_prefetch(builder, builder.gep(words, [ahead]))
-            row = builder.gep(words, [builder.add(at, builder.mul(loop.index, I64(TILE)))])
-            row = builder.bitcast(row, register.as_pointer())
-            halves = [builder.load(builder.gep(row, [I64(half)]), align=1) for half in (0, 1)]
-            for base, pair_of_totals in zip(bases, totals, strict=True):
-                factor = splat(builder, builder.load(builder.gep(base, [loop.index])), REGISTER)
-                for half, total in zip(halves, pair_of_totals, strict=True):
+        numbers = [
+            builder.zext(element(numbers, builder.add(at, I64(place))), I64)
+            for place in range(PANEL)
+        ]
+        bases = [builder.gep(points, [builder.mul(number, stride)]) for number in numbers]
+        biases = [splat(builder, element(biases, number), REGISTER) for number in numbers]
+        totals = [[cgutils.alloca_once_value(builder, bias) for _ in range(2)] for bias in biases]
+        with plain_loop(builder, pairs) as pair:
+            emit_prefetch(
+                builder, builder.gep(words, [builder.add(fetch, builder.mul(pair, I64(REGISTER)))])
+            )
+            first = builder.mul(pair, I64(2))
+            halves = [element(registers, builder.add(first, I64(half))) for half in range(2)]
+            for base, own_totals in zip(bases, totals, strict=True):
+                factor = splat(builder, element(base, pair), REGISTER)
+                for half, total in zip(halves, own_totals, strict=True):
                     products = _pair_products(builder, half, factor)
                     builder.store(builder.add(builder.load(total), products), total)
-        joined = [
-            shuffle(builder, builder.load(low), builder.load(high), range(TILE))
-            for low, high in totals
-        ]
-        return context.make_tuple(builder, signature.return_type, joined)
+        scores = [shuffle(builder, *map(builder.load, halves), range(TILE)) for halves in totals]
+        return context.make_tuple(builder, signature.return_type, scores)
 
     returns = types.UniTuple(Vector(types.int32, TILE), PANEL)
-    return returns(tile, *[types.intp] * 3, centers, listed, types.intp), generate
+    whole = types.intp
+    return returns(tile, whole, whole, centers, whole, starts, listed, whole), generate

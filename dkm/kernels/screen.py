@@ -10,7 +10,7 @@ import numpy as np
 from dkm.kernels import simd
 from dkm.kernels.arrays import aligned_empty
 from dkm.kernels.groups import Groups
-from dkm.kernels.instructions import PANEL, panel_products
+from dkm.kernels.instructions import PANEL, panel_scores
 from dkm.kernels.jit import inline
 from dkm.kernels.lattice import WILD, Lattice
 from dkm.kernels.simd import TILE, item, load_tile, put, store, tile_integers
@@ -77,24 +77,24 @@ def compete(tile: Place, targets: Targets, bench: Bench, chosen: int, size: int)
     """Each row's best and second-best score among the listed centres. Fills labels and minima."""
     best = second = group_best = tile_integers(FAR)
     labels = tile_integers(item(bench.listed, 0))
-    finished = 0
+    words, pairs, stride = tile.words[tile.at :], tile.pairs, targets.words.shape[1]
+    fetch, finished = tile.coming - tile.at, 0
     for first in range(0, chosen * size, PANEL):
-        # The first two panels each fetch half of the coming tile.
-        fetch = tile.coming + (first > 0) * tile.pairs * (TILE // 2)
-        products = panel_products(
-            tile.words, tile.at, tile.pairs, fetch, targets.words, bench.listed, first
+        scores = panel_scores(
+            words, pairs, fetch, targets.words, stride, targets.half_norms, bench.listed, first
         )
+        fetch = tile.coming - tile.at + pairs * (TILE // 2)  # the coming tile's other half
         for p in range(PANEL):
-            center = item(bench.listed, first + p)
-            score = products[p] + item(targets.half_norms, center)
-            labels = simd.where(score < best, center, labels)
-            second = simd.minimum(second, simd.maximum(best, score))
-            best = simd.minimum(best, score)
-            if size == 1:
-                store(bench.minima, (first + p) * TILE, score)
-            else:
-                group_best = simd.minimum(group_best, score)
-        if size > 1 and (first + PANEL) & (size - 1) == 0:
+            labels = simd.where(scores[p] < best, item(bench.listed, first + p), labels)
+            second = simd.minimum(second, simd.maximum(best, scores[p]))
+            best = simd.minimum(best, scores[p])
+        if size == 1:
+            for p in range(PANEL):
+                store(bench.minima, (first + p) * TILE, scores[p])
+            continue
+        for p in range(PANEL):
+            group_best = simd.minimum(group_best, scores[p])
+        if (first + PANEL) & (size - 1) == 0:
             store(bench.minima, finished * TILE, group_best)
             group_best, finished = tile_integers(FAR), finished + 1
     store(bench.labels, 0, labels)

@@ -6,7 +6,8 @@ Offsets count elements from the start of a C-contiguous array, and are not check
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -64,6 +65,19 @@ def plain_values(context: Any, builder: Any, signature: Any, values: Any) -> lis
 def emit_store(builder: Any, start: Any, at: Any, vector: Any) -> None:
     pointer = builder.bitcast(builder.gep(start, [at]), vector.type.as_pointer())
     builder.store(vector, pointer, align=1)
+
+
+@contextmanager
+def plain_loop(builder: Any, count: Any) -> Iterator[Any]:
+    """A loop that LLVM does not unroll, which would slow short runs and the compile."""
+    with cgutils.for_range(builder, count) as loop:
+        yield loop.index
+        last_block = builder.block
+    module = builder.module
+    hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+    mark = ir.MDValue(module, [hint], name=str(len(module.metadata)))
+    mark.operands = (mark, hint)  # a loop's metadata must start with itself
+    last_block.terminator.set_metadata("llvm.loop", mark)
 
 
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
