@@ -56,6 +56,10 @@ def test_each_method_matches_its_oracle(algorithm, metric, seed, d, k, weighted)
     )
 
 
+def visit_at_a_time(monkeypatch, rows):
+    monkeypatch.setattr("dkm.algorithms.sweeps._picks_per_window", lambda *_: (rows, 4 * rows))
+
+
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 @pytest.mark.parametrize("algorithm", ["macqueen", "hartigan-wong"])
 def test_screening_skips_no_row_that_would_move(monkeypatch, algorithm, metric):
@@ -67,15 +71,16 @@ def test_screening_skips_no_row_that_would_move(monkeypatch, algorithm, metric):
         "metric": metric,
         "weights": 1 + np.arange(6000) % 3,
     }
+    visit_at_a_time(monkeypatch, len(rows))
     every_row = bits(fit(rows, **job))
-    monkeypatch.setattr("dkm.algorithms.sweeps._UNSCREENED", 40)
+    visit_at_a_time(monkeypatch, 40)
     assert bits(fit(rows, **job, block_rows=250, partitions=4)) == every_row
     monkeypatch.setattr("dkm.algorithms.memberships.MOST_IN_HAND", 1000)
     assert bits(fit(rows, **job, memory="20kB")) == every_row
 
 
 def test_rows_of_a_tiled_cube_are_visited_in_their_own_order(monkeypatch, tmp_path):
-    monkeypatch.setattr("dkm.algorithms.sweeps._UNSCREENED", 100)
+    visit_at_a_time(monkeypatch, 100)
     rows = blobs(3000, 3, 6, spread=2)
     cube = zarr.create_array(
         tmp_path / "cube.zarr", data=rows.reshape(50, 60, 3), chunks=(25, 20, 3)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dkm.kernels.tracker import shifts_between
+from dkm.kernels.shifts import shifts_between
 from dkm.passes.assign import Guess, Peek, Totals
 from dkm.passes.base import Run
 from dkm.passes.boundary import Route

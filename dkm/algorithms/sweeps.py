@@ -12,16 +12,17 @@ import numpy as np
 from dkm.algorithms.memberships import MOST_IN_HAND, Memberships
 from dkm.kernels.arrays import padded
 from dkm.kernels.direct import new_panels
-from dkm.kernels.rows import Rows, as_rows, new_batch
-from dkm.kernels.sequential import Leash, visit
+from dkm.kernels.rows import Rows, new_batch
+from dkm.kernels.sequential import Clustering, Leash, visit
 from dkm.kernels.totals import Tally, update_centers
 from dkm.passes.base import Run
+from dkm.passes.blocks import joined_rows
 from dkm.passes.dataset import Dataset
-from dkm.passes.windows import Screen
+from dkm.passes.windows import OVERDRAFT, Screen
 
-_UNSCREENED = 1 << 15  # a window this short is visited whole
-_SCREENED_SHARE = 4
+_LEAST_SHARE = 1 / 16  # of a window's rows, that are visited
 _MASS_ALLOWANCE = 0.75
+_SCREEN_CYCLES, _REMOTE_SCREEN_CYCLES = 1.5e6, 1e8  # its fixed cost
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,25 @@ class _Window:
     rows: Rows
     labels: np.ndarray  # of `rows`
     leash: Leash
+
+
+def _picks_per_window(data: Dataset, k: int) -> tuple[int, int]:
+    """As many rows as cost the same to visit as a screen does to run, and as many as fit."""
+    plan, visit_cycles = data.runner.plan, 60 + k * data.source.n_features / 12
+    room = max(plan.cache_bytes // (4 * plan.threads), 8_000_000)
+    most = max(1, int(room / OVERDRAFT / (data.source.row_bytes + 32)))
+    screen_cycles = _REMOTE_SCREEN_CYCLES if plan.remote else _SCREEN_CYCLES
+    if not plan.resident:
+        screen_cycles += plan.block_bytes
+    return min(most, max(500, int(screen_cycles / visit_cycles))), most
+
+
+def _hartigan_factors(masses: np.ndarray, weight: float) -> tuple[np.ndarray, np.ndarray]:
+    """The most that Hartigan's rule stretches a row's own distance, or shrinks another."""
+    stretches = np.divide(
+        masses, masses - weight, out=np.full(len(masses), 1e24), where=masses > weight
+    )
+    return np.sqrt(stretches), np.sqrt(masses / (masses + weight))
 
 
 class Sweeper:
@@ -49,10 +69,8 @@ class Sweeper:
         self.centers, self.tally, self.memberships = centers, tally, memberships
         self._masses = padded(np.empty(len(centers)), 1.0)
         update_centers(tally, data.space.spherical, centers, self._masses)
-        plan = data.runner.plan
-        room = max(plan.cache_bytes // (4 * plan.threads), 4_000_000)
-        self._most_picks = max(2, int(room / (data.source.row_bytes + 32)))
-        self._length = self._shortest = min(_UNSCREENED, self._most_picks - 1)
+        self._worthwhile, self._most_picks = _picks_per_window(data, len(centers))
+        self._length = self._worthwhile
         self._window: _Window | None = None
         self._lasted = 0  # rows passed since the last screen
 
@@ -60,77 +78,49 @@ class Sweeper:
         """Returns the number of moves, and the fall in the sum of squares."""
         position, moves, saved = 0, 0, 0.0
         while position < self._data.source.n_rows:
-            if self._window is None or position not in self._window.span:
-                self._window, self._lasted = (yield from self._screen(position)), 0
-            reached, holds = position, False
-            if self._window is not None:
-                reached, moved, saved, holds = self._visit(self._window, position, saved)
-                moves += moved
+            while self._window is None or position not in self._window.span:
+                yield from self._screen(position)
+            reached, moved, saved, holds = self._visit(self._window, position, saved)
             self._lasted += reached - position
-            position = reached
-            self._length = max(
-                self._shortest, min(int((2 if holds else 1.1) * self._lasted), MOST_IN_HAND)
-            )
+            position, moves = reached, moves + moved
+            self._resize(int(1.5 * max(self._lasted, self._length)) if holds else self._lasted)
             if not holds:
                 self._window = None
         return moves, saved
 
-    def _factors(self, least_masses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The most that Hartigan's rule stretches a row's own distance, or shrinks another."""
-        if not self._hartigan:
-            return np.ones(len(least_masses)), np.ones(len(least_masses))
-        weight = self._data.facts.weight_ranges.maximum[0]
-        stretches = np.sqrt(
-            np.divide(
-                least_masses,
-                least_masses - weight,
-                out=np.full(len(least_masses), 1e24),
-                where=least_masses > weight,
-            )
-        )
-        return stretches, np.sqrt(least_masses / (least_masses + weight))
+    def _resize(self, length: int) -> None:
+        self._length = max(self._worthwhile, min(length, MOST_IN_HAND))
 
-    def _screen(self, position: int) -> Run[_Window | None]:
-        data, n = self._data, self._data.source.n_rows
+    def _screen(self, position: int) -> Run[None]:
+        """Open a window at `position`, or shorten the next if too many rows want to move."""
+        n, k = self._data.source.n_rows, len(self.centers)
         span = range(n) if self._length >= n else range(position, min(n, position + self._length))
-        count = int(np.clip(len(span) // _SCREENED_SHARE, self._shortest + 1, self._most_picks))
-        centers = self.centers.copy()
-        least_masses = self._masses[: len(centers)] * _MASS_ALLOWANCE * self._hartigan
-        labels = self.memberships.read(span)
-        picks = yield Screen(span, count, labels, centers, *self._factors(least_masses))
-        if picks is None:
-            picks = data.sample.take(slice(0))
-        if len(picks) < count:
-            leash = Leash(centers, np.inf, np.zeros(len(centers)))
-        elif picks.keys[-1] > 0:
-            leash = Leash(centers, float(picks.keys[-1]) * (1 - 1e-6), least_masses)
+        picks = min(max(len(span) * _LEAST_SHARE, self._worthwhile), self._most_picks)
+        centers, labels = self.centers.copy(), self.memberships.read(span)
+        least_masses, factors = np.zeros(k), (np.ones(k), np.ones(k))
+        if self._hartigan and picks < len(span):
+            least_masses = self._masses[:k] * _MASS_ALLOWANCE
+            factors = _hartigan_factors(least_masses, self._data.facts.weight_ranges.maximum[0])
+        found = yield Screen(span, picks / len(span), labels, centers, *factors)
+        self._window, self._lasted = None, 0
+        if found.allowance <= 0:
+            self._resize(len(span) // 4)
         else:
-            return None  # more rows want to move than were picked
-        listed = np.argsort(picks.index).astype(np.int32)
-        rows = as_rows(picks.values, picks.weights, data.space)
-        return _Window(
-            span,
-            picks.index[listed],
-            listed,
-            rows,
-            labels[picks.index - span.start].astype(np.int32),
-            leash,
-        )
+            index = np.concatenate([part.index() for part in found.parts])
+            listed = np.argsort(index, kind="stable").astype(np.int32)  # tiles of a cube interleave
+            own = labels[index - span.start].astype(np.int32)
+            leash = Leash(centers, found.allowance, least_masses)
+            self._window = _Window(
+                span, index[listed], listed, joined_rows(found.parts), own, leash
+            )
 
     def _visit(self, window: _Window, position: int, saved: float) -> tuple[int, int, float, bool]:
+        """Returns the row reached, the moves, the new `saved`, and whether the leash holds."""
         first, batch = int(np.searchsorted(window.index, position)), new_batch(window.rows)
         panels = new_panels(window.rows, batch, self.centers, False)
+        state = Clustering(self.tally, panels, self._masses, self._hartigan)
         visited, moves, saved, holds = visit(
-            window.rows,
-            batch,
-            window.listed[first:],
-            window.labels,
-            self._hartigan,
-            self.tally,
-            panels,
-            self._masses,
-            window.leash,
-            saved,
+            window.rows, batch, window.listed[first:], window.labels, state, window.leash, saved
         )
         done = slice(first, first + visited)
         self.memberships.write(window.index[done], window.labels[window.listed[done]])

@@ -7,12 +7,12 @@ import numpy as np
 from dkm.kernels import simd
 from dkm.kernels.arrays import aligned_empty
 from dkm.kernels.distance import NEAR_TIE, manhattan_distance, new_stack, squared_distance, wins
-from dkm.kernels.jit import inline, kernel, routine
+from dkm.kernels.jit import inline, kernel
 from dkm.kernels.rows import Batch, Rows, load_run, new_batch
 from dkm.kernels.simd import LANES, STRIP, item, load, put, store
 
 AT_ONCE = 4  # rows, which then cost little more than one
-_FEW = 4  # with about this many centres or fewer, vectors run along the features instead
+_FEW = 8  # with so few centres, and long rows, vectors run along the features instead
 
 
 class Panels(NamedTuple):
@@ -43,8 +43,13 @@ def new_panels(rows: Rows, batch: Batch, centers: np.ndarray, manhattan: bool) -
 
 @inline
 def copy_sideways(panels: Panels, j: int) -> None:
-    for f in range(panels.sideways.shape[1]):
-        panels.sideways[j // STRIP, f, j % STRIP] = panels.centers[j, f]
+    d, width = panels.sideways.shape[1], panels.centers.shape[1]
+    for f in range(d):
+        put(
+            panels.sideways,
+            (j // STRIP * d + f) * STRIP + j % STRIP,
+            item(panels.centers, j * width + f),
+        )
 
 
 @inline
@@ -54,7 +59,7 @@ def _add_term(total: Any, difference: Any, manhattan: bool) -> Any:
     return simd.fused_multiply_add(difference, difference, total)
 
 
-@routine
+@inline
 def fill_by_strips(
     sideways: np.ndarray,
     values: np.ndarray,
@@ -84,7 +89,7 @@ def fill_by_strips(
 def fill_distances(panels: Panels, values: np.ndarray, start: int, stop: int) -> None:
     """Fill the rows of `distances` for `values[start:stop]`: squared, or Manhattan."""
     centers, manhattan, out = panels.centers, panels.manhattan, panels.distances
-    if len(centers) > (2 * _FEW if centers.shape[1] >= 64 else _FEW):
+    if len(centers) > min(centers.shape[1] // LANES, _FEW):
         fill_by_strips(panels.sideways, values, start, stop, manhattan, out)
         return
     for i in range(start, stop):
@@ -99,7 +104,7 @@ def distance(values: np.ndarray, i: int, centers: np.ndarray, j: int, manhattan:
     return squared_distance(values, i, centers, j)
 
 
-@routine
+@inline
 def closest(panels: Panels, values: np.ndarray, i: int) -> int:
     """The nearest centre to `values[i]`, once its distances are filled in."""
     distances, k = panels.distances[i], len(panels.centers)

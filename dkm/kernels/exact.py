@@ -79,6 +79,12 @@ def round_sum(
 ) -> tuple[Any, Any]:
     """The nearest float64 to a sum, as `math.fsum` has it, and most of the remainder."""
     pieces, columns = grid.shape
+    if pieces <= 2:  # one addition rounds only once
+        coarse = load(sums, j * grid.size + f)
+        fine = load(sums, j * grid.size + columns + f) if pieces == 2 else floats(0.0)
+        total = coarse + fine
+        kept = total - coarse
+        return total, (coarse - (total - kept)) + (fine - kept)
     # Carry upwards, so that the pieces no longer overlap.
     high = load(sums, (j + 1) * grid.size - columns + f)
     for p in range(pieces - 1, 0, -1):

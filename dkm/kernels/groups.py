@@ -32,15 +32,18 @@ def bounds_per_tile(k: int, d: int) -> int:
     return -(-k // (group_size(k, d) * TILE)) * TILE
 
 
-def _neighbours_together(centers: np.ndarray, numbers: np.ndarray, size: int) -> np.ndarray:
-    """Order centres as the leaves of a k-d tree with `size` in each."""
-    if len(numbers) <= size:
-        return numbers
-    points = centers[numbers]
-    numbers = numbers[np.argsort(points[:, points.var(axis=0).argmax()])]
-    middle = -(-len(numbers) // (2 * size)) * size
-    halves = numbers[:middle], numbers[middle:]
-    return np.concatenate([_neighbours_together(centers, half, size) for half in halves])
+def _neighbours_together(centers: np.ndarray, size: int) -> np.ndarray:
+    """Order centres as the leaves of a k-d tree with `size` in each, built a level at a time."""
+    k, order, starts = len(centers), np.arange(len(centers)), np.zeros(1, int)
+    offsets = centers - centers.mean(axis=0)
+    while (counts := np.diff(starts, append=k)).max() > size:
+        points, nodes = offsets[order], np.repeat(np.arange(len(starts)), counts)
+        sums, squares = np.add.reduceat(points, starts), np.add.reduceat(points * points, starts)
+        widest = (squares - sums * (sums / counts[:, None])).argmax(axis=1)
+        order = order[np.lexsort((points[np.arange(k), widest[nodes]], nodes))]
+        halves = -(-counts // (2 * size)) * size
+        starts = np.union1d(starts, (starts + halves)[halves < counts])
+    return order
 
 
 def group_centers(centers: np.ndarray, d: int, *, by_position: bool) -> Groups:
@@ -49,9 +52,7 @@ def group_centers(centers: np.ndarray, d: int, *, by_position: bool) -> Groups:
     if size == 1:
         return one_by_one(k)
     number = -(-k // size)
-    order = np.arange(k, dtype=np.int32)
-    if by_position:
-        order = _neighbours_together(centers, order, size)
+    order = _neighbours_together(centers, size) if by_position else np.arange(k)
     members = np.full(number * size, k, np.int32)
     members[:k] = order
     places = np.empty(k, np.int32)

@@ -158,7 +158,7 @@ def panel_scores(
     listed: Any,
     at: Any,
 ) -> Any:
-    """For the centres `listed[at : at + PANEL]`: their `starts` plus their dot products with a tile.
+    """For the centres `listed[at : at + PANEL]`: `starts` plus their dot products with a tile.
 
     Meanwhile half a tile is prefetched from `tile[fetch:]`.
     """

@@ -1,18 +1,15 @@
-"""How kernels are compiled, and where the compiled code is kept."""
+"""How kernels are compiled."""
 
-import hashlib
-import os
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
 import numba
 from llvmlite import binding
 from numba.core import config, event
 from numba.core.codegen import get_host_cpu_features
-from platformdirs import user_cache_path
+
+from dkm.kernels.code_cache import CodeCache
 
 CPU_NAME = config.CPU_NAME or binding.get_host_cpu_name()
 CPU_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
@@ -26,31 +23,11 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def _cache_folder() -> str:
-    """One folder for each CPU and each state of the sources.
-
-    Numba's own index misses changes to a kernel's callees in other files, and unlike machines
-    that write to it at the same moment can be handed each other's code.
-    """
-    digest = hashlib.sha256(f"{numba.__version__} {CPU_NAME} {CPU_FEATURES}".encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(source.read_bytes())
-    folder = Path(config.CACHE_DIR or user_cache_path("dkm")) / digest.hexdigest()[:16]
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    return str(folder) if os.access(folder, os.W_OK) else tempfile.mkdtemp(prefix="dkm-")
-
-
-_CACHE_FOLDER = _cache_folder()
-
-
 def kernel(function: Callable[..., Any]) -> Any:
-    """Compile a function that Python calls. Its code is cached on disk."""
-    users_folder, config.CACHE_DIR = config.CACHE_DIR, _CACHE_FOLDER
-    try:
-        return numba.njit(function, cache=True, **_OPTIONS)
-    finally:
-        config.CACHE_DIR = users_folder
+    """Compile a function that Python calls. Its code is kept on disk."""
+    compiled = numba.njit(function, **_OPTIONS)
+    compiled._cache = CodeCache(function, f"{CPU_NAME} {CPU_FEATURES}")
+    return compiled
 
 
 def routine(function: Callable[..., Any]) -> Any:

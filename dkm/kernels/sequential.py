@@ -9,11 +9,20 @@ from dkm.kernels.direct import AT_ONCE, Panels, closest, copy_sideways, fill_dis
 from dkm.kernels.distance import squared_distance
 from dkm.kernels.jit import inline, kernel
 from dkm.kernels.rows import AS_STORED, Batch, Rows, load_listed, weight_of
-from dkm.kernels.simd import LANES, load
+from dkm.kernels.simd import LANES, item, load, put
 from dkm.kernels.totals import Tally, add_row, update_center
 
 # A smaller saving, as a fraction, may be rounding: taking it could send a row back and forth.
 _LEAST_SAVING = 1e-12
+
+
+class Clustering(NamedTuple):
+    """What a move changes, and the rule that calls for one."""
+
+    tally: Tally
+    panels: Panels
+    masses: np.ndarray  # padded with ones
+    hartigan: bool
 
 
 class Leash(NamedTuple):
@@ -66,52 +75,75 @@ def _cheapest_home(
     return best
 
 
+@inline
+def _new_home(
+    state: Clustering, values: np.ndarray, i: int, own: int, weight: float, spherical: bool
+) -> int:
+    panels = state.panels
+    if not state.hartigan:
+        return closest(panels, values, i)
+    k = len(panels.centers)
+    return _cheapest_home(panels.distances[i], state.masses, k, own, weight, spherical)
+
+
+@inline
+def _change(
+    state: Clustering,
+    leash: Leash,
+    j: int,
+    values: np.ndarray,
+    i: int,
+    weight: float,
+    spherical: bool,
+) -> bool:
+    """Add `values[i]` to cluster j, or take it out. Returns whether the leash still holds."""
+    centers = state.panels.centers
+    add_row(state.tally, j, values, i, weight)
+    mass = update_center(state.tally, j, spherical, centers)
+    put(state.masses, j, mass)
+    copy_sideways(state.panels, j)
+    drift = np.sqrt(squared_distance(centers, j, leash.centers, j))
+    return (mass >= item(leash.least_masses, j)) & (drift <= leash.allowance)
+
+
 @kernel
 def visit(
     rows: Rows,
     batch: Batch,
     listed: np.ndarray,
     labels: np.ndarray,
-    hartigan: bool,
-    tally: Tally,
-    panels: Panels,
-    masses: np.ndarray,
+    state: Clustering,
     leash: Leash,
     saved: float,
 ) -> tuple[int, int, float, bool]:
-    """Visit the listed rows until they, or the leash, run out. `masses` is padded with ones.
+    """Visit the listed rows until they, or the leash, run out.
 
     Returns the rows visited, the moves, `saved` plus the fall in the sum of squares, and whether
     the leash still holds.
     """
-    centers, spherical, moves = panels.centers, rows.norm != AS_STORED, 0
+    masses, spherical, moves = state.masses, rows.norm != AS_STORED, 0
     for first in range(0, len(listed), batch.size):
-        count, fresh = load_listed(rows, batch, listed, first), 0
+        count = load_listed(rows, batch, listed, first)
+        measured = 0  # rows before this one have distances to the centres as they are now
         for i in range(count):
-            if i >= fresh:
-                fresh = min(i + AT_ONCE, count)
-                fill_distances(panels, batch.values, i, fresh)
-            row, squares = batch.picks[i], panels.distances[i]
-            old, weight = np.int64(labels[row]), weight_of(rows, row)
-            if weight == 0.0 or tally.counts[old] == 1:
+            if i >= measured:
+                measured = min(i + AT_ONCE, count)
+                fill_distances(state.panels, batch.values, i, measured)
+            row = item(batch.picks, i)
+            old, weight = np.int64(item(labels, row)), weight_of(rows, row)
+            if weight == 0.0 or item(state.tally.counts, old) == 1:
                 continue
-            if hartigan:
-                new = _cheapest_home(squares, masses, len(centers), old, weight, spherical)
-            else:
-                new = closest(panels, batch.values, i)
+            new = _new_home(state, batch.values, i, old, weight, spherical)
             if new == old:
                 continue
-            saved += weight * (
-                _leaving_saving(squares[old], masses[old], weight, spherical)
-                - _joining_cost(squares[new], masses[new], weight, spherical)
-            )
-            labels[row], moves, fresh, holds = new, moves + 1, 0, True
+            squares = state.panels.distances[i]
+            saving = _leaving_saving(item(squares, old), item(masses, old), weight, spherical)
+            cost = _joining_cost(item(squares, new), item(masses, new), weight, spherical)
+            saved += weight * (saving - cost)
+            put(labels, row, new)
+            moves, measured, holds = moves + 1, 0, True
             for j, change in ((old, -weight), (new, weight)):
-                add_row(tally, j, batch.values, i, change)
-                masses[j] = update_center(tally, j, spherical, centers)
-                copy_sideways(panels, j)
-                holds &= masses[j] >= leash.least_masses[j]
-                holds &= np.sqrt(squared_distance(centers, j, leash.centers, j)) <= leash.allowance
+                holds &= _change(state, leash, j, batch.values, i, change, spherical)
             if not holds:
                 return first + i + 1, moves, saved, False
     return len(listed), moves, saved, True

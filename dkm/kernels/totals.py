@@ -142,7 +142,7 @@ def cluster_weight(tally: Tally, j: int, width: int) -> float:
     return simd.first_lane(round_sum(tally.sums, j, tally.grid, width, tally.spare)[0])
 
 
-@routine
+@inline
 def update_center(tally: Tally, j: int, spherical: bool, centers: np.ndarray) -> float:
     """Move centre j to the best place for its rows, if it has one, and return the cluster's mass.
 

@@ -93,15 +93,6 @@ def nearest_with_horizons(
     return labels[: rows.n], horizons.out[: rows.n], 1 / density
 
 
-def shifts_between(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """How far each centre has moved: never less, and zero only if it has not."""
-    difference = new - old
-    shifts = np.sqrt(np.einsum("ij,ij->i", difference, difference)) * (1 + 1e-6)
-    unsure = np.flatnonzero(shifts < 1e-150)
-    shifts[unsure] = 1e-150 * difference[unsure].any(axis=1)
-    return shifts
-
-
 class Tracker:
     """Rows packed once into tiles, and sorted now and then so that bounds on tiles bite."""
 

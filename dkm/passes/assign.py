@@ -16,9 +16,10 @@ from dkm.kernels.doubts import Moves
 from dkm.kernels.exact import drain_bins
 from dkm.kernels.groups import Groups, group_centers
 from dkm.kernels.rows import Rows
+from dkm.kernels.shifts import shifts_between
 from dkm.kernels.sparse import is_sparse_enough
 from dkm.kernels.totals import Tally, new_tally, transfer
-from dkm.kernels.tracker import MAX_ROWS, Tracker, index_bytes, relabel, shifts_between
+from dkm.kernels.tracker import MAX_ROWS, Tracker, index_bytes, relabel
 from dkm.passes.base import Memo, Pass
 from dkm.passes.blocks import Block
 from dkm.passes.boundary import Boundary, Route, label_type

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -63,6 +64,10 @@ class Block:
     weights: np.ndarray | None = None
     places: np.ndarray | None = None  # where the rows are in the box, unless they are all of it
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without `rows`, which would send the values twice."""
+        return {name: value for name, value in vars(self).items() if name != "rows"}
+
     def __len__(self) -> int:
         return int(self.values.shape[0])
 
@@ -95,6 +100,11 @@ class Block:
         span = span_of(self.box, self.shape)
         return Numbers(len(self), span.start, NO_INDEX if len(span) == len(self) else self.index())
 
+    def positions(self, first: int = 0) -> np.ndarray | slice:
+        """Where the rows are in an array that starts at row number `first`."""
+        n, start, listed = self.numbers()
+        return listed - first if len(listed) else slice(start - first, start - first + n)
+
     def fingerprint(self) -> int:
         hashes = hash_rows(self.stored_rows)
         if self.weights is not None:
@@ -113,12 +123,16 @@ class Block:
 
     def within(self, span: range) -> "Block":
         """The rows whose numbers are in `span`."""
-        own = span_of(self.box, self.shape)
-        if self.places is None and len(own) == len(self):
-            first, stop = max(span.start - own.start, 0), max(span.stop - own.start, 0)
-        else:
-            first, stop = np.searchsorted(self.index(), (span.start, span.stop))
-        return self if first == 0 and stop >= len(self) else self.take(slice(first, stop))
+        if self.places is None and len(self.box) == 1:
+            own = self.box[0]
+            start, stop = np.clip((span.start, span.stop), own.start, own.stop).tolist()
+            part = slice(start - own.start, stop - own.start)
+            weights = None if self.weights is None else self.weights[part]
+            return replace(
+                self, box=(slice(start, stop),), values=self.values[part], weights=weights
+            )
+        first, stop = np.searchsorted(self.index(), (span.start, span.stop))
+        return self if stop - first == len(self) else self.take(slice(first, stop))
 
     def spread_over_box(self, values: np.ndarray, fill: float) -> np.ndarray:
         """A value for each row of the box, from one for each usable row."""
@@ -133,6 +147,22 @@ def take_rows(values: Any, chosen: np.ndarray | slice) -> Any:
     if isinstance(values, np.ndarray) and not isinstance(chosen, slice):
         return values.take(chosen, axis=0)  # several times faster than indexing, for short rows
     return values[chosen]
+
+
+def stack(parts: list[Any]) -> Any:
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
+    from scipy import sparse
+
+    return sparse.vstack(parts, format="csr")
+
+
+def joined_rows(blocks: Sequence[Block]) -> Rows:
+    """The rows of the blocks, one after another."""
+    if len(blocks) == 1:
+        return blocks[0].rows
+    weights = None if blocks[0].weights is None else stack([block.weights for block in blocks])
+    return as_rows(stack([block.values for block in blocks]), weights, blocks[0].space)
 
 
 def _refuse_first(block: Block, faulty: np.ndarray, fault: str) -> None:

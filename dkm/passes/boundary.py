@@ -7,11 +7,11 @@ import numpy as np
 
 from dkm.kernels.arrays import whole_tiles
 from dkm.kernels.groups import Groups
-from dkm.kernels.rows import Rows, as_rows
-from dkm.kernels.tracker import nearest, nearest_with_horizons, shifts_between
+from dkm.kernels.rows import Rows
+from dkm.kernels.shifts import shifts_between
+from dkm.kernels.tracker import nearest, nearest_with_horizons
 from dkm.passes.base import Memo
-from dkm.passes.blocks import Block, size_of, take_rows
-from dkm.passes.picks import stack
+from dkm.passes.blocks import Block, joined_rows, size_of, take_rows
 
 _PIECE_BYTES = 4_000_000
 _FLOAT32_RANGE = 1e30
@@ -122,11 +122,7 @@ class Boundary:
             run = [self._offers.pop()]
             while self._offers and sum(block.nbytes for block, _, _ in run) < _PIECE_BYTES:
                 run.append(self._offers.pop())
-            blocks, labels, _ = zip(*run, strict=True)
-            weights = (
-                None if blocks[0].weights is None else stack([block.weights for block in blocks])
-            )
-            rows = as_rows(stack([block.values for block in blocks]), weights, blocks[0].space)
-            self.pieces.append(
-                (rows, np.resize(np.concatenate(labels, dtype=np.int32), whole_tiles(rows.n)))
-            )
+            blocks, parts, _ = zip(*run, strict=True)
+            rows = joined_rows(blocks)
+            labels = np.resize(np.concatenate(parts, dtype=np.int32), whole_tiles(rows.n))
+            self.pieces.append((rows, labels))

@@ -10,7 +10,7 @@ from dkm.kernels.measures import costs_of
 from dkm.kernels.rows import Rows, as_rows, embed
 from dkm.model import Space
 from dkm.passes.base import nearest_in
-from dkm.passes.blocks import Block, take_rows
+from dkm.passes.blocks import Block, stack, take_rows
 
 
 def smallest(keys: np.ndarray, count: int, below: float = np.inf) -> np.ndarray:
@@ -38,14 +38,6 @@ def _order(keys: np.ndarray) -> np.ndarray:
 def first_distinct(rows: Rows) -> np.ndarray:
     """Positions of the rows whose values have not come before."""
     return np.sort(np.unique(hash_rows(rows), return_index=True)[1])
-
-
-def stack(parts: list[Any]) -> Any:
-    if isinstance(parts[0], np.ndarray):
-        return np.concatenate(parts)
-    from scipy import sparse
-
-    return sparse.vstack(parts, format="csr")
 
 
 def _interleave(left: Any, right: Any, order: np.ndarray) -> Any:

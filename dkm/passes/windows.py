@@ -6,9 +6,11 @@ import numpy as np
 
 from dkm.kernels.groups import group_centers
 from dkm.kernels.tracker import nearest_with_horizons
-from dkm.passes.base import BlockPass, Memo, Pass, label
+from dkm.passes.base import BlockPass, label
 from dkm.passes.blocks import Block
-from dkm.passes.picks import Picks, pick
+
+OVERDRAFT = 4  # a screen sends at most this many times its share
+_JUDGED_ROWS = 2000
 
 Labelled = list[tuple[np.ndarray | slice, np.ndarray]]
 
@@ -28,36 +30,50 @@ class Nearest(BlockPass[Labelled]):
 
     def summarize(self, block: Block) -> Labelled:
         block = block.within(self.rows)
-        index = block.index()
-        unbroken = len(index) and index[-1] - index[0] == len(index) - 1
-        where = slice(index[0], index[-1] + 1) if unbroken else index
-        return [(where, label(block, self.centers).astype(self.dtype))]
+        return [(block.positions(), label(block, self.centers).astype(self.dtype))]
 
 
 @dataclass(frozen=True)
-class Screen(Pass[Picks]):
-    """The rows that a move of the centres would unsettle first, keyed by how large it must be."""
+class Unsettled:
+    """The rows that could move before some centre has moved by `allowance`."""
+
+    allowance: float  # not positive if they are too many to send
+    parts: list[Block]
+
+    def __add__(self, other: "Unsettled") -> "Unsettled":
+        return Unsettled(min(self.allowance, other.allowance), self.parts + other.parts)
+
+
+@dataclass(frozen=True)
+class Screen(BlockPass[Unsettled]):
+    """Find the rows that want to move, and about `share` of all rows that come closest to it."""
 
     rows: range
-    count: int
+    share: float
     labels: np.ndarray  # of `rows`
     centers: np.ndarray
     stretches: np.ndarray  # see `kernels.scan.Horizons`
     shrinks: np.ndarray
 
-    merge = staticmethod(Picks.merge)
+    visits_empty_blocks = True
+    merge = staticmethod(Unsettled.__add__)
 
     def span(self) -> range:
         return self.rows
 
-    def visit(self, memo: Memo, state: Picks | None, block: Block) -> Picks:
+    def summarize(self, block: Block) -> Unsettled:
         block = block.within(self.rows)
-        if self.count > len(self.rows) or not len(block):
-            return pick(state, block, block.index().astype(float), self.count)
+        if self.share >= 1 or not len(block):
+            return Unsettled(np.inf, [block])
         groups = group_centers(self.centers, block.rows.d, by_position=False)
-        nearest, steps, step = nearest_with_horizons(
+        nearest, horizons, step = nearest_with_horizons(
             block.rows, self.centers, groups, self.stretches, self.stretches, self.shrinks
         )
-        horizons = np.multiply(steps, step, dtype=float)
-        horizons[nearest != self.labels[block.index() - self.rows.start]] = -np.inf
-        return pick(state, block, horizons, self.count)
+        horizons[nearest != self.labels[block.positions(self.rows.start)]] = -np.inf
+        some = horizons[:: 1 + len(block) // _JUDGED_ROWS]
+        rank = np.count_nonzero(some <= 0) + int(self.share * len(some))
+        ceiling = np.partition(some, rank)[rank] if rank < len(some) else np.inf
+        chosen = np.flatnonzero(horizons < ceiling)
+        if len(chosen) > OVERDRAFT * self.share * len(block) + _JUDGED_ROWS // 100:
+            return Unsettled(0.0, [])
+        return Unsettled(float(ceiling) * step * (1 - 1e-6), [block.take(chosen)])

@@ -77,6 +77,7 @@ class Plan:
     block_shape: tuple[int, ...]
     block_bytes: int
     n_partitions: int
+    remote: bool
     workers: int
     threads: int  # in use in each worker
     budget: int
@@ -172,6 +173,7 @@ def make_plan(demand: Demand, machines: Machines) -> Plan:
         block_shape,
         block_bytes,
         min(partitions, len(blocks)),
+        machines.remote,
         machines.workers,
         threads,
         budget,

@@ -13,8 +13,9 @@ from dkm.algorithms.stopping import Limits
 from dkm.kernels.rows import as_rows
 from dkm.passes.assign import Assign
 from dkm.passes.base import Run
+from dkm.passes.blocks import stack
 from dkm.passes.draws import Draw, chances, reproducible
-from dkm.passes.picks import Picks, stack
+from dkm.passes.picks import Picks
 from dkm.seeding.breathing import breathe, cycles_per_sweep
 from dkm.seeding.forgy import distinct_rows
 from dkm.seeding.request import ROWS_PER_CLUSTER, Request, sample_size
