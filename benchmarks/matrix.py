@@ -6,21 +6,31 @@ Each case is run by dkm and by every peer that can do it, or is set beside one r
 import argparse
 import itertools
 import tempfile
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
 
-from benchmarks.matrix_cases import FITS, FRONTS, OPERATIONS, Case, draw_cases
+from benchmarks.matrix_cases import FITS, FRONTS, OPERATIONS, SWEEPS, Case, draw_cases
 from benchmarks.matrix_runs import ONE_READ, time_dkm, time_yardstick, yardsticks
-from benchmarks.measure import hardware, in_new_process, print_header, print_row, write_store
+from benchmarks.measure import (
+    hardware,
+    in_new_process,
+    machine_rates,
+    new_process,
+    print_header,
+    print_row,
+    write_store,
+)
 from benchmarks.peers import PEERS, installed_peers
 from benchmarks.workloads import forgy_start
 
 LONG_SECONDS = 1.0  # a fit that takes its peer longer should be twice as fast
 SHORT_SLACK_SECONDS = 0.02  # and a shorter one at most this far behind
 LABEL_READS = 1.3
+SHARE_OF_PEAK = 0.8
 TITLES = ("Case", "Operation", "Front", "Data", "dkm (s)", "Against", "Its (s)", "Lead", "Gap")
 
 
@@ -31,6 +41,7 @@ class Result:
     seconds: float
     yardstick: str
     its_seconds: float
+    least_seconds: float  # of `predict` or `transform`, at the machine's sgemm or memory rate
 
     @property
     def lead(self) -> float:
@@ -42,9 +53,11 @@ class Result:
         operation = self.case.operation
         if self.yardstick == ONE_READ:
             return 1 / self.lead / LABEL_READS if operation == "label" else None
-        if self.its_seconds > LONG_SECONDS or operation in ("predict", "transform"):
+        if operation in ("predict", "transform"):
+            return min(2 / self.lead, SHARE_OF_PEAK * self.seconds / self.least_seconds)
+        if self.its_seconds > LONG_SECONDS:
             return 2 / self.lead
-        if self.case.front == "python" and operation in (*FITS, "sweep"):
+        if self.case.front == "python" and operation in (*FITS, *SWEEPS):
             return self.seconds / (self.its_seconds + SHORT_SLACK_SECONDS)
         return None
 
@@ -63,22 +76,42 @@ def _describe(number: int, case: Case) -> tuple[object, ...]:
     return number, case.operation.replace("|", r"\|"), case.front, case
 
 
-def run_case(number: int, case: Case, peers: list[str]) -> Result:
-    with tempfile.TemporaryDirectory() as name:
-        folder, rows = Path(name), case.rows()
-        np.save(folder / "rows.npy", rows)
-        start = forgy_start(rows[np.ptp(rows, axis=1) > 0] if case.n_features > 3 else rows, case.k)
-        np.save(folder / "start.npy", start.astype(np.float64))
-        if case.stored:
-            write_store(folder / "rows.zarr", [rows], len(rows))
-        del rows
-        seconds = in_new_process(time_dkm, case, folder)
-        others = {
-            name: in_new_process(time_yardstick, name, case, folder)
-            for name in yardsticks(case, peers)
-        }
-    fastest = min(others, key=others.__getitem__)
-    return Result(number, case, seconds, fastest, others[fastest])
+class Arena:
+    """Each library keeps a process of its own, so that its threads stay out of the others' way."""
+
+    def __init__(self, peers: list[str]) -> None:
+        self._peers, self._processes = peers, defaultdict(new_process)
+        self.sgemm_rate, self.memory_rate = in_new_process(machine_rates)
+
+    def run(self, number: int, case: Case) -> Result:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            _write_inputs(case, folder)
+            seconds = self._processes["dkm"].submit(time_dkm, case, folder).result()
+            others = {
+                each: self._time(each, case, folder) for each in yardsticks(case, self._peers)
+            }
+        fastest = min(others, key=others.__getitem__)
+        return Result(number, case, seconds, fastest, others[fastest], self._least_seconds(case))
+
+    def _time(self, yardstick: str, case: Case, folder: Path) -> float:
+        if case.front.startswith("cli"):  # a script starts afresh too
+            return in_new_process(time_yardstick, yardstick, case, folder)
+        return self._processes[yardstick].submit(time_yardstick, yardstick, case, folder).result()
+
+    def _least_seconds(self, case: Case) -> float:
+        values = case.n_rows * case.n_features
+        reading = values * np.dtype(case.dtype).itemsize / self.memory_rate
+        return max(values * case.k / self.sgemm_rate, reading)
+
+
+def _write_inputs(case: Case, folder: Path) -> None:
+    rows = case.rows()
+    np.save(folder / "rows.npy", rows)
+    start = forgy_start(rows[np.ptp(rows, axis=1) > 0] if case.n_features > 3 else rows, case.k)
+    np.save(folder / "start.npy", start.astype(np.float64))
+    if case.stored:
+        write_store(folder / "rows.zarr", [rows], len(rows))
 
 
 def summarize(results: list[Result]) -> None:
@@ -98,7 +131,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.matrix", description=__doc__)
     add = parser.add_argument
     add("--seed", type=int, default=0, help="another seed draws the matrix afresh")
-    add("--cases", type=int, default=24, help="how many to draw; 24 covers every operation")
+    add("--cases", type=int, default=26, help="how many to draw; 26 covers every operation")
     add("--only", type=int, nargs="+", metavar="CASE", help="run just these cases of the draw")
     add("--list", action="store_true", help="print the cases without running them")
     add("--operations", nargs="+", choices=OPERATIONS, default=OPERATIONS)
@@ -112,10 +145,13 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_arguments()
-    peers = installed_peers(options.peers)
+    arena = Arena(installed_peers(options.peers))
     work = (options.min_work, options.max_work)
     draw = draw_cases(options.seed, options.operations, options.fronts, work, options.embeddings)
     print(f"Seed {options.seed}. {hardware()}")
+    print(
+        f"sgemm: {arena.sgemm_rate / 5e8:.0f} GFLOP/s. Memory: {arena.memory_rate / 1e9:.0f} GB/s."
+    )
     print_header(*TITLES[: 4 if options.list else None])
     results, failures = [], 0
     for number, case in enumerate(itertools.islice(draw, options.cases), 1):
@@ -125,7 +161,7 @@ def main() -> None:
             print_row(*_describe(number, case))
             continue
         try:
-            results.append(run_case(number, case, peers))
+            results.append(arena.run(number, case))
             results[-1].print()
         except Exception as error:  # one broken case should not cost the rest of a long run
             failures += 1

@@ -32,10 +32,20 @@ FITS = {
     "k-means||": {"init": "k-means||", "max_iter": 10, "tol": 0},
     "default": {"init": "auto"},
 }
-OPERATIONS = (*FITS, "predict", "transform", "label", "sweep", "convert", "report")
-ONLY_FRONT = {"predict": "python", "transform": "python", "convert": "cli", "report": "cli"}
+OPERATIONS = (*FITS, "predict", "transform", "label", "sweep", "choose-k", "convert", "report")
+SWEEPS = ("sweep", "choose-k")  # the fits alone, and with the choice among them
+ONLY_FRONT = {
+    **dict.fromkeys(("predict", "transform", "sweep"), "python"),
+    **dict.fromkeys(("convert", "report"), "cli"),
+}
 # About how many Lloyd iterations each costs its slowest contestant, where max_iter does not say.
-EFFORT = {"default": 150, "sweep": 500, "k-means++": 60, "k-means||": 60, "manhattan": 50}
+EFFORT = {
+    "default": 150,
+    **dict.fromkeys(SWEEPS, 500),
+    "k-means++": 60,
+    "k-means||": 60,
+    "manhattan": 50,
+}
 
 
 @dataclass(frozen=True)
@@ -121,7 +131,8 @@ def _draw(random: np.random.Generator, operation: str, front: str, embedding_row
     shape, layout = (log_uniform(*ROWS), log_uniform(*FEATURES)), str(random.choice(LAYOUTS))
     if embedding_rows:
         shape, layout = (embedding_rows, embeddings.DIMENSIONS), "minilm"
-    k = {"label": 64, "sweep": int(random.integers(4, 13))}.get(operation, log_uniform(*CLUSTERS))
+    k = int(random.integers(4, 13)) if operation in SWEEPS else log_uniform(*CLUSTERS)
+    k = 64 if operation == "label" else k
     dtype = str(random.choice(DTYPES))
     return Case(operation, front, *shape, k, dtype, layout, int(random.integers(2**31)))
 

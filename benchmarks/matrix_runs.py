@@ -16,12 +16,13 @@ from typing import Any
 import numpy as np
 from dask.system import CPU_COUNT
 
-from benchmarks.matrix_cases import FITS, Case
-from benchmarks.measure import read_once, timed, worker_processes
+from benchmarks.matrix_cases import FITS, SWEEPS, Case
+from benchmarks.measure import read_once, timed, touch_memory, worker_processes
 from benchmarks.peers import PEERS, faiss_lloyd
 
 ONE_READ = "one read"
-REPEAT_BELOW_SECONDS = 2.0
+REPEAT_BELOW_SECONDS = 1.0
+SILHOUETTE_ROWS = 2000  # as many as dkm takes
 SKLEARN_INIT = {"forgy": "random", "k-means++": "k-means++", "k-means||": "k-means++"}
 R_ALGORITHMS = {"macqueen": "MacQueen", "hartigan-wong": "Hartigan-Wong"}
 R_SCRIPT = """
@@ -39,7 +40,7 @@ def yardsticks(case: Case, peers: list[str]) -> list[str]:
     able = {
         "lloyd": list(PEERS),
         **dict.fromkeys(("cosine", "correlation"), ("scikit-learn", "faiss")),
-        **dict.fromkeys((*SKLEARN_INIT, "default", "sweep"), ("scikit-learn", "intelex")),
+        **dict.fromkeys((*SKLEARN_INIT, "default", *SWEEPS), ("scikit-learn", "intelex")),
         **dict.fromkeys(("predict", "transform"), ("scikit-learn",)),
     }.get(case.operation, ())
     if case.operation in R_ALGORITHMS and shutil.which("Rscript"):
@@ -48,8 +49,9 @@ def yardsticks(case: Case, peers: list[str]) -> list[str]:
 
 
 def best_time(action: Action) -> float:
+    touch_memory()
     seconds, _ = timed(action)
-    return min(seconds, timed(action, 3)[0]) if seconds < REPEAT_BELOW_SECONDS else seconds
+    return min(seconds, timed(action, 2)[0]) if seconds < REPEAT_BELOW_SECONDS else seconds
 
 
 def time_dkm(case: Case, folder: Path) -> float:
@@ -70,6 +72,8 @@ def _call(case: Case, folder: Path) -> Action:
     start = np.load(folder / "start.npy")
     if case.operation == "sweep":
         return lambda: dkm.sweep(data, range(2, case.k + 1))
+    if case.operation == "choose-k":
+        return lambda: dkm.sweep(data, range(2, case.k + 1)).best_k
     if case.operation in FITS:
         settings = {"init": start, "random_state": 0, "missing": "skip", **FITS[case.operation]}
         return lambda: dkm.KMeans(case.k, **settings).fit(data)
@@ -86,7 +90,7 @@ def _command(case: Case, folder: Path, address: str | None) -> Action:
     flags = [f"--{key.replace('_', '-')}={v}" for key, v in FITS.get(case.operation, {}).items()]
     words = {
         "label": ["predict", model, rows, "-o", output],
-        "sweep": ["sweep", rows, "-k", f"2:{case.k}", "-o", output],
+        "choose-k": ["sweep", rows, "-k", f"2:{case.k}", "-o", output],
         "convert": ["convert", folder / "rows.npy", "-o", output],
         "report": ["report", model, "-o", folder / "report.html"],
     }.get(case.operation, [*fit, *flags, "-o", output])
@@ -137,10 +141,22 @@ def _warm_peer(name: str, case: Case, rows: np.ndarray, start: np.ndarray) -> Ca
         from sklearn.cluster import KMeans
     if case.operation == "sweep":
         return lambda rows: [KMeans(k, random_state=0).fit(rows) for k in range(2, case.k + 1)]
+    if case.operation == "choose-k":
+        return partial(_best_silhouette, KMeans, range(2, case.k + 1))
     if case.operation in ("predict", "transform"):
         return getattr(KMeans(case.k, init=start, n_init=1, max_iter=1).fit(rows), case.operation)
     seeded = {**settings, "init": SKLEARN_INIT[case.operation]} if "tol" in settings else {}
     return KMeans(case.k, n_init=1, random_state=0, **seeded).fit
+
+
+def _best_silhouette(estimator: Any, ks: range, rows: np.ndarray) -> int:
+    from sklearn.metrics import silhouette_score
+
+    def score(k: int) -> float:
+        labels = estimator(k, random_state=0).fit(rows).labels_
+        return silhouette_score(rows, labels, sample_size=SILHOUETTE_ROWS, random_state=0)
+
+    return max(ks, key=score)
 
 
 def _directions(rows: np.ndarray, centered: bool) -> np.ndarray:

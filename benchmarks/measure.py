@@ -28,9 +28,18 @@ def timed(action: Callable[[], T], repeats: int = 1) -> tuple[float, T]:
     return min(seconds), result
 
 
+def touch_memory(size: int = 1 << 30) -> None:
+    """On a virtual machine, memory that has lain idle can take 2 s a gigabyte to get back."""
+    np.ones(size, np.uint8)
+
+
+def new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
     """Keep one library's thread pools and peak memory out of the next one's figures."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with new_process() as pool:
         return pool.submit(function, *arguments).result()
 
 
@@ -88,6 +97,14 @@ def read_once(array: Any) -> None:
 
     with ThreadPoolExecutor(CPU_COUNT) as pool:
         list(pool.map(read, range(0, array.shape[0], step)))
+
+
+def machine_rates() -> tuple[float, float]:
+    """On all cores: sgemm's multiply-adds a second, and the bytes a second read from memory."""
+    square, long = np.ones((3072, 3072), np.float32), np.ones((1 << 27, 2), np.float32)
+    sgemm_seconds, _ = timed(lambda: square @ square, 3)
+    read_seconds, _ = timed(lambda: read_once(long), 3)
+    return len(square) ** 3 / sgemm_seconds, long.nbytes / read_seconds
 
 
 def hardware() -> str:
