@@ -14,7 +14,7 @@ from fitting import bits, blobs, fit
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from dkm.kernels.jit import CPU_FEATURES
+from dkm.kernels.base.jit import CPU_FEATURES
 
 SHAPES = {
     "blobs": lambda random, n, d: blobs(n, d, 7, random.integers(100)),
@@ -77,6 +77,7 @@ def test_lloyd_has_the_oracles_centres_and_labels_after_any_iteration(problem, m
         ("heavy tails", 5000, 4, 150),
         ("sorted", 4000, 1, 200),
         ("far apart", 3000, 40, 33),
+        ("uniform", 3000, 260, 5),
     ],
 )
 def test_pruning_changes_no_label_over_a_long_fit(shape, n, d, k):
@@ -150,9 +151,9 @@ def test_whole_weights_equal_repeated_rows(problem, metric):
 _DIGEST = """
 import hashlib
 from fitting import bits, blobs, fit
-from dkm.kernels.simd import TILE
+from dkm.kernels.base.simd import TILE
 rows = blobs(3000, 21, 40).astype("f2")
-models = [fit(rows, 37), fit(rows, 150, init="forgy", metric="cosine", max_iter=15)]
+models = [fit(rows, 37), fit(rows, 150, init="k-means++", metric="cosine", max_iter=15)]
 print(TILE, hashlib.sha256(repr([bits(model) for model in models]).encode()).hexdigest())
 """
 

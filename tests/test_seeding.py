@@ -6,7 +6,8 @@ from itertools import permutations
 import numpy as np
 import oracle
 import pytest
-from fitting import blobs, fit
+import zarr
+from fitting import bits, blobs, fit
 from scipy.stats import chisquare, kstest
 
 from dkm import engine
@@ -68,6 +69,33 @@ def test_plusplus_keeps_the_better_of_two_rows_drawn_by_cost():
                 pair, rates
             )
     assert_follows(starts(list(weights), 2, "k-means++", list(weights.values())), chances)
+
+
+def test_plusplus_on_a_pool_draws_by_cost_too():
+    values, counts = np.array([0.0, 1.0, 30.0]), np.array([5000, 2000, 4])
+    chances = Counter()
+    for first, count in zip(values, counts, strict=True):
+        rates = counts * (values - first) ** 2
+        objectives = [counts @ np.minimum((values - first) ** 2, (values - v) ** 2) for v in values]
+        for one, other in np.ndindex(3, 3):
+            row_rate = rates[one] / counts[one]
+            later = (rates[other] - row_rate * (one == other)) / (rates.sum() - row_rate)
+            second = values[min(one, other, key=objectives.__getitem__)]
+            chances[second] += count / counts.sum() * rates[one] / rates.sum() * later
+    seconds = (pair[1] for pair in starts(np.repeat(values, counts), 2, "k-means++", count=600))
+    assert_follows(seconds, chances)
+
+
+def test_plusplus_finds_rare_far_groups_in_a_few_reads_for_any_cut(tmp_path):
+    rows = blobs(120_000, 4, 30, spread=30).astype("f4")
+    rows[[5, 70_001, 119_999]] += np.array([[1e4], [-1e6], [1e8]], "f4")
+    job = {"k": 33, "init": "k-means++", "max_iter": 1}
+    stored = fit(
+        zarr.create_array(tmp_path / "rows", data=rows, chunks=(5000, 4)), **job, memory="200kB"
+    )
+    assert stored.inertia_ < 1.5 * rows.size
+    assert 4 < stored.result_.summary["store_reads"] < 20
+    assert bits(stored) == bits(fit(rows, **job, block_rows=7001, partitions=5))
 
 
 def test_a_round_of_parallel_seeding_draws_by_cost():

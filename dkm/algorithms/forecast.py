@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dkm.kernels.shifts import shifts_between
-from dkm.passes.assign import Guess, Peek, Totals
+from dkm.kernels.nearest.shifts import shifts_between
+from dkm.passes.assign import Guess, Peek
 from dkm.passes.base import Run
 from dkm.passes.boundary import Route
+from dkm.passes.ledger import Totals
 
 _MOST_STEPS, _WAYPOINTS = 16, 4
 _MOVERS_SHARE = 0.14  # of the kept rows; the others make the margin around the route
@@ -42,9 +43,8 @@ def forecast(
             waypoints, spacing = waypoints[1::2], 2 * spacing
         guess = yield Peek(end, epoch)
     even = Route(centers, end, np.ones(len(centers)))
-    spreads = _LEG_PART * shifts_between(centers, end) + np.max(
-        [0 * even.spreads, *map(even.strays, waypoints)], axis=0
-    )
+    strays = np.max([np.zeros(len(centers)), *map(even.strays, waypoints)], axis=0)
+    spreads = strays + _LEG_PART * shifts_between(centers, end)
     # The guess runs out of kept rows before the centres would stop, and length costs little.
     end = centers + _OVERSHOOT * (end - centers)
     return Route(centers, end, spreads / spreads.mean() + _MEAN_PART) if spreads.any() else even

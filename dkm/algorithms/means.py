@@ -7,14 +7,16 @@ import numpy as np
 
 from dkm.algorithms.forecast import forecast, standing
 from dkm.algorithms.stopping import TRUSTED, Course, Step
-from dkm.kernels.arrays import padded
-from dkm.kernels.exact import to_float
-from dkm.kernels.measures import rounded
-from dkm.kernels.simd import LANES
-from dkm.kernels.totals import excess_over_anchors, tally_of, update_centers
-from dkm.passes.assign import Assign, Peek, Totals
+from dkm.kernels.base.arrays import padded
+from dkm.kernels.base.simd import LANES
+from dkm.kernels.sums.bins import to_float
+from dkm.kernels.sums.centers import excess_over_anchors, update_centers
+from dkm.kernels.sums.measures import rounded
+from dkm.kernels.sums.totals import tally_of
+from dkm.passes.assign import Assign, Peek
 from dkm.passes.base import Run
 from dkm.passes.dataset import Dataset
+from dkm.passes.ledger import Totals
 
 
 def means_of(data: Dataset, totals: Totals, otherwise: np.ndarray) -> np.ndarray:

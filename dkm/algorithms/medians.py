@@ -9,9 +9,9 @@ from itertools import count
 import numpy as np
 
 from dkm.algorithms.stopping import Step
-from dkm.kernels.arrays import padded
-from dkm.kernels.exact import to_float
-from dkm.kernels.histograms import LEAST, MOST, WEIGHT, Brackets
+from dkm.kernels.base.arrays import padded
+from dkm.kernels.sums.bins import to_float
+from dkm.kernels.sums.histograms import LEAST, MOST, WEIGHT, Brackets
 from dkm.passes.base import Run
 from dkm.passes.dataset import Dataset
 from dkm.passes.grids import value_range, weight_grid

@@ -14,8 +14,8 @@ from dkm.algorithms.means import means_of, objective_of
 from dkm.algorithms.memberships import Memberships
 from dkm.algorithms.stopping import TRUSTED, Course, Step
 from dkm.algorithms.sweeps import Sweeper
-from dkm.kernels.exact import to_float
-from dkm.kernels.totals import tally_of
+from dkm.kernels.sums.bins import to_float
+from dkm.kernels.sums.totals import tally_of
 from dkm.passes.assign import Assign
 from dkm.passes.base import Run
 from dkm.passes.boundary import label_type
@@ -51,9 +51,8 @@ def _sweep_until_still(data: Dataset, course: Course, hartigan: bool) -> Run[Non
         centers = sweeper.centers.copy()
         objective -= saved * data.space.cost_scale
         if not (trusted := objective >= TRUSTED * measured):
-            objective = measured = (
-                to_float((yield Label(centers)).total_cost) * data.space.cost_scale
-            )
+            census = yield Label(centers)
+            objective = measured = to_float(census.total_cost) * data.space.cost_scale
         # Rounding can send near-tied rows round in a circle, which shows as centres seen before.
         digest = int.from_bytes(hashlib.blake2b(centers.data, digest_size=8).digest(), signed=True)
         reason = "converged" if not moves else "near-ties" if digest in seen else None

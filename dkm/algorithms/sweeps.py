@@ -10,11 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from dkm.algorithms.memberships import MOST_IN_HAND, Memberships
-from dkm.kernels.arrays import padded
+from dkm.kernels.base.arrays import padded
+from dkm.kernels.base.rows import Rows, new_batch
 from dkm.kernels.direct import new_panels
-from dkm.kernels.rows import Rows, new_batch
 from dkm.kernels.sequential import Clustering, Leash, visit
-from dkm.kernels.totals import Tally, update_centers
+from dkm.kernels.sums.centers import update_centers
+from dkm.kernels.sums.totals import Tally
 from dkm.passes.base import Run
 from dkm.passes.blocks import joined_rows
 from dkm.passes.dataset import Dataset

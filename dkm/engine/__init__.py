@@ -5,7 +5,7 @@ from dkm.engine.describing import describe, sample
 from dkm.engine.fitting import fit
 from dkm.engine.opening import open_dataset, plan
 from dkm.engine.streaming import partial_fit
-from dkm.kernels.jit import on_compile
+from dkm.kernels.base.jit import on_compile
 from dkm.passes.dataset import Dataset
 from dkm.passes.labelling import Sink
 from dkm.runtime.plan import Plan

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dkm.kernels.arrays import padded
-from dkm.kernels.exact import to_float
-from dkm.kernels.measures import rounded
+from dkm.kernels.base.arrays import padded
+from dkm.kernels.sums.bins import to_float
+from dkm.kernels.sums.measures import rounded
 from dkm.model import Clusters, Model, Sample
 from dkm.passes.dataset import Dataset
 from dkm.passes.grids import profile_grid

@@ -11,8 +11,8 @@ from dkm.algorithms.sequential import hartigan_wong, macqueen
 from dkm.algorithms.stopping import Course, Limits
 from dkm.engine.opening import restarts, searches
 from dkm.errors import InputError
+from dkm.kernels.base.rows import as_rows, embed
 from dkm.kernels.inspection import LARGEST, NOT_ZERO, flag_rows
-from dkm.kernels.rows import as_rows, embed
 from dkm.model import Checkpoint, Fit, Model, Progress, Space
 from dkm.passes.base import Run
 from dkm.passes.dataset import Dataset
@@ -45,9 +45,8 @@ def fit(
 ) -> list[Fit]:
     """The best restart for each k."""
     journal = Journal(dict(resume or {}))
-    seeding, iterating = (
-        partial(_report, journal, observe, stage) for stage in ("seeding", "iterating")
-    )
+    seeding = partial(_report, journal, observe, "seeding")
+    iterating = partial(_report, journal, observe, "iterating")
     training = _training_rows(data, settings.sample)
     requests = [
         Request(training, k, restart, journal.section(f"k{k}_{restart}"))
@@ -138,9 +137,8 @@ def _refine(
 def _best_restarts(data: Dataset, courses: list[Course], restarts: int) -> list[Course]:
     if restarts == 1:
         return courses
-    costs = [
-        census.total_cost for census in data.run_passes([Label(each.centers) for each in courses])
-    ]
+    censuses = data.run_passes([Label(course.centers) for course in courses])
+    costs = [census.total_cost for census in censuses]
     firsts = range(0, len(courses), restarts)
     return [courses[min(range(first, first + restarts), key=costs.__getitem__)] for first in firsts]
 

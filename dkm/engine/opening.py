@@ -1,12 +1,17 @@
 """Plan a job, and make its first pass."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
+
+import numpy as np
 
 from dkm.errors import InputError
 from dkm.model import Space
-from dkm.passes.dataset import Dataset, demand_of, survey_source
+from dkm.passes.dataset import Dataset
+from dkm.passes.reading import Reading, reading_for
+from dkm.passes.runner import Runner, demand_of
+from dkm.passes.statistics import Facts, Statistics
 from dkm.runtime.budget import local_budget, worker_budget
 from dkm.runtime.executors import active_client, find_machines
 from dkm.runtime.plan import Machines, Plan, make_plan
@@ -62,6 +67,7 @@ def plan(
     return make_plan(demand, machines)
 
 
+@contextmanager
 def open_dataset(
     source: Source,
     settings: Settings,
@@ -70,7 +76,7 @@ def open_dataset(
     space: Space | None = None,
     sample_rows: int | None = None,
     with_fingerprint: bool = False,
-) -> AbstractContextManager[Dataset]:
+) -> Iterator[Dataset]:
     """Check and survey the rows. Everything that workers keep is freed on leaving.
 
     `space` is that of an existing model, for which any number of rows will do. `sample_rows` is
@@ -78,7 +84,41 @@ def open_dataset(
     """
     runs = list(ks) if space else _runs(source, settings, ks)
     if space is not None:
-        settings = replace(settings, init="forgy")  # nothing will be seeded
-    stash = LARGEST_SHARE if searches(settings) and settings.sample is None else 0.0
+        settings = replace(settings, init="forgy", scale=None)  # nothing is seeded or scaled anew
+    reading = reading_for(source, settings, space or Space(settings.metric))
+    if searches(settings) and settings.sample is None:
+        reading = replace(reading, stash=LARGEST_SHARE)
     drawn = _drawn(source, settings, max(ks), sample_rows)
-    return survey_source(source, settings, runs, drawn, space, stash, with_fingerprint)
+    with closing(Runner(source, demand_of(source, runs, drawn), settings.memory)) as runner:
+        reading, facts = _survey(runner, settings, Statistics(reading, drawn, with_fingerprint))
+        usable = facts.n_rows / source.n_rows
+        yield Dataset(runner, replace(reading, check=usable < 1, usable=usable), facts)
+
+
+def _survey(runner: Runner, settings: Settings, statistics: Statistics) -> tuple[Reading, Facts]:
+    """Also returns how to read the rows from now on, which depends on their scaling."""
+    reading = statistics.reading
+    if settings.scale is None:
+        return reading, _first_pass(runner, reading, statistics)
+    unscaled = replace(reading, needs_direction=False)
+    facts = _first_pass(runner, unscaled, replace(statistics, with_moments=True))
+    reading = replace(reading, space=_scaled_space(facts, settings, runner.source.n_features))
+    if reading.needs_direction:  # which rows have none shows only in the scaled space
+        facts = _first_pass(runner, reading, statistics)
+    return reading, facts
+
+
+def _first_pass(runner: Runner, reading: Reading, statistics: Statistics) -> Facts:
+    facts: Facts | None = runner.run(reading, {0: statistics})[0]
+    if facts is None:
+        lack = " or no direction" if reading.needs_direction else ""
+        raise InputError(f"All {runner.source.n_rows:,} rows have a missing value{lack}.")
+    if not len(facts.sample):
+        raise InputError("All weights are zero. At least one must be positive.")
+    return facts
+
+
+def _scaled_space(facts: Facts, settings: Settings, d: int) -> Space:
+    mean, deviation = facts.mean_and_deviation(d)
+    scale = np.where(deviation > 0, deviation, 1.0) if settings.scale == "standardize" else None
+    return Space(settings.metric, mean, scale)

@@ -6,7 +6,7 @@ from dkm.engine.describing import describe
 from dkm.engine.fitting import fit
 from dkm.engine.opening import open_dataset
 from dkm.errors import InputError
-from dkm.kernels.rows import as_rows, embed
+from dkm.kernels.base.rows import as_rows, embed
 from dkm.model import Clusters, Model, Space
 from dkm.settings import Settings
 from dkm.storage.source import Source

@@ -4,14 +4,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dkm.kernels import simd
-from dkm.kernels.arrays import aligned_empty
-from dkm.kernels.distance import NEAR_TIE, manhattan_distance, new_stack, squared_distance, wins
-from dkm.kernels.jit import inline, kernel
-from dkm.kernels.rows import Batch, Rows, load_run, new_batch
-from dkm.kernels.simd import LANES, STRIP, item, load, put, store
+from dkm.kernels.base import simd
+from dkm.kernels.base.arrays import aligned_empty
+from dkm.kernels.base.distance import distance
+from dkm.kernels.base.jit import inline, kernel
+from dkm.kernels.base.rows import Batch, Rows, load_run, new_batch
+from dkm.kernels.base.simd import LANES, STRIP, item, load, put, store
+from dkm.kernels.base.ties import NEAR_TIE, new_stack, wins
 
 AT_ONCE = 4  # rows, which then cost little more than one
+_STRETCH = 128  # features added up on their own: a long sum would lose float32 digits
 _FEW = 8  # with so few centres, and long rows, vectors run along the features instead
 
 
@@ -60,6 +62,32 @@ def _add_term(total: Any, difference: Any, manhattan: bool) -> Any:
 
 
 @inline
+def _add_stretch(
+    sideways: np.ndarray,
+    strip: int,
+    first: int,
+    values: np.ndarray,
+    some: tuple[int, ...],
+    manhattan: bool,
+    out: np.ndarray,
+) -> None:
+    """Add up a stretch of features from `first` on, for a strip of centres and AT_ONCE rows."""
+    (strips, d, lanes), width = sideways.shape, values.shape[1]
+    a = b = c = e = simd.strip_zeros(sideways)
+    for f in range(first, min(first + _STRETCH, d)):
+        centers = simd.load_strip(sideways, (strip * d + f) * lanes)
+        a = _add_term(a, centers - item(values, some[0] * width + f), manhattan)
+        b = _add_term(b, centers - item(values, some[1] * width + f), manhattan)
+        c = _add_term(c, centers - item(values, some[2] * width + f), manhattan)
+        e = _add_term(e, centers - item(values, some[3] * width + f), manhattan)
+    totals = a, b, c, e
+    for row in range(AT_ONCE):
+        at = (some[row] * strips + strip) * lanes
+        if row == 0 or some[row] > some[row - 1]:
+            store(out, at, totals[row] + simd.load_strip(out, at) if first else totals[row])
+
+
+@inline
 def fill_by_strips(
     sideways: np.ndarray,
     values: np.ndarray,
@@ -69,20 +97,12 @@ def fill_by_strips(
     out: np.ndarray,
 ) -> None:
     """`fill_distances` in the type of the arrays, for centres that are `in_strips`."""
-    (strips, d, lanes), width = sideways.shape, values.shape[1]
+    strips, d, _ = sideways.shape
     for strip in range(strips):
-        for i in range(start, stop, AT_ONCE):
-            some = i, min(i + 1, stop - 1), min(i + 2, stop - 1), min(i + 3, stop - 1)
-            a = b = c = e = simd.strip_zeros(sideways)
-            for f in range(d):
-                centers = simd.load_strip(sideways, (strip * d + f) * lanes)
-                a = _add_term(a, centers - item(values, some[0] * width + f), manhattan)
-                b = _add_term(b, centers - item(values, some[1] * width + f), manhattan)
-                c = _add_term(c, centers - item(values, some[2] * width + f), manhattan)
-                e = _add_term(e, centers - item(values, some[3] * width + f), manhattan)
-            totals = a, b, c, e
-            for row in range(AT_ONCE):
-                store(out, (some[row] * strips + strip) * lanes, totals[row])
+        for first in range(0, d, _STRETCH):
+            for i in range(start, stop, AT_ONCE):
+                some = i, min(i + 1, stop - 1), min(i + 2, stop - 1), min(i + 3, stop - 1)
+                _add_stretch(sideways, strip, first, values, some, manhattan, out)
 
 
 @inline
@@ -95,13 +115,6 @@ def fill_distances(panels: Panels, values: np.ndarray, start: int, stop: int) ->
     for i in range(start, stop):
         for j in range(len(centers)):
             put(out, i * out.shape[1] + j, distance(values, i, centers, j, manhattan))
-
-
-@inline
-def distance(values: np.ndarray, i: int, centers: np.ndarray, j: int, manhattan: bool) -> float:
-    if manhattan:
-        return manhattan_distance(values, i, centers, j)
-    return squared_distance(values, i, centers, j)
 
 
 @inline

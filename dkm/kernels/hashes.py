@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from dkm.kernels import simd
-from dkm.kernels.chance import GOLDEN, MIX_1, MIX_2, Numbers, mix, number_of
-from dkm.kernels.jit import kernel
-from dkm.kernels.rows import Batch, Rows, keeps_zeros, load_run, new_batch, stored_value
-from dkm.kernels.simd import LANES, item, load, put
+from dkm.kernels.base import simd
+from dkm.kernels.base.chance import GOLDEN, MIX_1, MIX_2, Numbers, mix, number_of
+from dkm.kernels.base.jit import kernel
+from dkm.kernels.base.rows import Batch, Rows, keeps_zeros, load_run, new_batch, stored_value
+from dkm.kernels.base.simd import LANES, item, load, put
 
 _LANE_SEEDS = np.arange(1, LANES + 1) * GOLDEN
 

@@ -4,12 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dkm.kernels import simd
-from dkm.kernels.arrays import aligned_empty
-from dkm.kernels.decoding import DTYPES, decode
-from dkm.kernels.exact import add_product, add_vector, product_error
-from dkm.kernels.jit import inline, kernel
-from dkm.kernels.rows import (
+from dkm.kernels.base import simd
+from dkm.kernels.base.arrays import aligned_empty
+from dkm.kernels.base.decoding import DTYPES, decode
+from dkm.kernels.base.jit import inline, kernel
+from dkm.kernels.base.rows import (
     Batch,
     Rows,
     as_rows,
@@ -19,7 +18,8 @@ from dkm.kernels.rows import (
     stored_value,
     weight_of,
 )
-from dkm.kernels.simd import LANES, floats, item, load, put, store
+from dkm.kernels.base.simd import LANES, floats, item, load, put, store
+from dkm.kernels.sums.exact import add_product, add_vector, product_error
 
 LARGEST = 1e150  # squares, and sums of very many of them, still fit in float64
 HAS_NAN, TOO_LARGE, NOT_ZERO = 1, 2, 4

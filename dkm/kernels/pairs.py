@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dkm.kernels.jit import kernel
+from dkm.kernels.base.jit import kernel
 
 
 @kernel

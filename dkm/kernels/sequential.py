@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dkm.kernels import simd
+from dkm.kernels.base import simd
+from dkm.kernels.base.distance import squared_distance
+from dkm.kernels.base.jit import inline, kernel
+from dkm.kernels.base.rows import AS_STORED, Batch, Rows, load_listed, weight_of
+from dkm.kernels.base.simd import LANES, item, load, put
 from dkm.kernels.direct import AT_ONCE, Panels, closest, copy_sideways, fill_distances
-from dkm.kernels.distance import squared_distance
-from dkm.kernels.jit import inline, kernel
-from dkm.kernels.rows import AS_STORED, Batch, Rows, load_listed, weight_of
-from dkm.kernels.simd import LANES, item, load, put
-from dkm.kernels.totals import Tally, add_row, update_center
+from dkm.kernels.sums.centers import update_center
+from dkm.kernels.sums.totals import Tally, add_row
 
 # A smaller saving, as a fraction, may be rounding: taking it could send a row back and forth.
 _LEAST_SAVING = 1e-12
@@ -63,9 +64,8 @@ def _cheapest_home(
     least = _leaving_saving(squares[own], masses[own], weight, spherical) * (1 - _LEAST_SAVING)
     for first in range(0, k, LANES):
         mass = load(masses, first)
-        hopeful = simd.lane_bits(
-            load(squares, first) * mass <= (mass + weight) * (least * 1.000001)
-        )
+        limit = (mass + weight) * (least * 1.000001)
+        hopeful = simd.lane_bits(load(squares, first) * mass <= limit)
         while hopeful:
             j = first + simd.lowest_bit(hopeful)
             cost = _joining_cost(squares[j], masses[j], weight, spherical)

@@ -5,7 +5,7 @@
 
 import numpy as np
 
-from dkm.kernels.jit import inline, kernel
+from dkm.kernels.base.jit import inline, kernel
 
 
 @inline

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dkm.kernels import simd
-from dkm.kernels.arrays import aligned_empty
+from dkm.kernels.base import simd
+from dkm.kernels.base.arrays import aligned_empty
+from dkm.kernels.base.distance import squared_distance
+from dkm.kernels.base.jit import inline, kernel
+from dkm.kernels.base.rows import AS_STORED, Batch, Rows, load_run, new_batch
+from dkm.kernels.base.simd import LANES, floats, item, load, put, store
 from dkm.kernels.direct import Panels, fill_by_strips, fill_distances, in_strips, new_panels
-from dkm.kernels.distance import squared_distance
-from dkm.kernels.jit import inline, kernel
-from dkm.kernels.rows import AS_STORED, Batch, Rows, load_run, new_batch
-from dkm.kernels.simd import LANES, floats, item, load, put, store
 
 # With fewer features or centres, float64 costs little beside writing the table.
 _LEAST_FEATURES, _LEAST_CENTERS = 48, 17

@@ -8,122 +8,36 @@ A partition answers in one of three ways, by the memory that it has, with the sa
 """
 
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from dkm.kernels.doubts import Moves
-from dkm.kernels.exact import drain_bins
-from dkm.kernels.groups import Groups, group_centers
-from dkm.kernels.rows import Rows
-from dkm.kernels.shifts import shifts_between
-from dkm.kernels.sparse import is_sparse_enough
-from dkm.kernels.totals import Tally, new_tally, transfer
-from dkm.kernels.tracker import MAX_ROWS, Tracker, index_bytes, relabel
+from dkm.kernels.base.moves import Moves
+from dkm.kernels.base.rows import Rows
+from dkm.kernels.nearest.groups import group_centers
+from dkm.kernels.nearest.sorting import MAX_ROWS
+from dkm.kernels.nearest.sparse import is_sparse_enough
+from dkm.kernels.nearest.tracker import Tracker, index_bytes
+from dkm.kernels.sums.totals import new_tally
 from dkm.passes.base import Memo, Pass
 from dkm.passes.blocks import Block
 from dkm.passes.boundary import Boundary, Route, label_type
+from dkm.passes.ledger import LastRead, Ledger, Totals
+
+_LABELS_SHARE = (
+    1 / 12
+)  # of the room: labels that need more would crowd out the rows near a boundary
 
 
-@dataclass(frozen=True)
-class Totals:
-    sums: np.ndarray  # as in `Tally`
-    counts: np.ndarray
-    to_anchors: int  # the exact sum of squared distances to them
-    moved: int | None  # unknown where the earlier labels were not kept
-
-    def __add__(self, other: "Totals") -> "Totals":
-        moved = None if self.moved is None or other.moved is None else self.moved + other.moved
-        return Totals(
-            self.sums + other.sums,
-            self.counts + other.counts,
-            self.to_anchors + other.to_anchors,
-            moved,
-        )
-
-
-@dataclass
-class LastRead:
-    """Totals and labels as of the last read, so that the next books only the rows that moved."""
-
-    totals: Totals | None = None
-    labels: list[np.ndarray] = field(default_factory=list)  # of each block, in turn
-
-    def swap(self, labels: np.ndarray, dtype: np.dtype) -> Moves:
-        self.labels.append(labels.astype(dtype))
-        if self.totals is None:
-            return Moves(new=labels)
-        old = self.labels.pop(0)
-        rows = np.flatnonzero(old != self.labels[-1]).astype(np.int32)
-        return Moves(rows, old[rows].astype(np.int32), labels[rows])
-
-
-@dataclass
-class Ledger:
-    """A partition's totals under `centers`, and what it takes to bring them up to date."""
-
-    anchors: np.ndarray
-    epoch: str | None
-    centers: np.ndarray
-    tally: Tally
-    groups: Groups
-    boundary: Boundary | None
-    trackers: list[Tracker] = field(default_factory=list)
-    to_anchors: int = 0
-    last_read: LastRead | None = None
-
-    def resume_from(self, last_read: LastRead) -> None:
-        self.last_read = last_read
-        if (totals := last_read.totals) is not None:
-            self.tally.sums[:], self.tally.counts[:] = totals.sums, totals.counts
-            self.to_anchors = totals.to_anchors
-
-    def book(self, rows: Rows, moves: Moves) -> int:
-        if len(moves.new):
-            transfer(rows, moves, self.tally, self.anchors)
-            self.to_anchors += drain_bins(self.tally.bins)
-        return len(moves.new)
-
-    @property
-    def is_whole(self) -> bool:
-        return self.boundary is None or self.boundary.keeps_all
-
-    def labels_of(self, rows: Rows) -> np.ndarray | None:
-        for kept, labels in self.boundary.pieces if self.boundary else []:
-            if kept is rows:
-                return labels[: rows.n]
-        return next((each.labels for each in self.trackers if each.rows is rows), None)
-
-    def covers(self, centers: np.ndarray) -> bool:
-        return self.boundary is None or self.boundary.covers(centers)
-
-    def follow(self, centers: np.ndarray) -> int:
-        """Move to new centres, and return how many rows changed cluster."""
-        if centers is self.centers or np.array_equal(centers, self.centers):
-            return 0
-        if self.boundary is not None:
-            moved = sum(
-                self.book(rows, relabel(rows, centers, labels))
-                for rows, labels in self.boundary.pieces
-            )
-        else:
-            shifts = shifts_between(self.centers, centers)
-            moved = sum(
-                self.book(each.rows, each.follow(centers, shifts)) for each in self.trackers
-            )
-        self.centers = centers
-        return moved
-
-    def totals(self, moved: int | None) -> Totals:
-        return Totals(self.tally.sums, self.tally.counts, self.to_anchors, moved)
-
-
-def in_pieces(block: Block) -> list[Rows]:
+def _trackable_pieces(block: Block) -> list[Rows]:
     if len(block) <= MAX_ROWS:
         return [block.rows] if len(block) else []
-    return [
-        block.take(slice(first, first + MAX_ROWS)).rows for first in range(0, len(block), MAX_ROWS)
-    ]
+    firsts = range(0, len(block), MAX_ROWS)
+    return [block.take(slice(first, first + MAX_ROWS)).rows for first in firsts]
+
+
+def _can_track(blocks: list[Block] | None) -> bool:
+    return blocks is not None and not any(is_sparse_enough(block.rows) for block in blocks)
 
 
 def _ledger(memo: Memo, epoch: str | None) -> Ledger | None:
@@ -156,9 +70,10 @@ class Assign(Pass[Totals]):
         groups = group_centers(centers, d, by_position=room > 0)
         ledger = Ledger(self.anchors, self.epoch, centers, tally, groups, None)
         size = index_bytes(sum(map(len, memo.blocks or [])), k, d)
-        if memo.blocks is None or size > room or any(is_sparse_enough(b.rows) for b in memo.blocks):
-            size, labels_size = room, tally.sums.nbytes + memo.n_rows * label_type(k).itemsize
-            if memo.blocks is None and labels_size < room / 12:
+        if size > room or not _can_track(memo.blocks):
+            size = room
+            labels_size = tally.sums.nbytes + memo.n_rows * label_type(k).itemsize
+            if memo.blocks is None and labels_size < room * _LABELS_SHARE:
                 ledger.resume_from(old.last_read if old and old.last_read else LastRead())
                 room -= labels_size
             last_horizon = old.boundary.horizon if old and old.boundary else 0.0
@@ -173,7 +88,7 @@ class Assign(Pass[Totals]):
             moves = last.swap(labels, label_type(len(state.centers))) if last else Moves(new=labels)
             state.book(block.rows, moves)
             return state
-        for rows in in_pieces(block):
+        for rows in _trackable_pieces(block):
             state.trackers.append(tracker := Tracker(rows, state.groups))
             state.book(rows, tracker.follow(state.centers, np.zeros(len(state.centers))))
         return state

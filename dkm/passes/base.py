@@ -10,10 +10,10 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from dkm.kernels.base.rows import Rows
 from dkm.kernels.direct import nearest_by_manhattan
-from dkm.kernels.measures import costs_of
-from dkm.kernels.rows import Rows
-from dkm.kernels.tracker import nearest
+from dkm.kernels.nearest.labels import nearest
+from dkm.kernels.sums.measures import costs_of
 from dkm.model import Space
 from dkm.passes.blocks import Block
 

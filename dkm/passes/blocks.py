@@ -1,6 +1,5 @@
 """A block: the usable rows of one box of the input."""
 
-import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,20 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from dkm.errors import InputError
-from dkm.kernels.arrays import NO_INDEX
-from dkm.kernels.chance import Numbers, uniform
+from dkm.kernels.base.arrays import NO_INDEX
+from dkm.kernels.base.chance import Numbers
+from dkm.kernels.base.rows import Rows, as_rows
 from dkm.kernels.hashes import fingerprint, hash_rows
-from dkm.kernels.inspection import HAS_NAN, LARGEST, NOT_ZERO, TOO_LARGE, all_ordinary, flag_rows
-from dkm.kernels.rows import Rows, as_rows
 from dkm.model import Space
-from dkm.storage.source import Box, Source
-
-
-def stream(*names: object) -> int:
-    """A key for `uniform`. Other names give independent numbers."""
-    digest = hashlib.blake2b(" ".join(map(str, names)).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, signed=True)
+from dkm.storage.source import Box
 
 
 def size_of(box: Box) -> int:
@@ -35,24 +26,6 @@ def span_of(box: Box, shape: tuple[int, ...]) -> range:
     for edge, size in zip(box, shape, strict=True):
         first, last = first * size + edge.start, last * size + edge.stop - 1
     return range(first, last + 1)
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How stored values become the rows of a pass."""
-
-    space: Space
-    seed: int
-    skip_missing: bool
-    needs_direction: bool  # a row that is zero in `space` counts as missing
-    check: bool = True  # False once all rows are known to be usable
-    trusts_values: bool = False  # the pass itself notices NaN and values that are too large
-    usable: float = 1.0  # the share of rows that are, once known
-    share: float = 1.0  # only rows whose sampling key is below this are read
-    stash: float = 0.0  # a smaller share that later passes will ask for
-
-    def sampling_keys(self, block: "Block") -> np.ndarray:
-        return uniform(stream(self.seed, "sample"), block.numbers())
 
 
 @dataclass(frozen=True)
@@ -163,48 +136,3 @@ def joined_rows(blocks: Sequence[Block]) -> Rows:
         return blocks[0].rows
     weights = None if blocks[0].weights is None else stack([block.weights for block in blocks])
     return as_rows(stack([block.values for block in blocks]), weights, blocks[0].space)
-
-
-def _refuse_first(block: Block, faulty: np.ndarray, fault: str) -> None:
-    if faulty.any():
-        number = int(block.index()[faulty.argmax()])
-        cell = tuple(map(int, np.unravel_index(number, block.shape)))
-        name = f"Row {number}" if len(cell) == 1 else f"The cell at {cell}"
-        raise InputError(f"{name} (counting from 0) {fault}")
-
-
-def _drop_unusable(block: Block, nodata: np.ndarray | None, reading: Reading) -> Block:
-    missing = np.zeros(len(block), bool) if nodata is None else nodata
-    advice = 'Set missing to "skip" to leave such rows out.'
-    if not reading.trusts_values and not all_ordinary(block.stored_rows):
-        flags = flag_rows(block.stored_rows)
-        too_large = (flags & TOO_LARGE > 0) & ~missing
-        _refuse_first(block, too_large, f"holds infinity, or a value too large (over {LARGEST:g}).")
-        missing = missing | (flags & HAS_NAN > 0)
-    if not reading.skip_missing:
-        _refuse_first(block, missing, f"holds NaN, a missing value. {advice}")
-    if reading.needs_direction:
-        missing = missing | (flag_rows(block.rows) & NOT_ZERO == 0)
-        if not reading.skip_missing:
-            kind = "all zeros" if block.space.metric == "cosine" else "constant"
-            _refuse_first(
-                block, missing, f"is {kind}, so it has no direction and counts as missing. {advice}"
-            )
-    if block.weights is not None:
-        bad = ~((block.weights >= 0) & (block.weights <= 1e50) | missing)
-        _refuse_first(block, bad, "has a weight that is negative, missing, infinite or over 1e50.")
-    return block.take(np.flatnonzero(~missing)) if missing.any() else block
-
-
-def take_share(block: Block, reading: Reading) -> Block:
-    if reading.share >= 1:
-        return block
-    return block.take(np.flatnonzero(reading.sampling_keys(block) < reading.share))
-
-
-def read_block(source: Source, box: Box, reading: Reading) -> Block:
-    stored = source.read(box)
-    block = Block(box, source.shape, reading.space, stored.rows, stored.weights)
-    if reading.check:
-        block = _drop_unusable(block, stored.nodata, reading)
-    return take_share(block, reading)

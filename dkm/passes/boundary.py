@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from dkm.kernels.arrays import whole_tiles
-from dkm.kernels.groups import Groups
-from dkm.kernels.rows import Rows
-from dkm.kernels.shifts import shifts_between
-from dkm.kernels.tracker import nearest, nearest_with_horizons
+from dkm.kernels.base.arrays import whole_tiles
+from dkm.kernels.base.rows import Rows
+from dkm.kernels.nearest.groups import Groups
+from dkm.kernels.nearest.labels import nearest, nearest_with_horizons
+from dkm.kernels.nearest.shifts import shifts_between
 from dkm.passes.base import Memo
 from dkm.passes.blocks import Block, joined_rows, size_of, take_rows
 

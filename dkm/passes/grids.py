@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from dkm.kernels.arrays import padded
-from dkm.kernels.exact import make_grid
-from dkm.kernels.simd import LANES
+from dkm.kernels.base.arrays import padded
+from dkm.kernels.base.simd import LANES
+from dkm.kernels.sums.exact import make_grid
 from dkm.model import Space
 from dkm.passes.statistics import Facts, exponents
 
@@ -39,7 +39,7 @@ def _weight_exponents(facts: Facts) -> tuple[int, int]:
 
 
 def sum_grid(facts: Facts, space: Space, weighted: bool) -> np.ndarray:
-    """For `kernels.totals.Tally`."""
+    """For a `Tally`."""
     top, low = _value_exponents(facts, space)
     if not weighted:
         return make_grid(top, low, facts.n_rows)
@@ -54,7 +54,7 @@ def weight_grid(facts: Facts) -> np.ndarray:
 
 
 def profile_grid(facts: Facts, space: Space, centers: np.ndarray) -> np.ndarray:
-    """For `kernels.profiles.Profile`. Squares are rounded, so the grid need not reach their end."""
+    """For a `Profile`. Squares are rounded, so the grid need not reach their end."""
     _, low = _value_exponents(facts, space)
     least, greatest = (-1.0, 1.0) if space.spherical else value_range(facts, space)
     reach = np.maximum(greatest - centers.min(axis=0), centers.max(axis=0) - least)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dkm.kernels.histograms import LEAST, MOST, WEIGHT, Brackets, add_to_histograms
-from dkm.kernels.measures import exact_total
-from dkm.kernels.rows import new_batch
+from dkm.kernels.base.rows import new_batch
+from dkm.kernels.sums.histograms import LEAST, MOST, WEIGHT, Brackets, add_to_histograms
+from dkm.kernels.sums.measures import exact_total
 from dkm.passes.base import Memo, Pass, costs, label
 from dkm.passes.blocks import Block, span_of
 

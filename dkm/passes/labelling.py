@@ -5,14 +5,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dkm.kernels.arrays import aligned_zeros
-from dkm.kernels.measures import count_labels, exact_total
-from dkm.kernels.profiles import Profile, add_profiles
-from dkm.kernels.totals import tally_of
+from dkm.kernels.base.arrays import aligned_zeros
+from dkm.kernels.sums.measures import count_labels, exact_total
+from dkm.kernels.sums.profiles import Profile, add_profiles
+from dkm.kernels.sums.totals import tally_of
 from dkm.model import Space
-from dkm.passes.assign import Ledger
 from dkm.passes.base import Memo, Pass, Summary, costs, label
 from dkm.passes.blocks import Block
+from dkm.passes.ledger import Ledger
 from dkm.storage.source import Box
 
 EXEMPLARS = 5

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dkm.passes.base import Memo, Pass
-from dkm.passes.blocks import Block, Reading, span_of
+from dkm.passes.blocks import Block, span_of
 from dkm.passes.reader import Partition, Reader
+from dkm.passes.reading import Reading
 from dkm.runtime.cache import Cache
 from dkm.storage.source import Box
 

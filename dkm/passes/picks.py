@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from dkm.kernels.base.rows import Rows, as_rows, embed
 from dkm.kernels.hashes import hash_rows
-from dkm.kernels.measures import costs_of
-from dkm.kernels.rows import Rows, as_rows, embed
+from dkm.kernels.sums.measures import costs_of
 from dkm.model import Space
 from dkm.passes.base import nearest_in
 from dkm.passes.blocks import Block, stack, take_rows
@@ -115,12 +115,8 @@ def pick(
         tried *= 8
     chosen = block.take(places)
     weights = np.ones(len(places)) if chosen.weights is None else chosen.weights
-    picks = Picks(
-        count,
-        block.space if distinct else None,
-        keys[places],
-        chosen.index(),
-        chosen.values,
-        weights,
-    )
-    return picks if so_far is None else so_far.merge(picks) if len(picks) else so_far
+    space = block.space if distinct else None
+    picks = Picks(count, space, keys[places], chosen.index(), chosen.values, weights)
+    if so_far is None:
+        return picks
+    return so_far.merge(picks) if len(picks) else so_far

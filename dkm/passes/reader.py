@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dkm.passes.blocks import Block, Reading, read_block, size_of, take_share
+from dkm.passes.blocks import Block, size_of
+from dkm.passes.reading import Reading, read_block, take_share
 from dkm.runtime.allocator import return_free_memory
 from dkm.runtime.cache import Cache
 from dkm.runtime.plan import Blocks
@@ -86,9 +87,8 @@ class Reader:
     def stash(self, block: Block) -> None:
         """Put a share of the rows aside as they go by, which saves a later pass its read."""
         if self._stashing is not None:
-            self._stashing.append(
-                take_share(block, replace(self.reading, share=self.reading.stash))
-            )
+            smaller = replace(self.reading, share=self.reading.stash)
+            self._stashing.append(take_share(block, smaller))
             if len(self._stashing) == len(self.boxes):
                 size = sum(each.nbytes for each in self._stashing)
                 self._resident[self.reading.stash] = Resident(self._stashing, size)
@@ -106,9 +106,9 @@ class Reader:
         source = self.partition.source
         if not source.in_memory or source.sparse or block.places is not None:
             return False
-        return not block.values.flags.owndata and np.may_share_memory(
-            block.values, source.read(block.box).rows
-        )
+        if block.values.flags.owndata:
+            return False
+        return np.may_share_memory(block.values, source.read(block.box).rows)
 
     def stream(self, boxes: list[Box]) -> Iterator[Block]:
         for share, resident in self._resident.items():

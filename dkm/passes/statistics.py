@@ -5,13 +5,14 @@ from fractions import Fraction
 
 import numpy as np
 
-from dkm.kernels.arrays import aligned_zeros
-from dkm.kernels.exact import piece_bits, rounders_for
+from dkm.kernels.base.arrays import aligned_zeros
+from dkm.kernels.base.rows import as_rows, new_batch
 from dkm.kernels.inspection import Ranges, add_moments, survey
-from dkm.kernels.rows import as_rows, new_batch
+from dkm.kernels.sums.exact import piece_bits, rounders_for
 from dkm.passes.base import Memo, Pass
-from dkm.passes.blocks import Block, Reading
+from dkm.passes.blocks import Block
 from dkm.passes.picks import Picks, pick
+from dkm.passes.reading import Reading
 
 # Pieces of sums, by the exponent of their unit. Each is (3, width): see `add_moments`.
 Moments = dict[int, np.ndarray]
@@ -25,7 +26,9 @@ def exponents(ranges: Ranges) -> tuple[np.ndarray, np.ndarray]:
 
 def _widest(left: Ranges, right: Ranges) -> Ranges:
     return Ranges(
-        np.minimum(left[0], right[0]), np.maximum(left[1], right[1]), np.minimum(left[2], right[2])
+        np.minimum(left.minimum, right.minimum),
+        np.maximum(left.maximum, right.maximum),
+        np.minimum(left.finest, right.finest),
     )
 
 
@@ -95,14 +98,14 @@ class Statistics(Pass[Facts]):
 
 
 def _join(left: Facts, right: Facts, sample: Picks) -> Facts:
-    shared = left.moments.keys() & right.moments.keys()
+    moments = left.moments | right.moments
+    for unit in left.moments.keys() & right.moments.keys():
+        moments[unit] = left.moments[unit] + right.moments[unit]
     return Facts(
         left.n_rows + right.n_rows,
         left.fingerprint + right.fingerprint,
         _widest(left.ranges, right.ranges),
         _widest(left.weight_ranges, right.weight_ranges),
-        left.moments
-        | right.moments
-        | {unit: left.moments[unit] + right.moments[unit] for unit in shared},
+        moments,
         sample,
     )

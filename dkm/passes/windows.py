@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dkm.kernels.groups import group_centers
-from dkm.kernels.tracker import nearest_with_horizons
+from dkm.kernels.nearest.groups import group_centers
+from dkm.kernels.nearest.labels import nearest_with_horizons
 from dkm.passes.base import BlockPass, label
 from dkm.passes.blocks import Block
 
@@ -52,7 +52,7 @@ class Screen(BlockPass[Unsettled]):
     share: float
     labels: np.ndarray  # of `rows`
     centers: np.ndarray
-    stretches: np.ndarray  # see `kernels.scan.Horizons`
+    stretches: np.ndarray  # see `kernels.nearest.horizons`
     shrinks: np.ndarray
 
     visits_empty_blocks = True

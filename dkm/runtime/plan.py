@@ -161,11 +161,8 @@ def make_plan(demand: Demand, machines: Machines) -> Plan:
     working = threads * (per_thread + read_ahead * block_bytes)
 
     # Spare partitions even out the threads' loads, but each one holds its own sums.
-    spare = (
-        1
-        if machines.remote or threads == 1 or 64 * demand.model_bytes > n * demand.row_bytes
-        else 2
-    )
+    sums_are_small = 64 * demand.model_bytes <= n * demand.row_bytes
+    spare = 2 if sums_are_small and threads > 1 and not machines.remote else 1
     partitions = dask.config.get("dkm.partitions", machines.workers * threads * spare)
     cache_bytes = max(0, budget - max(0, working - _BUFFERS))
     return Plan(

@@ -4,14 +4,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from dkm.kernels.arrays import NO_INT32
-from dkm.kernels.breathing import Dice, search
-from dkm.kernels.doubts import Moves
-from dkm.kernels.local_search import Points, Solution, new_desk, new_points, new_solution
-from dkm.kernels.rows import Rows
-from dkm.kernels.simd import LANES
-from dkm.kernels.totals import new_tally, transfer, update_centers
-from dkm.kernels.tracker import nearest
+from dkm.kernels.base.arrays import NO_INT32
+from dkm.kernels.base.moves import Moves
+from dkm.kernels.base.rows import Rows
+from dkm.kernels.base.simd import LANES
+from dkm.kernels.nearest.labels import nearest
+from dkm.kernels.starts.breathing import Dice, search
+from dkm.kernels.starts.local_search import Solution, new_desk, new_solution
+from dkm.kernels.starts.points import Points, new_points
+from dkm.kernels.sums.centers import update_centers
+from dkm.kernels.sums.totals import new_tally, transfer
 from dkm.seeding.request import Request
 
 _MOST_VALUES_SEARCHED_TWICE = 2_000_000

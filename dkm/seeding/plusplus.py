@@ -7,8 +7,8 @@ far that other rows may matter. Small data is its own pool.
 
 import numpy as np
 
-from dkm.kernels.plusplus import add_centers
-from dkm.kernels.rows import as_rows
+from dkm.kernels.base.rows import as_rows
+from dkm.kernels.starts.plusplus import add_centers
 from dkm.passes.base import Run
 from dkm.passes.draws import Draw, chances, reproducible
 from dkm.passes.picks import Picks

@@ -4,7 +4,7 @@ import numpy as np
 
 from dkm.algorithms.means import means_of
 from dkm.passes.base import Run
-from dkm.passes.draws import Deal
+from dkm.passes.weighing import Deal
 from dkm.seeding.forgy import distinct_rows
 from dkm.seeding.request import Request
 

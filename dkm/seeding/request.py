@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dkm.algorithms.journal import Journal
-from dkm.passes.blocks import stream
+from dkm.kernels.base.chance import stream
 from dkm.passes.dataset import Dataset
 from dkm.passes.picks import Picks
 from dkm.storage.source import Source

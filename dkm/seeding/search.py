@@ -10,7 +10,7 @@ import numpy as np
 from dkm.algorithms.forecast import standing
 from dkm.algorithms.means import first_anchors, means_of, weights_of
 from dkm.algorithms.stopping import Limits
-from dkm.kernels.rows import as_rows
+from dkm.kernels.base.rows import as_rows
 from dkm.passes.assign import Assign
 from dkm.passes.base import Run
 from dkm.passes.blocks import stack
@@ -22,6 +22,7 @@ from dkm.seeding.request import ROWS_PER_CLUSTER, Request, sample_size
 
 REFINING = Limits(max_iter=100, tol=1e-5)
 LARGEST_SHARE = 1 / 16
+_LEAST_GROWTH = {1 / 256: 16, LARGEST_SHARE: 1.5}  # of each share over the sample
 _MOST_SWEEPS, _FEWEST_SWEEPS = 200, 40
 _SMALL_JOB_CYCLES, _ANY_JOB_CYCLES = 3.5e6, 25e6
 _SETUP_CYCLES_PER_VALUE = 10
@@ -61,7 +62,7 @@ def search(request: Request) -> Run[np.ndarray]:
     else:
         centers = yield from _search_sample(request, sample, spares, budget)
     # In order of position, so that cluster numbers owe nothing to the path of the search.
-    return centers[np.lexsort(centers.T[: min(16, data.source.n_features)][::-1])]  # type: ignore[no-any-return]
+    return centers.take(np.lexsort(centers.T[:16][::-1]), axis=0)
 
 
 def _search_cells(
@@ -74,9 +75,8 @@ def _search_cells(
     totals = yield Assign(standing(seeds), first_anchors(data, seeds), None, data.grid)
     filled = totals.counts > 0
     cells = as_rows(means_of(data, totals, seeds)[filled, : data.source.n_features])
-    return breathe(
-        request, cells, weights_of(data, totals)[filled], _budget(request, cells.n, allowed), spares
-    )
+    weights = weights_of(data, totals)[filled]
+    return breathe(request, cells, weights, _budget(request, cells.n, allowed), spares)
 
 
 def _search_sample(
@@ -107,9 +107,7 @@ def _take_in(
     weights /= uniform_chance + (1 - uniform_chance) * chances(far, weights * costs)
     errors = weights * costs
     unseen = errors[costs > costs[: len(sample)].max()].sum()
-    heavy = (
-        errors[weights > 100 * np.median(weights)].sum() if request.data.source.weighted else 0.0
-    )
+    heavy = errors[weights > 100 * np.median(weights)].sum() * request.data.source.weighted
     if max(unseen, heavy) < 0.25 * errors.sum() / request.k:
         return centers
     rows = as_rows(stack([sample.values, fresh.values]), None, request.data.space)
@@ -120,7 +118,5 @@ def refining_shares(request: Request) -> list[float]:
     """A share is worth its passes only if it is well above the one before."""
     if request.data.n_rows * LARGEST_SHARE < _THIN * 4 * request.k:
         return []  # Lloyd on so few rows for each cluster would undo what the search found
-    rows = request.data.n_rows / _affordable_rows(request)
-    return [
-        share for share, least in ((1 / 256, 16), (LARGEST_SHARE, 1.5)) if rows * share >= least
-    ]
+    growth = request.data.n_rows / _affordable_rows(request)
+    return [share for share, least in _LEAST_GROWTH.items() if growth * share >= least]

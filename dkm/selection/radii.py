@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dkm.kernels.arrays import padded
-from dkm.kernels.measures import costs_of
-from dkm.kernels.radii import add_distances
+from dkm.kernels.base.arrays import padded
+from dkm.kernels.sums.measures import costs_of
+from dkm.kernels.sums.radii import add_distances
 from dkm.model import Clusters, Model
 from dkm.passes.base import Memo
 from dkm.passes.blocks import Block

@@ -1,0 +1,1 @@
+"""The compiler, the vector type, and rows as every kernel sees them."""

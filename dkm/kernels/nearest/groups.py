@@ -1,0 +1,66 @@
+"""Centres in groups. The screen keeps one minimum, and one pruning bound, for each group."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dkm.kernels.base.simd import TILE
+from dkm.kernels.nearest.products import PANEL
+
+
+class Groups(NamedTuple):
+    size: int  # 1, or a power of two that is at least PANEL
+    number: int
+    members: np.ndarray  # (number * size,) centres, group after group, filled up with k
+    places: np.ndarray  # (k,) where each centre stands in `members`
+
+
+def one_by_one(k: int) -> Groups:
+    each = np.arange(k, dtype=np.int32)
+    return Groups(1, k, each, each)
+
+
+def group_size(k: int, d: int) -> int:
+    """Single centres prune best, but their bounds must stay small beside the rows' own work."""
+    most_groups = max(128, 4 * d)
+    if k <= most_groups and (d > 16 or k <= TILE):
+        return 1
+    return max(PANEL, 1 << (-(-k // most_groups) - 1).bit_length())
+
+
+def bounds_per_tile(k: int, d: int) -> int:
+    return -(-k // (group_size(k, d) * TILE)) * TILE
+
+
+def _neighbours_together(centers: np.ndarray, size: int) -> np.ndarray:
+    """Order centres as the leaves of a k-d tree with `size` in each, built a level at a time."""
+    k, order, starts = len(centers), np.arange(len(centers)), np.zeros(1, int)
+    offsets = centers - centers.mean(axis=0)
+    while (counts := np.diff(starts, append=k)).max() > size:
+        points, nodes = offsets[order], np.repeat(np.arange(len(starts)), counts)
+        sums, squares = np.add.reduceat(points, starts), np.add.reduceat(points * points, starts)
+        widest = (squares - sums * (sums / counts[:, None])).argmax(axis=1)
+        order = order[np.lexsort((points[np.arange(k), widest[nodes]], nodes))]
+        halves = -(-counts // (2 * size)) * size
+        starts = np.union1d(starts, (starts + halves)[halves < counts])
+    return order
+
+
+def group_centers(centers: np.ndarray, d: int, *, by_position: bool) -> Groups:
+    k = len(centers)
+    size = group_size(k, d)
+    if size == 1:
+        return one_by_one(k)
+    number = -(-k // size)
+    order = _neighbours_together(centers, size) if by_position else np.arange(k)
+    members = np.full(number * size, k, np.int32)
+    members[:k] = order
+    places = np.empty(k, np.int32)
+    places[order] = np.arange(k)
+    return Groups(size, number, members, places)
+
+
+def per_group(groups: Groups, values: np.ndarray, reduce: np.ufunc) -> np.ndarray:
+    """Reduce a value of each centre to one for each group."""
+    ordered = values[groups.members[: len(values)]]
+    return reduce.reduceat(ordered, np.arange(0, len(values), groups.size))

@@ -1,0 +1,1 @@
+"""Searches for starting centres, on rows that one process holds."""

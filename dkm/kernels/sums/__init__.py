@@ -1,0 +1,1 @@
+"""Totals that are exact, and so the same in any order."""

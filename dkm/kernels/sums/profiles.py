@@ -1,0 +1,128 @@
+"""What a result says of each cluster: its spread in each feature, and its most typical rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dkm.kernels.base.chance import Numbers, number_of
+from dkm.kernels.base.jit import inline, kernel, routine
+from dkm.kernels.base.rows import (
+    Batch,
+    Rows,
+    keeps_zeros,
+    load_run,
+    new_batch,
+    stored_vector,
+    weight_of,
+)
+from dkm.kernels.base.simd import LANES, floats, item, load
+from dkm.kernels.sums.exact import add_vector
+from dkm.kernels.sums.measures import costs_of, fill_costs
+from dkm.kernels.sums.totals import Tally, add_rows, add_sparse_row
+
+
+class Profile(NamedTuple):
+    grid: np.ndarray  # squared differences by feature, then a vector for any Manhattan cost
+    about: np.ndarray  # (k, width) what the differences are taken from
+    sums: np.ndarray
+    exemplars: np.ndarray  # (k, m) row numbers, nearest first
+    exemplar_costs: np.ndarray
+
+
+class Members(NamedTuple):
+    """The rows that are being profiled."""
+
+    numbers: Numbers
+    labels: np.ndarray
+    costs: np.ndarray
+
+
+@routine
+def _offer_exemplar(numbers: np.ndarray, costs: np.ndarray, number: int, cost: float) -> None:
+    place = len(costs)
+    while place and (cost, number) < (costs[place - 1], numbers[place - 1]):
+        if place < len(costs):
+            costs[place], numbers[place] = costs[place - 1], numbers[place - 1]
+        place -= 1
+        costs[place], numbers[place] = cost, number
+
+
+@routine
+def _note_costs(rows: Rows, members: Members, profile: Profile) -> None:
+    kept = profile.exemplars.shape[1]
+    for row in range(rows.n):
+        j, cost = item(members.labels, row), item(members.costs, row)
+        if cost <= item(profile.exemplar_costs, (j + 1) * kept - 1):
+            number = number_of(members.numbers, row)
+            _offer_exemplar(profile.exemplars[j], profile.exemplar_costs[j], number, cost)
+    for row in range(rows.n if profile.grid.shape[1] > rows.width else 0):
+        cost = floats(members.costs[row] * weight_of(rows, row))
+        add_vector(profile.sums, members.labels[row], profile.grid, rows.width, cost)
+
+
+@inline
+def _add_square(
+    profile: Profile, j: int, values: np.ndarray, i: int, f: int, weight: float
+) -> None:
+    width = values.shape[1]
+    difference = load(values, i * width + f) - load(profile.about, j * width + f)
+    add_vector(profile.sums, j, profile.grid, f, difference * difference * weight)
+
+
+@routine
+def _add_squares(
+    profile: Profile, values: np.ndarray, labels: np.ndarray, weights: np.ndarray
+) -> None:
+    width = values.shape[1]
+    for i in range(len(labels)):
+        j, weight = item(labels, i), item(weights, i) if weights.size else 1.0
+        if width == LANES:
+            _add_square(profile, j, values, i, 0, weight)
+        else:
+            for f in range(0, width, LANES):
+                _add_square(profile, j, values, i, f, weight)
+
+
+@kernel
+def _add_dense(
+    rows: Rows, batch: Batch, members: Members, centers: np.ndarray, tally: Tally, profile: Profile
+) -> None:
+    manhattan = profile.grid.shape[1] > rows.width
+    for first in range(0, rows.n, batch.size):
+        stop = first + load_run(rows, batch, first)
+        labels, weights = members.labels[first:stop], rows.weights[first:stop]
+        fill_costs(batch.values, labels, centers, manhattan, members.costs[first:stop])
+        _add_squares(profile, batch.values, labels, weights)
+        if tally.sums.size:
+            add_rows(tally, batch.values, labels, weights, 1.0)
+    _note_costs(rows, members, profile)
+
+
+@kernel
+def _add_sparse(rows: Rows, members: Members, tally: Tally, profile: Profile) -> None:
+    for row in range(rows.n):
+        j, weight = np.int64(members.labels[row]), weight_of(rows, row)
+        if tally.sums.size:
+            add_sparse_row(tally, j, rows, row, weight)
+        for entry in range(rows.starts[row], rows.starts[row + 1]):
+            f, value = stored_vector(rows, entry)
+            add_vector(profile.sums, j, profile.grid, f, value * value * weight)
+    _note_costs(rows, members, profile)
+
+
+def add_profiles(
+    rows: Rows,
+    numbers: Numbers,
+    labels: np.ndarray,
+    centers: np.ndarray,
+    tally: Tally,
+    profile: Profile,
+) -> np.ndarray:
+    """Add rows to the profile, and to `tally` unless that is empty. Returns the rows' costs."""
+    if keeps_zeros(rows) and not profile.about.any():
+        costs = costs_of(rows, labels, centers, manhattan=profile.grid.shape[1] > rows.width)
+        _add_sparse(rows, Members(numbers, labels, costs), tally, profile)
+    else:
+        costs = np.empty(rows.n)
+        _add_dense(rows, new_batch(rows), Members(numbers, labels, costs), centers, tally, profile)
+    return costs
