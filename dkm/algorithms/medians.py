@@ -5,6 +5,7 @@ weight becomes the next bracket, until one value is left.
 """
 
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,59 +22,74 @@ _MOST_BINS = 1 << 19  # over all clusters and features
 _ROUNDS_BY_VALUE = 4
 
 
-def _at(array: np.ndarray, bins: np.ndarray) -> np.ndarray:
-    return np.take_along_axis(array, bins.reshape(*bins.shape, *[1] * (array.ndim - 2)), axis=2)[
-        :, :, 0
-    ]
+class _Search(NamedTuple):
+    """The medians that are not yet known."""
+
+    places: np.ndarray  # among the flattened centres
+    low: np.ndarray
+    high: np.ndarray
+    lead: np.ndarray  # the weight below the bracket less that above it, in exact pieces
+
+    def take(self, chosen: np.ndarray) -> "_Search":
+        return _Search(*(each[chosen] for each in self))
+
+    def brackets(self, shape: tuple[int, ...], by_bits: bool) -> Brackets:
+        low, high, numbers = np.full(shape, np.inf), np.zeros(shape), np.zeros(shape, np.int32)
+        low.flat[self.places], high.flat[self.places] = self.low, self.high
+        numbers.flat[self.places] = np.arange(len(self.places))
+        return Brackets(low, high, numbers, by_bits)
 
 
-def _narrow(bins: np.ndarray, lead: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The next brackets, their `lead`, and whether each holds its median at the middle.
-
-    `lead` is the weight below a bracket less that above it, in exact pieces.
-    """
-    weights = bins[..., WEIGHT:]
-    through = weights.cumsum(axis=2)
-    balance = lead[:, :, None] + 2 * through - through[:, :, -1:]  # just above each bin
-    filled, tilt = bins[..., LEAST] <= bins[..., MOST], balance.sum(axis=3)
-    middle = (filled & (tilt >= 0)).argmax(axis=2)
-    low, high = _at(bins[..., LEAST], middle), _at(bins[..., MOST], middle)
+def _narrow(search: _Search, bins: np.ndarray) -> tuple[_Search, np.ndarray]:
+    """The next brackets, and whether each holds its median at the middle."""
+    weights, least, most = bins[..., WEIGHT:], bins[..., LEAST], bins[..., MOST]
+    through = weights.cumsum(axis=1)
+    balance = search.lead[:, None] + 2 * through - through[:, -1:]  # just above each bin
+    filled, tilt, each = least <= most, balance.sum(axis=2), np.arange(len(bins))
+    middle = each, (filled & (tilt >= 0)).argmax(axis=1)
+    beyond = each, (filled & (tilt > 0)).argmax(axis=1)
     # With exactly half the weight on either side, the median lies midway between two values.
-    after = filled & (tilt > 0)
-    even = (_at(tilt, middle) == 0) & after.any(axis=2)
-    low, high = (
-        np.where(even, high, low),
-        np.where(even, _at(bins[..., LEAST], after.argmax(axis=2)), high),
+    even = (tilt[middle] == 0) & (tilt[beyond] > 0)
+    low = np.where(even, most[middle], least[middle])
+    high = np.where(even, least[beyond], most[middle])
+    return _Search(search.places, low, high, balance[middle] - weights[middle]), even | (
+        low == high
     )
-    return low, high, _at(balance, middle) - _at(weights, middle), even | (low == high)
 
 
 class Medians:
     def __init__(self, data: Dataset) -> None:
-        self._data = data
+        self._data, self._grid = data, weight_grid(data.facts)
         self.state: dict[str, np.ndarray] = {}
 
     def step(self, centers: np.ndarray) -> Run[tuple[Step, np.ndarray]]:
         """Also returns which clusters are empty. Those keep their centres."""
-        data, k, d = self._data, len(centers), self._data.source.n_features
-        grid, medians = weight_grid(data.facts), centers.copy()
-        n_bins = int(np.clip(min(_MOST_BINS // (k * d), 2 * np.sqrt(data.n_rows / k)), 4, 4096))
-        low, high = (
-            np.broadcast_to(end[:d], (k, d)) for end in value_range(data.facts, data.space)
-        )
-        lead, unknown = np.zeros((k, d, len(grid))), np.ones((k, d), bool)
-        for round_ in count():
-            ends = padded(np.where(unknown, low, np.inf), np.inf), padded(high)
-            brackets = Brackets(*ends, round_ >= _ROUNDS_BY_VALUE)
-            counted = yield Histograms(centers, brackets, n_bins, grid, with_cost=not round_)
-            if not round_:
-                objective = to_float(counted.total_cost)
-                empty = ~counted.bins[:, 0, :, WEIGHT:].any(axis=(1, 2))
-                unknown[empty] = False
-            low, high, lead, found = _narrow(counted.bins, lead)
-            found &= unknown
-            medians[:, :d][found] = (low[found] + high[found]) / 2
-            unknown &= ~found
-            if not unknown.any():
+        medians, d = padded(centers), self._data.source.n_features
+        search = self._whole_ranges(*centers.shape)
+        counted = yield self._histograms(centers, search, 0)
+        objective, bins = to_float(counted.total_cost), counted.bins
+        empty = ~bins[::d, :, WEIGHT:].any(axis=(1, 2))
+        wanted = np.repeat(~empty, d)
+        for round_ in count(1):
+            search, found = _narrow(search, bins)
+            known = search.take(wanted & found)
+            medians.flat[known.places] = (known.low + known.high) / 2
+            search = search.take(wanted & ~found)
+            if not len(search.places):
                 break
+            bins = (yield self._histograms(centers, search, round_)).bins
+            wanted = np.ones(len(bins), bool)
         return Step(medians, objective, None), empty
+
+    def _whole_ranges(self, k: int, width: int) -> _Search:
+        data, d = self._data, self._data.source.n_features
+        low, high = np.tile(value_range(data.facts, data.space)[:, :d], k)
+        places = np.arange(k * width).reshape(k, width)[:, :d].ravel()
+        return _Search(places, low, high, np.zeros((k * d, len(self._grid))))
+
+    def _histograms(self, centers: np.ndarray, search: _Search, round_: int) -> Histograms:
+        unknown = len(search.places)
+        n_bins = min(_MOST_BINS // unknown, 2 * np.sqrt(self._data.n_rows / len(centers)))
+        brackets = search.brackets(centers.shape, by_bits=round_ >= _ROUNDS_BY_VALUE)
+        shape = unknown, int(np.clip(n_bins, 4, 4096))
+        return Histograms(centers, brackets, shape, self._grid, with_cost=not round_)

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dkm.kernels.base.arrays import aligned_empty
 from dkm.kernels.base.rows import new_batch
+from dkm.kernels.base.simd import LANES
 from dkm.kernels.sums.histograms import LEAST, MOST, WEIGHT, Brackets, add_to_histograms
 from dkm.kernels.sums.measures import exact_total
 from dkm.passes.base import Memo, Pass, costs, label
@@ -19,7 +21,7 @@ class _KnownLabels:
 
 @dataclass
 class Counted:
-    bins: np.ndarray  # (k, d, bins, entries)
+    bins: np.ndarray  # (histograms, bins, entries)
     total_cost: int = 0
 
 
@@ -29,7 +31,7 @@ class Histograms(Pass[Counted]):
 
     centers: np.ndarray
     brackets: Brackets
-    n_bins: int
+    shape: tuple[int, int]  # histograms, and bins in each
     weight_grid: np.ndarray
     with_cost: bool
 
@@ -54,13 +56,10 @@ class Histograms(Pass[Counted]):
     def visit(self, memo: Memo, state: Counted | None, block: Block) -> Counted:
         rows, labels = block.rows, self._labels(memo, block)
         if state is None:
-            state = Counted(
-                np.zeros((len(self.centers), rows.d, self.n_bins, WEIGHT + len(self.weight_grid)))
-            )
+            state = Counted(np.zeros((*self.shape, WEIGHT + len(self.weight_grid))))
             state.bins[..., LEAST], state.bins[..., MOST] = np.inf, -np.inf
-        add_to_histograms(
-            rows, new_batch(rows), labels, self.brackets, self.weight_grid, state.bins
-        )
+        batch, spare = new_batch(rows), aligned_empty(LANES)
+        add_to_histograms(rows, batch, labels, self.brackets, self.weight_grid, spare, state.bins)
         if self.with_cost:
             state.total_cost += exact_total(costs(block, labels, self.centers), rows.weights)
         return state

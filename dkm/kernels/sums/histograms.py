@@ -7,7 +7,7 @@ import numpy as np
 from dkm.kernels.base import simd
 from dkm.kernels.base.jit import inline, kernel
 from dkm.kernels.base.rows import Batch, Rows, load_run, weight_of
-from dkm.kernels.base.simd import LANES, item, load, put
+from dkm.kernels.base.simd import LANES, item, load, put, store
 
 LEAST, MOST, WEIGHT = range(3)  # of a bin; the weight takes one entry for each piece of its grid
 
@@ -17,6 +17,7 @@ class Brackets(NamedTuple):
 
     low: np.ndarray  # (k, width)
     high: np.ndarray
+    histograms: np.ndarray  # (k, width) the number of each one's histogram
     by_bits: bool  # bins are even in the values' bit patterns, which bounds the number of rounds
 
 
@@ -28,11 +29,23 @@ def _ordinal(value: float) -> int:
 
 
 @inline
-def _position(value: float, low: float, high: float, by_bits: bool) -> float:
-    """Rises from 0 at `low` to 1 at `high`."""
-    if by_bits and _ordinal(high) - _ordinal(low) > 1024:
-        return (_ordinal(value) - _ordinal(low)) / (_ordinal(high) - _ordinal(low))
-    return (value - low) / (high - low) if high > low else 0.0
+def _position_by_bits(value: float, low: float, high: float, by_value: float) -> float:
+    ranks = _ordinal(high) - _ordinal(low)
+    return (_ordinal(value) - _ordinal(low)) / ranks if ranks > 1024 else by_value
+
+
+@inline
+def _add_to_bin(
+    out: np.ndarray, at: int, value: float, weight: float, rounders: np.ndarray
+) -> None:
+    put(out, at + LEAST, min(item(out, at + LEAST), value))
+    put(out, at + MOST, max(item(out, at + MOST), value))
+    for p in range(len(rounders) - 1):
+        piece = (weight + item(rounders, p)) - item(rounders, p)
+        put(out, at + WEIGHT + p, item(out, at + WEIGHT + p) + piece)
+        weight -= piece
+    last, finest = at + WEIGHT + len(rounders) - 1, item(rounders, len(rounders) - 1)
+    put(out, last, item(out, last) + ((weight + finest) - finest))
 
 
 @kernel
@@ -42,27 +55,31 @@ def add_to_histograms(
     labels: np.ndarray,
     brackets: Brackets,
     rounders: np.ndarray,
+    positions: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Add to `out`, (k, d, bins, 2 + pieces), the values that lie within their brackets."""
-    _, d, bins, entries = out.shape
-    low, high, width = brackets.low, brackets.high, rows.width
+    """Add to `out`, (histograms, bins, 2 + pieces), the values that lie within their brackets."""
+    (_, bins, entries), width = out.shape, rows.width
     for first in range(0, rows.n, batch.size):
         for i in range(load_run(rows, batch, first)):
             j, weight = item(labels, first + i), weight_of(rows, first + i)
-            for start in range(0, width if weight else 0, LANES):
-                values, at = load(batch.values, i * width + start), j * width + start
-                inside = simd.lane_bits((load(low, at) <= values) & (values <= load(high, at)))
+            for f in range(0, width if weight else 0, LANES):
+                at, values = j * width + f, load(batch.values, i * width + f)
+                low, high = load(brackets.low, at), load(brackets.high, at)
+                inside = simd.lane_bits((low <= values) & (values <= high))
+                if inside:
+                    store(positions, 0, simd.where(high > low, (values - low) / (high - low), 0.0))
                 while inside:
-                    f = start + simd.lowest_bit(inside)
-                    value, at = item(batch.values, i * width + f), j * width + f
-                    position = _position(value, item(low, at), item(high, at), brackets.by_bits)
-                    at = ((j * d + f) * bins + min(int(position * bins), bins - 1)) * entries
-                    put(out, at + LEAST, min(item(out, at + LEAST), value))
-                    put(out, at + MOST, max(item(out, at + MOST), value))
-                    rest = weight
-                    for p in range(len(rounders)):
-                        piece = (rest + item(rounders, p)) - item(rounders, p)
-                        put(out, at + WEIGHT + p, item(out, at + WEIGHT + p) + piece)
-                        rest -= piece
+                    lane = simd.lowest_bit(inside)
+                    value, position = (
+                        item(batch.values, i * width + f + lane),
+                        item(positions, lane),
+                    )
+                    if brackets.by_bits:
+                        ends = item(brackets.low, at + lane), item(brackets.high, at + lane)
+                        position = _position_by_bits(value, ends[0], ends[1], position)
+                    bin_ = item(brackets.histograms, at + lane) * bins + min(
+                        int(position * bins), bins - 1
+                    )
+                    _add_to_bin(out, bin_ * entries, value, weight, rounders)
                     inside &= inside - 1
