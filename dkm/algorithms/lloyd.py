@@ -7,6 +7,7 @@ import numpy as np
 from dkm.algorithms.means import Means
 from dkm.algorithms.medians import Medians
 from dkm.algorithms.stopping import Course
+from dkm.kernels.nearest.shifts import shifts_between
 from dkm.passes.base import Run
 from dkm.passes.dataset import Dataset
 from dkm.passes.draws import Farthest
@@ -17,16 +18,14 @@ def lloyd(data: Dataset, course: Course, *, refills: bool = True) -> Run[None]:
     while not course.stop_reason:
         step, empty = yield from update.step(course.centers)
         if refills and empty.any():
-            refilled = yield from refill(data, course.centers, step.centers, empty)
-            step = replace(step, centers=refilled, telling=False)
+            yield from refill(data, course.centers, step.centers, empty)
+            step = replace(step, telling=False)
         # No row can change cluster once the centres stand still.
-        settled = np.array_equal(step.centers, course.centers)
+        settled = not shifts_between(course.centers, step.centers).any()
         course.record(step, "converged" if settled else None, **update.state)
 
 
-def refill(data: Dataset, old: np.ndarray, new: np.ndarray, empty: np.ndarray) -> Run[np.ndarray]:
+def refill(data: Dataset, old: np.ndarray, new: np.ndarray, empty: np.ndarray) -> Run[None]:
     """Move empty clusters, in order, to the distinct rows that were farthest from their centres."""
     farthest = yield Farthest(int(empty.sum()), old)
-    centers = new.copy()
-    centers[np.flatnonzero(empty)[: len(farthest)]] = farthest.as_centers(data.space)
-    return centers
+    new[np.flatnonzero(empty)[: len(farthest)]] = farthest.as_centers(data.space)

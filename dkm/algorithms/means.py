@@ -63,7 +63,7 @@ class Means:
         means = means_of(data, totals, centers)
         trusted = objective >= TRUSTED * to_float(totals.to_anchors) * data.space.cost_scale
         if not trusted:
-            self._anchor_at(means)
+            self._anchor_at(padded(means))  # a copy, as empty clusters may yet be moved
         return Step(means, objective, totals.moved, trusted), totals.counts == 0
 
     def _totals(self, centers: np.ndarray) -> Run[Totals]:

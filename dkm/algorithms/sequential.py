@@ -17,8 +17,7 @@ from dkm.algorithms.sweeps import Sweeper
 from dkm.kernels.sums.bins import to_float
 from dkm.kernels.sums.totals import tally_of
 from dkm.passes.assign import Assign
-from dkm.passes.base import Run
-from dkm.passes.boundary import label_type
+from dkm.passes.base import Run, label_type
 from dkm.passes.dataset import Dataset
 from dkm.passes.labelling import Label
 from dkm.passes.windows import Nearest
@@ -77,7 +76,7 @@ def _assign_all(
     objective, measured = (objective_of(data, totals, start, at) for at in (centers, start))
     tally = tally_of(data.grid, totals.sums.copy(), totals.counts.copy())
     if (empty := tally.counts == 0).any():
-        centers = yield from refill(data, start, centers, empty)
+        yield from refill(data, start, centers, empty)
     memberships = Memberships(data.source.n_rows, label_type(len(start)))
     for span in memberships.spans():
         for where, labels in (yield Nearest(span, start, memberships.labels.dtype)) or []:

@@ -30,7 +30,8 @@ def describe(
         centers = padded(model.centers)
         # Differences from the centres lose least to rounding, but those from zero stay sparse.
         about = np.zeros_like(centers) if data.source.sparse else centers
-        grid = profile_grid(data.facts, data.space, np.vstack([centers, about[:1]]))
+        extremes = np.stack([centers.min(axis=0), centers.max(axis=0), about[0]])
+        grid = profile_grid(data.facts, data.space, extremes)
         passes.append(Describe(centers, sink, data.grid, grid, about))
     pairs = zip(data.run_passes(passes), models, strict=True)
     return [_summarize(data, found, model.centers) for found, model in pairs]
@@ -43,7 +44,11 @@ def _summarize(data: Dataset, found: Description, centers: np.ndarray) -> Cluste
     weights = sums[:, -1].copy() if data.source.weighted else census.counts.astype(float)
     mass = weights[:, None]
     means = np.divide(sums[:, :d], mass, out=centers.copy(), where=mass > 0)
-    scatter = (squares[:, :d] - mass * (means - profile.about[:, :d]) ** 2).clip(0)
+    scatter = means - profile.about[:, :d]  # worked on in place: it is as large as the centres
+    scatter *= scatter
+    scatter *= -mass
+    scatter += squares[:, :d]
+    np.maximum(scatter, 0, out=scatter)
     if space.metric == "manhattan":
         objectives = squares[:, -1].copy()
     elif data.source.sparse:

@@ -13,7 +13,7 @@ from dkm.kernels.base.simd import LANES, STRIP, item, load, put, store
 from dkm.kernels.base.ties import NEAR_TIE, new_stack, wins
 
 AT_ONCE = 4  # rows, which then cost little more than one
-_STRETCH = 128  # features added up on their own: a long sum would lose float32 digits
+_STRETCH = 256  # features added up on their own: a long sum would lose float32 digits
 _FEW = 8  # with so few centres, and long rows, vectors run along the features instead
 
 
@@ -99,9 +99,9 @@ def fill_by_strips(
     """`fill_distances` in the type of the arrays, for centres that are `in_strips`."""
     strips, d, _ = sideways.shape
     for strip in range(strips):
-        for first in range(0, d, _STRETCH):
-            for i in range(start, stop, AT_ONCE):
-                some = i, min(i + 1, stop - 1), min(i + 2, stop - 1), min(i + 3, stop - 1)
+        for i in range(start, stop, AT_ONCE):
+            some = i, min(i + 1, stop - 1), min(i + 2, stop - 1), min(i + 3, stop - 1)
+            for first in range(0, d, _STRETCH):
                 _add_stretch(sideways, strip, first, values, some, manhattan, out)
 
 

@@ -19,9 +19,9 @@ from dkm.kernels.nearest.sorting import MAX_ROWS
 from dkm.kernels.nearest.sparse import is_sparse_enough
 from dkm.kernels.nearest.tracker import Tracker, index_bytes
 from dkm.kernels.sums.totals import new_tally
-from dkm.passes.base import Memo, Pass
+from dkm.passes.base import Memo, Pass, label_type
 from dkm.passes.blocks import Block
-from dkm.passes.boundary import Boundary, Route, label_type
+from dkm.passes.boundary import Boundary, Route
 from dkm.passes.ledger import LastRead, Ledger, Totals
 
 _LABELS_SHARE = (

@@ -87,3 +87,7 @@ def label(block: Block, centers: np.ndarray) -> np.ndarray:
 def costs(block: Block, labels: np.ndarray, centers: np.ndarray) -> np.ndarray:
     """Each row's squared distance to its centre, or its Manhattan distance."""
     return costs_of(block.rows, labels, centers, block.space.metric == "manhattan")
+
+
+def label_type(k: int) -> np.dtype:
+    return np.min_scalar_type(k - 1)

@@ -10,15 +10,11 @@ from dkm.kernels.base.rows import Rows
 from dkm.kernels.nearest.groups import Groups
 from dkm.kernels.nearest.labels import nearest, nearest_with_horizons
 from dkm.kernels.nearest.shifts import shifts_between
-from dkm.passes.base import Memo
+from dkm.passes.base import Memo, label_type
 from dkm.passes.blocks import Block, joined_rows, size_of, take_rows
 
 _PIECE_BYTES = 4_000_000
 _FLOAT32_RANGE = 1e30
-
-
-def label_type(k: int) -> np.dtype:
-    return np.min_scalar_type(k - 1)
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from dkm.kernels.base.chance import uniform
-from dkm.passes.base import Memo, Pass, costs, label
+from dkm.passes.base import Memo, Pass, costs
 from dkm.passes.blocks import Block
 from dkm.passes.costs import least_costs
+from dkm.passes.ledger import labels_under
 from dkm.passes.picks import Picks, pick
 
 
@@ -58,5 +59,5 @@ class Farthest(Pass[Picks]):
     merge = staticmethod(Picks.merge)
 
     def visit(self, memo: Memo, state: Picks | None, block: Block) -> Picks:
-        keys = -costs(block, label(block, self.centers), self.centers)
+        keys = -costs(block, labels_under(memo, block, self.centers), self.centers)
         return pick(state, block, keys, self.count, distinct=True)

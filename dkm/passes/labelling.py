@@ -10,9 +10,9 @@ from dkm.kernels.sums.measures import count_labels, exact_total
 from dkm.kernels.sums.profiles import Profile, add_profiles
 from dkm.kernels.sums.totals import tally_of
 from dkm.model import Space
-from dkm.passes.base import Memo, Pass, Summary, costs, label
+from dkm.passes.base import Memo, Pass, Summary, costs
 from dkm.passes.blocks import Block
-from dkm.passes.ledger import Ledger
+from dkm.passes.ledger import Ledger, labels_under
 from dkm.storage.source import Box
 
 EXEMPLARS = 5
@@ -48,10 +48,6 @@ class AfterFit(Pass[Summary]):
             kept.follow(self.centers)
         else:
             memo.keep(None, 0)
-
-    def labels(self, memo: Memo, block: Block) -> np.ndarray:
-        known = memo.kept.labels_of(block.rows) if memo.kept else None
-        return label(block, self.centers) if known is None else known
 
 
 @dataclass(frozen=True)
@@ -94,7 +90,7 @@ class Label(AfterFit[Census]):
     merge = staticmethod(Census.__add__)
 
     def visit(self, memo: Memo, state: Census | None, block: Block) -> Census:
-        labels = self.labels(memo, block)
+        labels = labels_under(memo, block, self.centers)
         row_costs = costs(block, labels, self.centers)
         census = _census(block, labels, row_costs, len(self.centers), self.sink)
         if self.with_fingerprint:
@@ -134,7 +130,7 @@ class Describe(AfterFit[Description]):
     merge = staticmethod(Description.__add__)
 
     def visit(self, memo: Memo, state: Description | None, block: Block) -> Description:
-        k, labels = len(self.centers), self.labels(memo, block)
+        k, labels = len(self.centers), labels_under(memo, block, self.centers)
         sums, profile = (state.sums, state.profile) if state else self._blank(memo)
         # A ledger has the sums already.
         tally = tally_of(self.sum_grid, sums[:0] if memo.kept else sums, np.zeros(k, np.int64))

@@ -12,6 +12,8 @@ from dkm.kernels.nearest.shifts import shifts_between
 from dkm.kernels.nearest.tracker import Tracker
 from dkm.kernels.sums.bins import drain_bins
 from dkm.kernels.sums.totals import Tally, transfer
+from dkm.passes.base import Memo, label
+from dkm.passes.blocks import Block
 from dkm.passes.boundary import Boundary
 
 
@@ -89,16 +91,26 @@ class Ledger:
 
     def follow(self, centers: np.ndarray) -> int:
         """Move to new centres, and return how many rows changed cluster."""
-        if centers is self.centers or np.array_equal(centers, self.centers):
+        shifts = shifts_between(self.centers, centers)
+        if not shifts.any():
             return 0
         if self.boundary is not None:
             pieces = self.boundary.pieces
             moves = ((rows, relabel(rows, centers, labels)) for rows, labels in pieces)
         else:
-            shifts = shifts_between(self.centers, centers)
             moves = ((each.rows, each.follow(centers, shifts)) for each in self.trackers)
         self.centers = centers
         return sum(self.book(*each) for each in moves)
 
     def totals(self, moved: int | None) -> Totals:
         return Totals(self.tally.sums, self.tally.counts, self.to_anchors, moved)
+
+
+def labels_under(memo: Memo, block: Block, centers: np.ndarray) -> np.ndarray:
+    """Each row's nearest centre: from the run's ledger, if that stands at these centres."""
+    ledger = memo.kept
+    if isinstance(ledger, Ledger) and np.array_equal(ledger.centers, centers):
+        known = ledger.labels_of(block.rows)
+        if known is not None:
+            return known
+    return label(block, centers)

@@ -30,7 +30,7 @@ def demand_of(source: Source, ks: Sequence[int], sample_size: int) -> Demand:
         )
     model_bytes = sum(ks) * padded_width(d) * (_MODEL_BYTES if sample_size else _MODEL_BYTES // 4)
     sample_bytes = min(sample_size, source.n_rows) * (source.row_bytes + 24)
-    cycles = sum(10 + d / 8 + k * (d + 8) / 64 for k in ks)
+    cycles = sum(10 + d / 2 + k * (d + 8) / 64 for k in ks)
     return Demand(
         source.shape,
         source.chunks,

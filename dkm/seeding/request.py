@@ -22,7 +22,7 @@ def sample_size(source: Source, k: int, seeding: str = "forgy") -> int:
             min(50_000, 4_000_000 // d),
             min(150_000, 1_000_000 // d),
         )
-        return max(ROWS_PER_CLUSTER * k, *sizes)
+        return max(ROWS_PER_CLUSTER * k, min(max(sizes), 10_000 + 5_000 * k))
     if seeding == "k-means++":
         return max(16 * k, min(2_000 + 128 * k, 4_000_000 // d))
     return max(ROWS_PER_CLUSTER * k, min(2_000, 250_000 // d))

@@ -25,7 +25,7 @@ LARGEST_SHARE = 1 / 16
 _LEAST_GROWTH = {1 / 256: 16, LARGEST_SHARE: 1.5}  # of each share over the sample
 _MOST_SWEEPS, _FEWEST_SWEEPS = 200, 40
 _SMALL_JOB_CYCLES, _ANY_JOB_CYCLES = 3.5e6, 25e6
-_SETUP_CYCLES_PER_VALUE = 10
+_SETUP_CYCLES_PER_VALUE = 25
 _THIN = 48  # sampled rows for each cluster
 _CELLS_PER_CLUSTER = 4
 
@@ -97,7 +97,7 @@ def _take_in(
     request: Request, centers: np.ndarray, sample: Picks, far: Picks, budget: float
 ) -> np.ndarray:
     """Search again with the rows drawn by cost, if they show what the sample did not."""
-    fresh = far.take(np.flatnonzero(~np.isin(far.index, sample.index)))
+    fresh = far.take(np.flatnonzero(~np.isin(far.index, sample.index, assume_unique=True)))
     if not len(fresh):
         return centers
     costs = np.concatenate([each.costs(centers, request.data.space) for each in (sample, fresh)])

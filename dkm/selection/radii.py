@@ -14,6 +14,7 @@ from dkm.passes.base import Memo
 from dkm.passes.blocks import Block
 from dkm.passes.dataset import Dataset
 from dkm.passes.labelling import AfterFit
+from dkm.passes.ledger import labels_under
 
 _STEPS = 2.0**60  # in the greatest possible sum, which leaves room in an int64
 
@@ -35,7 +36,9 @@ class _Radii(AfterFit[np.ndarray]):
     def visit(self, memo: Memo, state: np.ndarray | None, block: Block) -> np.ndarray:
         sums = np.zeros(len(self.means), np.int64) if state is None else state
         alone = len(self.means) == 1
-        labels = np.zeros(len(block), np.int32) if alone else self.labels(memo, block)
+        labels = (
+            np.zeros(len(block), np.int32) if alone else labels_under(memo, block, self.centers)
+        )
         squares = costs_of(block.rows, labels, self.means)
         add_distances(squares, labels, block.rows.weights, self.per_unit, sums)
         return sums

@@ -7,6 +7,8 @@ import numpy as np
 from dkm.kernels.base.simd import TILE
 from dkm.kernels.nearest.products import PANEL
 
+_MOST_AXES = 16  # a tree is not deep enough to split along more
+
 
 class Groups(NamedTuple):
     size: int  # 1, or a power of two that is at least PANEL
@@ -35,7 +37,8 @@ def bounds_per_tile(k: int, d: int) -> int:
 def _neighbours_together(centers: np.ndarray, size: int) -> np.ndarray:
     """Order centres as the leaves of a k-d tree with `size` in each, built a level at a time."""
     k, order, starts = len(centers), np.arange(len(centers)), np.zeros(1, int)
-    offsets = centers - centers.mean(axis=0)
+    offsets = centers[:, np.argsort(centers[:: 1 + k // 256].var(axis=0))[-_MOST_AXES:]]
+    offsets = np.ascontiguousarray(offsets - offsets.mean(axis=0))
     while (counts := np.diff(starts, append=k)).max() > size:
         points, nodes = offsets[order], np.repeat(np.arange(len(starts)), counts)
         sums, squares = np.add.reduceat(points, starts), np.add.reduceat(points * points, starts)

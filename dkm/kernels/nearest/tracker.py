@@ -13,6 +13,7 @@ from dkm.kernels.nearest.scan import Outputs, Scanner
 from dkm.kernels.nearest.sorting import sorted_places
 from dkm.kernels.nearest.tiles import new_tiles, pack_tiles
 
+_FEW_ROWS_PER_CENTER = 32
 _RESORT_SHARE = 0.05  # of the rows must have moved before the order can be stale
 
 
@@ -70,13 +71,14 @@ class Tracker:
 
     def _time_to_sort(self) -> bool:
         """Sort once scanning has cost as much as sorting would, unless the order is still good."""
-        if self.rows.n < 4 * TILE or not self._scans:
+        if self.rows.n < 4 * TILE:
             return False
-        sort = 150 + 3 * self.rows.d
+        sort, full_scan = 150 + 3 * self.rows.d, self._cycles(self._groups.number)
         if not self._bounds.slack.size:
-            return self._work > sort
+            # Small clusters settle at once, so bounds pay from the second scan on.
+            small = self.rows.n < _FEW_ROWS_PER_CENTER * len(self._groups.places)
+            return self._work > sort or (small and full_scan > 2 * sort)
         # A sort also loses the bounds, which takes a full scan to make good.
-        full_scan = self._cycles(self._groups.number)
         stale = self._moved > _RESORT_SHARE * self.rows.n
         return stale and self._work - full_scan > 2 * (sort + full_scan)
 
