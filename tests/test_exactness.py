@@ -184,3 +184,15 @@ def test_rows_left_unread_keep_their_labels_in_any_units(tmp_path, units):
     rows = blobs(20_000, 3, 12, spread=1.5) * units
     store = zarr.create_array(tmp_path / "rows.zarr", data=rows, chunks=(1000, 3))
     assert bits(fit(store, init=rows[:7], memory="100kB")) == bits(fit(rows, init=rows[:7]))
+
+
+@pytest.mark.parametrize("memory", [None, "60kB"])
+@pytest.mark.parametrize("d", [1, 2])
+def test_blocks_of_sorted_rows_that_the_centres_leave_behind(tmp_path, d, memory):
+    rows = SHAPES["sorted"](np.random.default_rng(0), 30_000, d).astype("f4")
+    store = zarr.create_array(tmp_path / "rows.zarr", data=rows, chunks=(1000, d))
+    start = rows[[9000, 9010, 9300]]
+    model = fit(store, init=start, max_iter=40, memory=memory, block_rows=1000)
+    centers, labels = oracle.lloyd(rows, start, 40)
+    assert np.array_equal(model.cluster_centers_, centers)
+    assert np.array_equal(np.asarray(model.labels_), labels)

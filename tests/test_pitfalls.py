@@ -5,6 +5,7 @@ import numpy as np
 import oracle
 import pytest
 from fitting import bits, blobs, fit
+from scipy import sparse
 
 from dkm import KMeans
 
@@ -173,3 +174,24 @@ def test_hartigan_wong_ends_on_near_ties_and_says_why(offset):
             rows, 7, init="forgy", algorithm="hartigan-wong", random_state=seed, max_iter=10**6
         )
         assert model.result_.fit.stop_reason in ("converged", "near-ties")
+
+
+@pytest.mark.parametrize("dtype", ["i8", "f4", "f8"])
+@pytest.mark.parametrize("outlier", [1e3, 1e12, 1e18])
+def test_an_outlier_spoils_no_other_clusters_sum_of_squares(dtype, outlier):
+    rows = np.rint(blobs(3000, 2, 3, spread=40) * 3).astype(dtype)
+    rows[100] = outlier
+    model = fit(rows, 4)
+    squares = ((rows - model.cluster_centers_[model.labels_]) ** 2).sum(axis=1)
+    expected = np.bincount(model.labels_, squares)
+    assert model.result_.clusters.objectives == pytest.approx(expected, rel=1e-10)
+
+
+@pytest.mark.parametrize("row", [0, 350, 699])
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize(("value", "cause"), [(np.nan, "NaN"), (-np.inf, "infinity")])
+def test_the_first_pass_notices_a_faulty_value_anywhere(form, row, value, cause):
+    rows = blobs(700, 40, 3) * (np.arange(40) % 20 == 3)
+    rows[row, 23] = value
+    with pytest.raises(ValueError, match=f"Row {row} .*{cause}"):
+        fit(form(rows), 3)

@@ -18,7 +18,7 @@ from dkm.model import Clusters, Model
 from dkm.passes.dataset import Dataset, format_fingerprint
 from dkm.passes.filling import ArraySink, Fill
 from dkm.passes.labelling import Label, Sink
-from dkm.passes.reading import Reading, reading_for
+from dkm.passes.reading import Reading, on_trust, reading_for
 from dkm.passes.runner import Runner, demand_of
 from dkm.runtime.executors import active_client, find_machines
 from dkm.runtime.plan import Demand, make_plan
@@ -84,7 +84,7 @@ def predict(source: Source, model: Model, settings: Settings) -> Any:
     if as_stored and source.in_memory and not source.sparse:
         # Checking the values first would take as long as labelling them, so that waits for a fault.
         with suppress(FaultyRowsError):
-            trusting = replace(reading, trusts_values=True)
+            trusting = replace(reading, is_ordinary=on_trust)
             return _apply(source, model, settings, trusting, unchecked_labels_by(model))
     return _apply(source, model, settings, reading, labels_by(model))
 

@@ -5,12 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from dkm.kernels.base.arrays import padded
+from dkm.kernels.base.rows import embed
 from dkm.kernels.sums.bins import to_float
 from dkm.kernels.sums.measures import rounded
 from dkm.model import Clusters, Model, Sample
+from dkm.passes.base import nearest_in
 from dkm.passes.dataset import Dataset
 from dkm.passes.grids import profile_grid
 from dkm.passes.labelling import Describe, Description, Sink, as_distances
+from dkm.seeding.request import sample_size
+
+_PROBES = 32  # rows that show how fine the sums of squares must be
 
 
 def sample(data: Dataset, count: int) -> Sample:
@@ -25,16 +30,22 @@ def describe(
     data: Dataset, models: Sequence[Model], sinks: Sequence[Sink | None] | None = None
 ) -> list[Clusters]:
     """Label the rows by each model, all in one read."""
-    passes = []
-    for model, sink in zip(models, sinks or [None] * len(models), strict=True):
-        centers = padded(model.centers)
-        # Differences from the centres lose least to rounding, but those from zero stay sparse.
-        about = np.zeros_like(centers) if data.source.sparse else centers
-        extremes = np.stack([centers.min(axis=0), centers.max(axis=0), about[0]])
-        grid = profile_grid(data.facts, data.space, extremes)
-        passes.append(Describe(centers, sink, data.grid, grid, about))
+    sinks = sinks or [None] * len(models)
+    passes = [_describing(data, *pair) for pair in zip(models, sinks, strict=True)]
     pairs = zip(data.run_passes(passes), models, strict=True)
     return [_summarize(data, found, model.centers) for found, model in pairs]
+
+
+def _describing(data: Dataset, model: Model, sink: Sink | None) -> Describe:
+    centers = padded(model.centers)
+    # Differences from the centres lose least to rounding, but those from zero stay sparse.
+    about = np.zeros_like(centers) if data.source.sparse else centers
+    some = data.sample.take(slice(min(_PROBES, sample_size(data.source, len(centers))))).rows(
+        data.space
+    )
+    differences = embed(some) - centers[nearest_in(data.space, some, centers)]
+    grid = profile_grid(data.facts, data.space, about, differences)
+    return Describe(centers, sink, data.grid, grid, about)
 
 
 def _summarize(data: Dataset, found: Description, centers: np.ndarray) -> Clusters:

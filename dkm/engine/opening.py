@@ -9,7 +9,7 @@ import numpy as np
 from dkm.errors import InputError
 from dkm.model import Space
 from dkm.passes.dataset import Dataset
-from dkm.passes.reading import Reading, reading_for
+from dkm.passes.reading import Reading, by_survey, reading_for
 from dkm.passes.runner import Runner, demand_of
 from dkm.passes.statistics import Facts, Statistics
 from dkm.runtime.budget import local_budget, worker_budget
@@ -109,7 +109,7 @@ def _survey(runner: Runner, settings: Settings, statistics: Statistics) -> tuple
 
 
 def _first_pass(runner: Runner, reading: Reading, statistics: Statistics) -> Facts:
-    facts: Facts | None = runner.run(reading, {0: statistics})[0]
+    facts: Facts | None = runner.run(replace(reading, is_ordinary=by_survey), {0: statistics})[0]
     if facts is None:
         lack = " or no direction" if reading.needs_direction else ""
         raise InputError(f"All {runner.source.n_rows:,} rows have a missing value{lack}.")

@@ -70,7 +70,13 @@ def flag_rows(rows: Rows) -> np.ndarray:
 class Ranges(NamedTuple):
     minimum: np.ndarray
     maximum: np.ndarray
-    finest: np.ndarray  # the value of the lowest bit that is set in any row
+    finest: np.ndarray  # the value of the lowest bit that is set in any row. NaN if any row is
+
+
+def are_ordinary(ranges: Ranges) -> bool:
+    """`all_ordinary`, for rows that have been surveyed anyway."""
+    within = ranges.minimum.min() >= -LARGEST and ranges.maximum.max() <= LARGEST
+    return bool(within) and not np.isnan(ranges.finest).any()
 
 
 @inline
@@ -87,13 +93,15 @@ def _survey(rows: Rows, batch: Batch, ranges: Ranges) -> None:
         count = load_run(rows, batch, first)
         for f in range(0, rows.width, LANES):
             low, high, finest = load(ranges[0], f), load(ranges[1], f), load(ranges[2], f)
+            nans = floats(0.0)
             for i in range(count):
                 value = load(batch.values, i * rows.width + f)
+                nans = simd.where(value == value, nans, np.nan)
                 low, high = simd.minimum(low, value), simd.maximum(high, value)
-                finest = simd.minimum(finest, _lowest_bit_value(value))
+                finest = simd.minimum(_lowest_bit_value(value), finest)
             store(ranges.minimum, f, low)
             store(ranges.maximum, f, high)
-            store(ranges.finest, f, finest)
+            store(ranges.finest, f, finest + nans)
 
 
 @kernel
@@ -104,7 +112,7 @@ def _survey_sparse(rows: Rows, ranges: Ranges, stored: np.ndarray) -> None:
         put(stored, f, item(stored, f) + 1)
         put(ranges.minimum, f, min(item(ranges.minimum, f), value))
         put(ranges.maximum, f, max(item(ranges.maximum, f), value))
-        put(ranges.finest, f, min(item(ranges.finest, f), finest))
+        put(ranges.finest, f, np.minimum(item(ranges.finest, f), finest))
     for f in range(rows.width):
         if stored[f] < rows.n:
             ranges.minimum[f] = min(ranges.minimum[f], 0.0)

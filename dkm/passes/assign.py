@@ -89,7 +89,7 @@ class Assign(Pass[Totals]):
             state.book(block.rows, moves)
             return state
         for rows in _trackable_pieces(block):
-            state.trackers.append(tracker := Tracker(rows, state.groups))
+            state.trackers.append(tracker := Tracker(rows, state.groups, state.centers))
             state.book(rows, tracker.follow(state.centers, np.zeros(len(state.centers))))
         return state
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from dkm.kernels.base.arrays import NO_INDEX
 from dkm.kernels.base.chance import Numbers
 from dkm.kernels.base.rows import Rows, as_rows
 from dkm.kernels.hashes import fingerprint, hash_rows
+from dkm.kernels.inspection import Ranges, survey
 from dkm.model import Space
 from dkm.storage.source import Box
 
@@ -38,8 +39,8 @@ class Block:
     places: np.ndarray | None = None  # where the rows are in the box, unless they are all of it
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without `rows`, which would send the values twice."""
-        return {name: value for name, value in vars(self).items() if name != "rows"}
+        """Without the cached properties: `rows` would send the values twice."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def __len__(self) -> int:
         return int(self.values.shape[0])
@@ -51,6 +52,10 @@ class Block:
     @property
     def stored_rows(self) -> Rows:
         return as_rows(self.values, self.weights)
+
+    @cached_property
+    def ranges(self) -> Ranges:
+        return survey(self.stored_rows)
 
     @property
     def nbytes(self) -> int:

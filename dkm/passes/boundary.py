@@ -46,7 +46,8 @@ class Route:
         )
         labels, horizons, step = measure(self.start)
         if sags.any():
-            last, later, _ = measure(self.end)
+            last, later, its_step = measure(self.end)
+            later *= min(its_step / step, 1e6) * (1 - 1e-6)
             np.minimum(horizons, later, out=horizons)
             horizons[last != labels] = -np.inf
         return labels, horizons, step

@@ -4,14 +4,14 @@ import numpy as np
 
 from dkm.kernels.base.arrays import padded
 from dkm.kernels.base.simd import LANES
-from dkm.kernels.sums.exact import make_grid
+from dkm.kernels.sums.exact import make_grid, piece_bits
 from dkm.model import Space
 from dkm.passes.statistics import Facts, exponents
 
 # Bits below a feature's largest value. Sums are exact for stored values, up to the first figure.
 _MOST_BITS = 400
 _DERIVED_BITS = 87  # for scaled or normalised values, which are rounded already
-_LEAST_SQUARE_BITS = 70
+_SQUARE_BITS = 34  # kept of a small square
 
 
 def _value_exponents(facts: Facts, space: Space) -> tuple[np.ndarray, np.ndarray]:
@@ -53,15 +53,28 @@ def weight_grid(facts: Facts) -> np.ndarray:
     return make_grid(np.array([top]), np.array([low]), facts.n_rows).ravel()
 
 
-def profile_grid(facts: Facts, space: Space, centers: np.ndarray) -> np.ndarray:
-    """For a `Profile`. Squares are rounded, so the grid need not reach their end."""
-    _, low = _value_exponents(facts, space)
+def _small_square_exponents(differences: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
+    """For each feature, that of a low quantile of the squares that are not zero."""
+    squares = np.sort(np.where(differences**2 > 0, differences**2, np.inf), axis=0)
+    small = np.take_along_axis(squares, np.isfinite(squares).sum(axis=0, keepdims=True) // 8, 0)[0]
+    return np.where(np.isfinite(small), np.frexp(small)[1], otherwise)
+
+
+def profile_grid(
+    facts: Facts, space: Space, about: np.ndarray, differences: np.ndarray
+) -> np.ndarray:
+    """For a `Profile`, judging by a few rows' `differences` from their centres.
+
+    Squares are rounded already, so the grid need only reach well below the small ones.
+    """
     least, greatest = (-1.0, 1.0) if space.spherical else value_range(facts, space)
-    reach = np.maximum(greatest - centers.min(axis=0), centers.max(axis=0) - least)
+    reach = np.maximum(greatest - about.min(axis=0), about.max(axis=0) - least)
     top = 2 * np.frexp(reach)[1]
-    low = np.minimum(2 * low + 48, top - _LEAST_SQUARE_BITS)
+    small = _small_square_exponents(differences, otherwise=top - _SQUARE_BITS * (reach > 0))
+    bits = int(np.clip((top - small).max() + _SQUARE_BITS, 52, _MOST_BITS))
     if space.metric == "manhattan":
-        cost_top = np.full(LANES, np.frexp(2 * reach.sum())[1])
-        top, low = np.append(top, cost_top), np.append(low, cost_top - (top - low).max())
+        top = np.append(top, np.full(LANES, np.frexp(2 * reach.sum())[1]))
     weight_top, weight_low = _weight_exponents(facts)
-    return make_grid(top + weight_top, low + min(weight_top, weight_low + 48), facts.n_rows)
+    bits += max(0, weight_top - weight_low - 48)
+    bits += -bits % piece_bits(facts.n_rows)  # the rest of the last piece is free
+    return make_grid(top + weight_top, top + weight_top - bits, facts.n_rows)

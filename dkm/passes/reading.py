@@ -1,16 +1,39 @@
 """How stored values become a block: which rows are usable, and which are refused."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from dkm.errors import InputError
 from dkm.kernels.base.chance import stream, uniform
-from dkm.kernels.inspection import HAS_NAN, LARGEST, NOT_ZERO, TOO_LARGE, all_ordinary, flag_rows
+from dkm.kernels.inspection import (
+    HAS_NAN,
+    LARGEST,
+    NOT_ZERO,
+    TOO_LARGE,
+    all_ordinary,
+    are_ordinary,
+    flag_rows,
+)
 from dkm.model import Space
 from dkm.passes.blocks import Block
 from dkm.settings import Settings
 from dkm.storage.source import Box, Source
+
+
+def by_scanning(block: Block) -> bool:
+    return all_ordinary(block.stored_rows)
+
+
+def by_survey(block: Block) -> bool:
+    """Free for a pass that needs the ranges anyway."""
+    return are_ordinary(block.ranges)
+
+
+def on_trust(block: Block) -> bool:
+    """For a pass that notices faulty values itself."""
+    return True
 
 
 @dataclass(frozen=True)
@@ -20,7 +43,7 @@ class Reading:
     skip_missing: bool
     needs_direction: bool  # a row that is zero in `space` counts as missing
     check: bool = True  # False once all rows are known to be usable
-    trusts_values: bool = False  # the pass itself notices NaN and values that are too large
+    is_ordinary: Callable[[Block], bool] = by_scanning  # free of NaN and values that are too large
     usable: float = 1.0  # the share of rows that are, once known
     share: float = 1.0  # only rows whose sampling key is below this are read
     stash: float = 0.0  # a smaller share that later passes will ask for
@@ -40,7 +63,7 @@ def _refuse_first(block: Block, faulty: np.ndarray, fault: str) -> None:
 def _drop_unusable(block: Block, nodata: np.ndarray | None, reading: Reading) -> Block:
     missing = np.zeros(len(block), bool) if nodata is None else nodata
     advice = 'Set missing to "skip" to leave such rows out.'
-    if not reading.trusts_values and not all_ordinary(block.stored_rows):
+    if not reading.is_ordinary(block):
         flags = flag_rows(block.stored_rows)
         too_large = (flags & TOO_LARGE > 0) & ~missing
         _refuse_first(block, too_large, f"holds infinity, or a value too large (over {LARGEST:g}).")

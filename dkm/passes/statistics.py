@@ -77,7 +77,7 @@ class Statistics(Pass[Facts]):
     with_moments: bool = False
 
     def visit(self, memo: Memo, state: Facts | None, block: Block) -> Facts:
-        ranges = survey(block.stored_rows)
+        ranges = block.ranges
         weight_ranges = _UNWEIGHTED
         if block.weights is not None:
             weight_ranges = survey(as_rows(block.weights[:, None]))

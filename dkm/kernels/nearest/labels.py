@@ -21,8 +21,10 @@ def _blank_labels(rows: Rows) -> np.ndarray:
 def _label_once(rows: Rows, centers: np.ndarray, labels: np.ndarray, moves: Moves) -> int:
     if is_sparse_enough(rows):
         return scan_sparse(rows, centers, labels, moves)
-    scanner = Scanner(rows, fit_lattice(rows), group_centers(centers, rows.d, by_position=False))
-    return scanner.scan(new_tiles(rows, packed=False), centers, Outputs(labels, moves=moves))[0]
+    scanner = Scanner(
+        rows, fit_lattice(rows, centers), group_centers(centers, rows.d, by_position=False)
+    )
+    return scanner.scan(new_tiles(rows, packed=False), centers, Outputs(labels, moves=moves)).moved
 
 
 def nearest(rows: Rows, centers: np.ndarray) -> np.ndarray:
@@ -38,7 +40,7 @@ def nearest_unchecked(rows: Rows, centers: np.ndarray) -> np.ndarray:
     Only a row outside the lattice can be faulty, so the others are spared a trip from memory.
     """
     with np.errstate(all="ignore"):
-        lattice = fit_lattice(rows)
+        lattice = fit_lattice(rows, centers)
         if not (LARGEST / 2 - np.abs(lattice.origin).max()) * lattice.density > RADIUS:
             raise FaultyRowsError
     labels = _blank_labels(rows)
@@ -63,7 +65,7 @@ def nearest_with_horizons(
     sags: np.ndarray | float = 0.0,
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Each row's nearest centre, its horizon as `Horizons` defines it, and the length of a step."""
-    scanner, labels = Scanner(rows, fit_lattice(rows), groups), _blank_labels(rows)
+    scanner, labels = Scanner(rows, fit_lattice(rows, centers), groups), _blank_labels(rows)
     density = scanner.lattice.density
     horizons = new_horizons(len(labels), groups, spreads, stretches, shrinks, sags * density)
     scanner.scan(new_tiles(rows, packed=False), centers, Outputs(labels, horizons=horizons))

@@ -62,17 +62,35 @@ def _usual_ball(rows: Rows) -> tuple[np.ndarray, float]:
         probes = probes[usual]
 
 
-def fit_lattice(rows: Rows) -> Lattice:
+@kernel
+def _measure(origin: np.ndarray, centers: np.ndarray, out: np.ndarray) -> None:
+    for j in range(len(centers)):
+        out[j] = np.sqrt(squared_distance(centers, j, origin, 0))
+
+
+def _widened(origin: np.ndarray, radius: float, centers: np.ndarray) -> float:
+    """A radius that takes in every centre that could win a row.
+
+    A block of sorted rows may lie far from all of them.
+    """
+    lengths = np.empty(len(centers))
+    _measure(origin, centers, lengths)
+    return max(radius, min(1.1 * lengths.max(), 1.3 * (lengths.min() + 2 * radius)))
+
+
+def fit_lattice(rows: Rows, centers: np.ndarray | None = None) -> Lattice:
     """A poor lattice costs time, never accuracy."""
     origin, radius = _usual_ball(rows)
+    if centers is not None:
+        radius = _widened(origin, radius, centers)
     dtype = working_type(DTYPES[rows.kind if is_as_stored.py_func(rows) else FLOAT64])
-    least_radius = 1e-30 if dtype == np.float32 else 1e-140
+    least, most = (1e-30, 1e40) if dtype == np.float32 else (1e-140, np.inf)
     rounded = aligned_zeros(rows.width + LANES, dtype=dtype)
     rounded[: rows.width] = origin[0]
     radius += float(np.linalg.norm(rounded[: rows.width] - origin[0]))
     origin[0] = rounded[: rows.width]
-    # Below the least radius, squares lose bits to underflow, or the density overflows.
-    density = float(dtype.type(RADIUS / max(radius, least_radius)))
+    # Outside these radii squares lose bits to underflow, or the density does not fit its type.
+    density = float(dtype.type(RADIUS / min(max(radius, least), most)))
     # Without a fused multiply-add, float32 may round a coordinate by 0.002 steps first.
     error = 0.502 * math.sqrt(rows.d) + 0.01
     return Lattice(origin, rounded.view(np.uint8), rounded.itemsize, density, error)

@@ -121,6 +121,12 @@ def _screen(
     return turn, moved, queued, tried
 
 
+class Scan(NamedTuple):
+    moved: int
+    doubted: int
+    tried: int  # pairs of a tile and a group
+
+
 class Scanner:
     """Scans one set of rows, again and again if need be."""
 
@@ -130,22 +136,19 @@ class Scanner:
 
     def scan(
         self, tiles: Tiles, centers: np.ndarray, out: Outputs, *, unchecked: bool = False
-    ) -> tuple[int, int]:
-        """Returns the number of moves, and of (tile, group) pairs tried.
-
-        Among `unchecked` rows a faulty one is always in doubt, and raises FaultyRowsError.
-        """
+    ) -> Scan:
+        """Among `unchecked` rows a faulty one is always in doubt, and raises FaultyRowsError."""
         rows, batch, groups = self.rows, self.batch, self.groups
         doubts = new_doubts(rows.n, groups)
         scene = rows, batch, self.lattice, tiles, aim(centers, self.lattice), groups
         turns = len(out.bounds.due) if out.bounds.slack.size else len(out.labels) // TILE
-        turn = moved = total = 0
+        turn = moved = doubted = total = 0
         while turn < turns:
             turn, moved, queued, tried = _screen(*scene, self._bench, doubts, out, turn, moved)
-            total += tried
+            doubted, total = doubted + queued, total + tried
             if unchecked and not all_ordinary(rows, doubts.rows[:queued]):
                 raise FaultyRowsError
             moved = decide(
                 rows, batch, centers, groups, doubts, queued, out.labels, out.moves, moved
             )
-        return moved, total
+        return Scan(moved, doubted, total)

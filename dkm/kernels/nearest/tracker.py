@@ -14,6 +14,7 @@ from dkm.kernels.nearest.sorting import sorted_places
 from dkm.kernels.nearest.tiles import new_tiles, pack_tiles
 
 _FEW_ROWS_PER_CENTER = 32
+_DOUBTFUL_SHARE = 0.05
 _RESORT_SHARE = 0.05  # of the rows must have moved before the order can be stale
 
 
@@ -25,15 +26,15 @@ def index_bytes(n: float, k: int, d: int) -> float:
 class Tracker:
     """Rows packed once into tiles, and sorted now and then so that bounds on tiles bite."""
 
-    def __init__(self, rows: Rows, groups: Groups) -> None:
+    def __init__(self, rows: Rows, groups: Groups, centers: np.ndarray) -> None:
         self.rows, self._groups = rows, groups
-        self._scanner = Scanner(rows, fit_lattice(rows), groups)
+        self._scanner = Scanner(rows, fit_lattice(rows, centers), groups)
         self._tiles = new_tiles(rows, packed=True)
         self._labels = aligned_empty(whole_tiles(rows.n), dtype=np.int32)
         self._bounds = Bounds()
         self._scans = self._moved = 0
         self._work = 0.0  # cycles per row since the last sort, roughly
-        self._just_sorted = False
+        self._all_due = False
         self._pack()
         charge(self._bounds, NO_INT32, 0, NO_FLOAT32, False)  # compiles with the rest, not mid-fit
 
@@ -55,16 +56,32 @@ class Tracker:
             Moves() if first else new_moves(n),
             sort_keys=np.empty(len(self._labels), np.int64) if sorting else NO_INDEX,
         )
-        moved, tried = self._scanner.scan(self._tiles, centers, out)
+        moved, doubted, tried = self._scanner.scan(self._tiles, centers, out)
         self._scans += 1
         self._moved += moved
         self._work += self._cycles(tried * TILE / n)
         if sorting:
             self._reorder(sorted_places(out.sort_keys[:n]))
+        if doubted > _DOUBTFUL_SHARE * n:
+            self._refit(centers)
         return Moves(new=self.labels) if first else first_moves(out.moves, moved)
 
     def _pack(self) -> None:
         pack_tiles(self.rows, self._scanner.batch, self._scanner.lattice, self._tiles, 0)
+
+    def _refit(self, centers: np.ndarray) -> None:
+        """Round the rows afresh, if the centres have left their lattice or drawn in on it."""
+        lattice = fit_lattice(self.rows, centers)
+        if not 0.8 < lattice.density / self._scanner.lattice.density < 2:
+            self._scanner = Scanner(self.rows, lattice, self._groups)
+            self._pack()
+            if self._bounds.slack.size:
+                self._forget_bounds()
+
+    def _forget_bounds(self) -> None:
+        self._bounds = Bounds()  # frees the old ones first
+        self._bounds = spent_bounds(len(self._labels) // TILE, self._groups)
+        self._all_due = True
 
     def _cycles(self, groups_per_row: float) -> float:
         return groups_per_row * self._groups.size * (self.rows.d / 2 + 4) / TILE
@@ -87,9 +104,8 @@ class Tracker:
         order = self._tiles.order.take(places) if self._tiles.order.size else places
         self._tiles = self._tiles._replace(order=order)
         self._pack()
-        self._bounds = Bounds()  # frees the old ones first
-        self._bounds = spent_bounds(len(self._labels) // TILE, self._groups)
-        self._just_sorted, self._moved, self._work = True, 0, 0.0
+        self._forget_bounds()
+        self._moved, self._work = 0, 0.0
 
     def _charge(self, shifts: np.ndarray, sorting: bool) -> Bounds:
         steps = np.minimum(shifts * self._scanner.lattice.density, BEYOND_ALL)
@@ -98,6 +114,6 @@ class Tracker:
         group_steps[: self._groups.number] = per_group(self._groups, steps, np.maximum)
         due = np.empty(len(self._labels) // TILE, np.int32)
         bounds = self._bounds._replace(group_shifts=group_steps, due=due)
-        everywhere, self._just_sorted = sorting or self._just_sorted, False
+        everywhere, self._all_due = sorting or self._all_due, False
         count = charge(bounds, self._labels, self.rows.n, steps.astype(np.float32), everywhere)
         return bounds._replace(due=due[:count])

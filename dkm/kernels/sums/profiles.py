@@ -20,6 +20,8 @@ from dkm.kernels.sums.exact import add_vector
 from dkm.kernels.sums.measures import costs_of, fill_costs
 from dkm.kernels.sums.totals import Tally, add_rows, add_sparse_row
 
+_SCOUT_STRIDE = 64
+
 
 class Profile(NamedTuple):
     grid: np.ndarray  # squared differences by feature, then a vector for any Manhattan cost
@@ -47,14 +49,22 @@ def _offer_exemplar(numbers: np.ndarray, costs: np.ndarray, number: int, cost: f
         costs[place], numbers[place] = cost, number
 
 
+@inline
+def _consider(members: Members, row: int, profile: Profile) -> None:
+    j, cost = item(members.labels, row), item(members.costs, row)
+    if cost <= item(profile.exemplar_costs, (j + 1) * profile.exemplars.shape[1] - 1):
+        number = number_of(members.numbers, row)
+        _offer_exemplar(profile.exemplars[j], profile.exemplar_costs[j], number, cost)
+
+
 @routine
 def _note_costs(rows: Rows, members: Members, profile: Profile) -> None:
-    kept = profile.exemplars.shape[1]
-    for row in range(rows.n):
-        j, cost = item(members.labels, row), item(members.costs, row)
-        if cost <= item(profile.exemplar_costs, (j + 1) * kept - 1):
-            number = number_of(members.numbers, row)
-            _offer_exemplar(profile.exemplars[j], profile.exemplar_costs[j], number, cost)
+    # A few rows go first. In sorted data each row would otherwise beat the one before.
+    for row in range(0, rows.n, _SCOUT_STRIDE):
+        _consider(members, row, profile)
+    for scout in range(0, rows.n, _SCOUT_STRIDE):
+        for row in range(scout + 1, min(scout + _SCOUT_STRIDE, rows.n)):
+            _consider(members, row, profile)
     for row in range(rows.n if profile.grid.shape[1] > rows.width else 0):
         cost = floats(members.costs[row] * weight_of(rows, row))
         add_vector(profile.sums, members.labels[row], profile.grid, rows.width, cost)
