@@ -17,7 +17,7 @@ from dkm.kernels.sequential import Clustering, Leash, visit
 from dkm.kernels.sums.centers import update_centers
 from dkm.kernels.sums.totals import Tally
 from dkm.passes.base import Run
-from dkm.passes.blocks import joined_rows
+from dkm.passes.blocks import Block, joined_rows
 from dkm.passes.dataset import Dataset
 from dkm.passes.windows import OVERDRAFT, Screen
 
@@ -36,6 +36,13 @@ class _Window:
     leash: Leash
 
 
+def _open_window(span: range, parts: list[Block], labels: np.ndarray, leash: Leash) -> _Window:
+    index = np.concatenate([part.index() for part in parts])
+    listed = np.argsort(index, kind="stable").astype(np.int32)  # tiles of a cube interleave
+    own = labels[index - span.start].astype(np.int32)
+    return _Window(span, index[listed], listed, joined_rows(parts), own, leash)
+
+
 def _picks_per_window(data: Dataset, k: int) -> tuple[int, int]:
     """As many rows as cost the same to visit as a screen does to run, and as many as fit."""
     plan, visit_cycles = data.runner.plan, 60 + k * data.source.n_features / 12
@@ -49,9 +56,8 @@ def _picks_per_window(data: Dataset, k: int) -> tuple[int, int]:
 
 def _hartigan_factors(masses: np.ndarray, weight: float) -> tuple[np.ndarray, np.ndarray]:
     """The most that Hartigan's rule stretches a row's own distance, or shrinks another."""
-    stretches = np.divide(
-        masses, masses - weight, out=np.full(len(masses), 1e24), where=masses > weight
-    )
+    stretches = np.full(len(masses), 1e24)  # where one row could be the whole cluster
+    np.divide(masses, masses - weight, out=stretches, where=masses > weight)
     return np.sqrt(stretches), np.sqrt(masses / (masses + weight))
 
 
@@ -107,13 +113,8 @@ class Sweeper:
         if found.allowance <= 0:
             self._resize(len(span) // 4)
         else:
-            index = np.concatenate([part.index() for part in found.parts])
-            listed = np.argsort(index, kind="stable").astype(np.int32)  # tiles of a cube interleave
-            own = labels[index - span.start].astype(np.int32)
             leash = Leash(centers, found.allowance, least_masses)
-            self._window = _Window(
-                span, index[listed], listed, joined_rows(found.parts), own, leash
-            )
+            self._window = _open_window(span, found.parts, labels, leash)
 
     def _visit(self, window: _Window, position: int, saved: float) -> tuple[int, int, float, bool]:
         """Returns the row reached, the moves, the new `saved`, and whether the leash holds."""

@@ -21,9 +21,8 @@ _PROBES = 32  # rows that show how fine the sums of squares must be
 def sample(data: Dataset, count: int) -> Sample:
     """Up to `count` of the rows that the first pass drew."""
     picks = data.sample.take(slice(count))
-    return Sample(
-        picks.index, picks.as_centers(data.space)[:, : data.source.n_features], picks.weights
-    )
+    rows = picks.as_centers(data.space)[:, : data.source.n_features]
+    return Sample(picks.index, rows, picks.weights)
 
 
 def describe(
@@ -40,9 +39,8 @@ def _describing(data: Dataset, model: Model, sink: Sink | None) -> Describe:
     centers = padded(model.centers)
     # Differences from the centres lose least to rounding, but those from zero stay sparse.
     about = np.zeros_like(centers) if data.source.sparse else centers
-    some = data.sample.take(slice(min(_PROBES, sample_size(data.source, len(centers))))).rows(
-        data.space
-    )
+    count = min(_PROBES, sample_size(data.source, len(centers)))
+    some = data.sample.take(slice(count)).rows(data.space)
     differences = embed(some) - centers[nearest_in(data.space, some, centers)]
     grid = profile_grid(data.facts, data.space, about, differences)
     return Describe(centers, sink, data.grid, grid, about)

@@ -1,7 +1,7 @@
 """The table of distances from every row to every centre, for `transform`."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,11 +31,6 @@ class Rounded(NamedTuple):
     squares: np.ndarray
 
 
-@inline
-def _finish(square: Any, spherical: bool) -> Any:
-    return square * 0.5 if spherical else np.sqrt(square)
-
-
 @kernel
 def _tabulate(rows: Rows, batch: Batch, panels: Panels, out: np.ndarray) -> None:
     k, spherical = out.shape[1], rows.norm != AS_STORED
@@ -63,6 +58,26 @@ def _round_row(values: np.ndarray, i: int, rounded: Rounded) -> None:
     rounded.limits[i] = limit if length < _FLOAT32_RANGE else np.inf
 
 
+@inline
+def _repair(
+    values: np.ndarray,
+    i: int,
+    centers: np.ndarray,
+    rounded: Rounded,
+    spherical: bool,
+    line: np.ndarray,
+) -> None:
+    """Measure again, in float64, the distances of row i that rounding has spoilt."""
+    for start in range(0, len(line), LANES):
+        spoilt = simd.lane_bits(load(rounded.squares[i], start) <= rounded.limits[i])
+        spoilt &= (1 << min(LANES, len(line) - start)) - 1
+        while spoilt:
+            j = start + simd.lowest_bit(spoilt)
+            square = squared_distance(values, i, centers, j)
+            line[j] = square * 0.5 if spherical else np.sqrt(square)
+            spoilt &= spoilt - 1
+
+
 @kernel
 def _tabulate_float32(
     rows: Rows, batch: Batch, centers: np.ndarray, rounded: Rounded, out: np.ndarray
@@ -77,19 +92,13 @@ def _tabulate_float32(
         for i in range(count):
             squares, line = rounded.squares[i], out[first + i]
             for j in range(k):
-                put(
-                    line, j, (item(squares, j) if spherical else np.sqrt(item(squares, j))) * factor
-                )
-            for start in range(0, k, LANES):
-                spoilt = simd.lane_bits(load(squares, start) <= rounded.limits[i])
-                spoilt &= (1 << min(LANES, k - start)) - 1
-                while spoilt:
-                    j = start + simd.lowest_bit(spoilt)
-                    line[j] = _finish(squared_distance(batch.values, i, centers, j), spherical)
-                    spoilt &= spoilt - 1
+                square = item(squares, j)
+                put(line, j, (square if spherical else np.sqrt(square)) * factor)
+            _repair(batch.values, i, centers, rounded, spherical, line)
 
 
 def _rounded(rows: Rows, batch: Batch, centers: np.ndarray) -> Rounded | None:
+    """None for centres whose spread is too large or too small for float32."""
     origin = centers.mean(axis=0)
     offsets = centers[:, : rows.d] - origin[: rows.d]
     unit = float(np.abs(offsets).max())
@@ -98,21 +107,16 @@ def _rounded(rows: Rows, batch: Batch, centers: np.ndarray) -> Rounded | None:
     unit = 2.0 ** math.frexp(unit)[1]
     sideways = in_strips(offsets / unit, np.float32)
     shapes = batch.values.shape, (batch.size,), (batch.size, sideways[:, 0].size)
-    return Rounded(
-        origin, unit, sideways, *(aligned_empty(*each, dtype=np.float32) for each in shapes)
-    )
+    room = (aligned_empty(*shape, dtype=np.float32) for shape in shapes)
+    return Rounded(origin, unit, sideways, *room)
 
 
 def tabulate(rows: Rows, centers: np.ndarray, manhattan: bool, out: np.ndarray) -> None:
     """Fill `out` (n, k) with distances: Euclidean, Manhattan, or 1 - similarity for unit rows."""
     batch = new_batch(rows, wide=True)
     large = rows.d >= _LEAST_FEATURES and len(centers) >= _LEAST_CENTERS
-    if (
-        out.dtype == np.float32
-        and large
-        and not manhattan
-        and (rounded := _rounded(rows, batch, centers))
-    ):
+    quick = large and out.dtype == np.float32 and not manhattan
+    if quick and (rounded := _rounded(rows, batch, centers)):
         _tabulate_float32(rows, batch, centers, rounded, out)
     else:
         _tabulate(rows, batch, new_panels(rows, batch, centers, manhattan), out)

@@ -17,7 +17,7 @@ from dkm.kernels.sums.totals import new_tally, transfer
 from dkm.seeding.request import Request
 
 _MOST_VALUES_SEARCHED_TWICE = 2_000_000
-_FREE_CYCLES = 3e5
+_FREE_CYCLES = 3e5  # breaths that take no longer than this in all are always worth trying
 
 
 def cycles_per_sweep(n: int, k: int, d: int) -> float:
@@ -43,21 +43,14 @@ def breathe(
     points = new_points(rows, start[:: 1 + k // 32], weights)
     labels = nearest(rows, start) if resume else NO_INT32
     slots = k + max(2, k // (8 if resume else 2))
+    patience = _patience(k, cycles_per_sweep(rows.n, k, rows.d))
 
     def attempt(number: int) -> Solution:
         best, trial = new_solution(points, slots), new_solution(points, slots)
         best.labels[: len(labels)] = labels
         stream = request.stream("breathe", resume, number)
         dice = Dice(stream, np.zeros(1, int), np.empty(rows.n), np.empty(slots))
-        search(
-            points,
-            best,
-            trial,
-            new_desk(points, slots, budget),
-            dice,
-            k,
-            _patience(k, cycles_per_sweep(rows.n, k, rows.d)),
-        )
+        search(points, best, trial, new_desk(points, slots, budget), dice, k, patience)
         return best
 
     if rows.n * rows.d > _MOST_VALUES_SEARCHED_TWICE:

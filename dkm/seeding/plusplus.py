@@ -47,10 +47,9 @@ def _more_centers(request: Request, centers: np.ndarray) -> Run[np.ndarray]:
     if not (pool.weights * costs).any():
         # Distinct rows so close that their distance underflows have no cost to be drawn by.
         return centers[:1]
-    whole = small or len(pool) < size
-    weights = (
-        pool.weights if whole else reproducible(pool.weights / chances(pool, pool.weights * costs))
-    )
+    whole, weights = small or len(pool) < size, pool.weights
+    if not whole:
+        weights = reproducible(weights / chances(pool, weights * costs))
     chosen = add_centers(
         as_rows(pool.values, weights, data.space),
         costs,

@@ -11,18 +11,16 @@ from dkm.passes.picks import Picks
 from dkm.storage.source import Source
 
 ROWS_PER_CLUSTER = 6
+# (rows, values): the more rows a search is to hold, the narrower they must be.
+_SEARCH_SIZES = (10_000, 8_000_000), (50_000, 4_000_000), (150_000, 1_000_000)
 
 
 def sample_size(source: Source, k: int, seeding: str = "forgy") -> int:
     """The rows that a seeding holds. Neither the budget nor the stored type may affect this."""
     d = source.n_features
     if seeding == "auto":
-        sizes = (
-            min(10_000, 8_000_000 // d),
-            min(50_000, 4_000_000 // d),
-            min(150_000, 1_000_000 // d),
-        )
-        return max(ROWS_PER_CLUSTER * k, min(max(sizes), 10_000 + 5_000 * k))
+        fitting = max(min(rows, values // d) for rows, values in _SEARCH_SIZES)
+        return max(ROWS_PER_CLUSTER * k, min(fitting, 10_000 + 5_000 * k))
     if seeding == "k-means++":
         return max(16 * k, min(2_000 + 128 * k, 4_000_000 // d))
     return max(ROWS_PER_CLUSTER * k, min(2_000, 250_000 // d))

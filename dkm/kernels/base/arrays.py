@@ -13,6 +13,7 @@ from dkm.kernels.base.simd import LANES, TILE
 # A kernel is compiled for one type of each argument, so an empty array stands for "none".
 NO_FLOATS, NO_FLOAT32 = np.empty(0), np.empty(0, np.float32)
 NO_INDEX, NO_INT32 = np.empty(0, np.int64), np.empty(0, np.int32)
+LANE_NUMBERS = np.arange(LANES)
 _LINE = 64
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from dkm.kernels.base import simd
 from dkm.kernels.base.arrays import (
+    LANE_NUMBERS,
     NO_FLOATS,
     NO_INDEX,
     NO_INT32,
@@ -15,12 +16,12 @@ from dkm.kernels.base.arrays import (
     padded_width,
 )
 from dkm.kernels.base.decoding import DTYPES, decode, decode_rows
+from dkm.kernels.base.directions import normalize, subtract_mean
 from dkm.kernels.base.jit import inline, kernel, routine
 from dkm.kernels.base.simd import LANES, TILE, floats, load, store
 from dkm.model import Space
 
 AS_STORED, UNIT, CENTRED_UNIT = range(3)
-_LANE_NUMBERS = np.arange(LANES)
 
 
 class Rows(NamedTuple):
@@ -72,9 +73,8 @@ def new_batch(rows: Rows, *, wide: bool = False) -> Batch:
     """A wide batch fills the second-level cache instead, to share each trip through the centres."""
     fitting = (32768 if wide else 2048) // rows.width
     size = min(4 * TILE, 1 << max(0, fitting.bit_length() - 1))
-    return Batch(
-        aligned_zeros(2 * max(size, TILE), dtype=np.int64), aligned_empty(size, rows.width), size
-    )
+    picks = aligned_zeros(2 * max(size, TILE), dtype=np.int64)
+    return Batch(picks, aligned_empty(size, rows.width), size)
 
 
 @inline
@@ -99,7 +99,7 @@ def stored_value(rows: Rows, entry: int) -> float:
 def stored_vector(rows: Rows, entry: int) -> tuple[int, Any]:
     """A sparse row's entry alone in its vector, and that vector's first feature."""
     column = simd.item(rows.columns, entry)
-    mask = load(_LANE_NUMBERS, 0) == column % LANES
+    mask = load(LANE_NUMBERS, 0) == column % LANES
     return column & -LANES, simd.where(mask, floats(stored_value(rows, entry)), 0.0)
 
 
@@ -114,36 +114,6 @@ def keeps_zeros(rows: Rows) -> bool:
     return rows.starts.size > 0 and rows.norm == AS_STORED and not rows.offset.size
 
 
-@inline
-def _subtract_row_mean(row: np.ndarray, d: int) -> None:
-    # Measuring from the first value makes a constant row exactly zero.
-    first, total = row[0], floats(0.0)
-    for f in range(0, len(row), LANES):
-        total += simd.where(load(_LANE_NUMBERS, 0) < d - f, load(row, f) - first, 0.0)
-    mean = simd.sum_lanes(total) / d
-    for f in range(0, len(row), LANES):
-        centred = (load(row, f) - first) - mean
-        store(row, f, simd.where(load(_LANE_NUMBERS, 0) < d - f, centred, 0.0))
-
-
-@inline
-def length_of(row: np.ndarray) -> float:
-    total = floats(0.0)
-    for f in range(0, len(row), LANES):
-        total += load(row, f) * load(row, f)
-    return np.sqrt(simd.sum_lanes(total))
-
-
-@inline
-def normalize(row: np.ndarray) -> float:
-    """Scale a row to length 1, unless it is all zeros. Returns the length that it had."""
-    length = length_of(row)
-    if length > 0.0:
-        for f in range(0, len(row), LANES):
-            store(row, f, load(row, f) / length)
-    return length
-
-
 @routine
 def _embed(rows: Rows, out: np.ndarray, count: int) -> None:
     for i in range(count):
@@ -153,7 +123,7 @@ def _embed(rows: Rows, out: np.ndarray, count: int) -> None:
         for f in range(0, rows.scale.size, LANES):
             store(row, f, load(row, f) / load(rows.scale, f))
         if rows.norm == CENTRED_UNIT:
-            _subtract_row_mean(row, rows.d)
+            subtract_mean(row, rows.d)
         if rows.norm != AS_STORED:
             normalize(row)
 
@@ -171,21 +141,22 @@ def load_picks(rows: Rows, batch: Batch, count: int) -> None:
 
 
 @inline
-def choose(batch: Batch, listed: np.ndarray, first: int, count: int) -> None:
-    """Pick `listed[first:]`, or the rows from `first` on if none are listed."""
-    if listed.size:
-        for i in range(min(2 * count, len(listed) - first)):
-            simd.put(batch.picks, i, simd.item(listed, first + i))
-    else:
-        for i in range(0, 2 * count, LANES):
-            store(batch.picks, i, load(_LANE_NUMBERS, 0) + (first + i))
+def choose_run(batch: Batch, first: int, count: int) -> None:
+    for i in range(0, 2 * count, LANES):
+        store(batch.picks, i, load(LANE_NUMBERS, 0) + (first + i))
+
+
+@inline
+def choose_listed(batch: Batch, listed: np.ndarray, first: int, count: int) -> None:
+    for i in range(min(2 * count, len(listed) - first)):
+        simd.put(batch.picks, i, simd.item(listed, first + i))
 
 
 @inline
 def load_run(rows: Rows, batch: Batch, first: int) -> int:
     """Decode a batch of consecutive rows, and return how many there were."""
     count = min(batch.size, rows.n - first)
-    choose(batch, rows.columns[:0], first, count)
+    choose_run(batch, first, count)
     load_picks(rows, batch, count)
     return count
 
@@ -194,7 +165,7 @@ def load_run(rows: Rows, batch: Batch, first: int) -> int:
 def load_listed(rows: Rows, batch: Batch, listed: np.ndarray, first: int) -> int:
     """Likewise for the rows in `listed[first:]`."""
     count = min(batch.size, len(listed) - first)
-    choose(batch, listed, first, count)
+    choose_listed(batch, listed, first, count)
     load_picks(rows, batch, count)
     return count
 

@@ -8,7 +8,7 @@ from dkm.kernels.base import simd
 from dkm.kernels.base.arrays import NO_INT32, aligned_empty
 from dkm.kernels.base.decoding import FLOAT64
 from dkm.kernels.base.jit import inline, kernel, routine
-from dkm.kernels.base.rows import Batch, Rows, choose, is_as_stored, load_picks
+from dkm.kernels.base.rows import Batch, Rows, choose_listed, choose_run, is_as_stored, load_picks
 from dkm.kernels.base.simd import LANES, TILE, store
 from dkm.kernels.nearest.lattice import RADIUS, Lattice
 from dkm.kernels.nearest.rounding import NORM_CAP, WORDS, round_rows, turn_sideways
@@ -64,6 +64,14 @@ def _round_decoded(batch: Batch, count: int, lattice: Lattice, words: np.ndarray
 
 
 @inline
+def _choose(batch: Batch, order: np.ndarray, first: int, count: int) -> None:
+    if order.size:
+        choose_listed(batch, order, first, count)
+    else:
+        choose_run(batch, first, count)
+
+
+@inline
 def _pack_tile(
     rows: Rows, batch: Batch, lattice: Lattice, tiles: Tiles, tile: int, slot: int
 ) -> None:
@@ -71,12 +79,12 @@ def _pack_tile(
     start, stop = tile * TILE, min((tile + 1) * TILE, rows.n)
     words = tiles.words[slot * tile_words(rows) :]
     if is_as_stored(rows):
-        choose(batch, tiles.order, start, stop - start)
+        _choose(batch, tiles.order, start, stop - start)
         norms = _pack_stored(rows, batch, stop - start, lattice, words)
     else:
         for first in range(start, stop, batch.size):
             count = min(batch.size, stop - first)
-            choose(batch, tiles.order, first, count)
+            _choose(batch, tiles.order, first, count)
             load_picks(rows, batch, count)
             _round_decoded(batch, count, lattice, words[(first - start) * WORDS :])
         norms = _turn(words, 0, rows.width, simd.tile_integers(0))

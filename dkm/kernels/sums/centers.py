@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from dkm.kernels.base import simd
+from dkm.kernels.base.directions import normalize
 from dkm.kernels.base.jit import inline, kernel
-from dkm.kernels.base.rows import normalize
 from dkm.kernels.base.simd import LANES, floats, load, store
 from dkm.kernels.sums.exact import round_sum
 from dkm.kernels.sums.totals import Tally
