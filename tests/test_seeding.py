@@ -8,6 +8,7 @@ import oracle
 import pytest
 import zarr
 from fitting import bits, blobs, fit
+from scipy import sparse
 from scipy.stats import chisquare, kstest
 
 from dkm import engine
@@ -118,6 +119,28 @@ def test_random_partition_starts_from_means_of_random_groups():
 def test_careful_seedings_find_separate_groups(init):
     rows = blobs(3000, 8, 25, spread=50)
     assert fit(rows, 25, init=init, max_iter=1).inertia_ < 1.05 * rows.size
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_search_gives_far_rows_a_centre_whether_its_sample_has_them_or_not(seed):
+    rows = blobs(200_000, 2, 20, spread=300)
+    far = np.arange(8) * 25_000
+    rows[far] = 1e5 * np.arange(1, 9)[:, None]
+    labels = fit(rows, 28, random_state=seed).labels_
+    assert (np.bincount(labels)[labels[far]] == 1).all()
+
+
+def test_the_search_through_cells_gives_the_same_bits_for_any_cut_and_storage():
+    rows = blobs(40_000, 40, 9).clip(0)
+    whole = bits(fit(rows, 6))
+    assert bits(fit(rows, 6, block_rows=3001, partitions=5)) == whole
+    assert bits(fit(sparse.csr_array(rows), 6)) == whole
+
+
+def test_the_search_takes_copies_of_a_row_as_its_weight():
+    rows = blobs(120, 3, 4, spread=1)
+    weighted = fit(rows, 9, weights=np.full(120, 8.0))
+    assert fit(np.repeat(rows, 8, axis=0), 9).inertia_ < 1.005 * weighted.inertia_
 
 
 def test_restarts_keep_the_best():

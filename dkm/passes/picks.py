@@ -79,6 +79,11 @@ class Picks:
             rows, nearest_in(space, rows, centers), centers, space.metric == "manhattan"
         )
 
+    def followed_by(self, other: "Picks", weights: np.ndarray) -> "Picks":
+        """The rows of both with new weights, no longer in the order of their keys."""
+        keys, index = np.append(self.keys, other.keys), np.append(self.index, other.index)
+        return Picks(len(keys), None, keys, index, stack([self.values, other.values]), weights)
+
     def merge(self, other: "Picks") -> "Picks":
         keys, index, weights = (
             np.concatenate([getattr(self, name), getattr(other, name)])

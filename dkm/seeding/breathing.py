@@ -5,15 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from dkm.kernels.base.arrays import NO_INT32
-from dkm.kernels.base.moves import Moves
 from dkm.kernels.base.rows import Rows
-from dkm.kernels.base.simd import LANES
 from dkm.kernels.nearest.labels import nearest
 from dkm.kernels.starts.breathing import Dice, search
 from dkm.kernels.starts.local_search import Solution, new_desk, new_solution
 from dkm.kernels.starts.points import Points, new_points
-from dkm.kernels.sums.centers import update_centers
-from dkm.kernels.sums.totals import new_tally, transfer
+from dkm.seeding.cells import group_means
 from dkm.seeding.request import Request
 
 _MOST_VALUES_SEARCHED_TWICE = 2_000_000
@@ -66,14 +63,8 @@ def _centers(
     request: Request, rows: Rows, points: Points, solution: Solution, spares: np.ndarray
 ) -> np.ndarray:
     """The search saw rounded rows, so the centres are taken afresh from the true ones."""
-    k, used = len(spares), np.flatnonzero(solution.counts)
+    used = np.flatnonzero(solution.counts)
     numbers = np.zeros(len(solution.counts), np.int32)
-    numbers[used] = np.minimum(np.arange(len(used)), k - 1)
-    # Rounders of zero cut nothing off: plain sums, which are enough in a fixed order.
-    tally = new_tally(np.zeros((1, rows.width + LANES)), k)
-    joining = Moves(new=numbers[solution.labels[: rows.n]])
-    weighted = rows._replace(weights=points.weights)
-    transfer(weighted, joining, tally)
-    centers = spares.copy()
-    update_centers(tally, request.data.space.spherical, centers, np.empty(k))
-    return centers
+    numbers[used] = np.minimum(np.arange(len(used)), len(spares) - 1)
+    labels, weighted = numbers[solution.labels[: rows.n]], rows._replace(weights=points.weights)
+    return group_means(weighted, labels, spares, request.data.space.spherical)[0]

@@ -1,22 +1,18 @@
 """`init="auto"`: a global search on a small stand-in for the data, then Lloyd on growing shares.
 
-The stand-in is all rows if they are few, and otherwise a sample. Where only a few rows for each
-cluster could be afforded, it is the means of many small cells instead. Either way a draw by cost
-brings in far groups that a sample misses. The effort follows the job's size, never the clock.
+The stand-in is all rows if they are few, and otherwise the means of many small cells: of a sample
+or, where that has only a few rows for each cluster, of all rows. A draw by cost brings in far
+groups that a sample misses. The effort follows the job's size, never the clock.
 """
 
 import numpy as np
 
-from dkm.algorithms.forecast import standing
-from dkm.algorithms.means import first_anchors, means_of, weights_of
 from dkm.algorithms.stopping import Limits
-from dkm.kernels.base.rows import as_rows
-from dkm.passes.assign import Assign
 from dkm.passes.base import Run
-from dkm.passes.blocks import stack
 from dkm.passes.draws import Draw, chances, reproducible
 from dkm.passes.picks import Picks
 from dkm.seeding.breathing import breathe, cycles_per_sweep
+from dkm.seeding.cells import cells_of_copies, cells_of_data, cells_of_sample
 from dkm.seeding.forgy import distinct_rows
 from dkm.seeding.request import ROWS_PER_CLUSTER, Request, sample_size
 
@@ -27,7 +23,9 @@ _MOST_SWEEPS, _FEWEST_SWEEPS = 200, 40
 _SMALL_JOB_CYCLES, _ANY_JOB_CYCLES = 3.5e6, 25e6
 _SETUP_CYCLES_PER_VALUE = 25
 _THIN = 48  # sampled rows for each cluster
-_CELLS_PER_CLUSTER = 4
+_CELLS_PER_CLUSTER = 4  # of all rows, where the sample is thin
+_FEWEST_CELLS, _ROWS_PER_CELL = 12, 6  # of a sample; the first is for each cluster
+_CYCLES_WORTH_CELLS = 8e6
 
 
 def _allowed_cycles(request: Request) -> float:
@@ -56,27 +54,27 @@ def search(request: Request) -> Run[np.ndarray]:
     spares = (yield from distinct_rows(request)).as_centers(data.space)
     budget = _budget(request, len(sample), allowed)
     if data.is_all(sample, size):
-        centers = breathe(request, sample.rows(data.space), sample.weights, budget, spares)
+        centers = _search_rows(request, sample, spares, budget)
     elif len(sample) < _THIN * request.k:
-        centers = yield from _search_cells(request, sample, spares, allowed / 4)
+        count = _CELLS_PER_CLUSTER * request.k
+        cells, weights = yield from cells_of_data(request, sample, spares, count)
+        centers = breathe(request, cells, weights, _budget(request, cells.n, allowed / 4), spares)
     else:
         centers = yield from _search_sample(request, sample, spares, budget)
     # In order of position, so that cluster numbers owe nothing to the path of the search.
     return centers.take(np.lexsort(centers.T[:16][::-1]), axis=0)
 
 
-def _search_cells(
-    request: Request, sample: Picks, spares: np.ndarray, allowed: float
-) -> Run[np.ndarray]:
-    data, k = request.data, request.k
-    far = yield Draw(1 + k // 2, request.stream("far"), spares, distinct=True)
-    usual = sample.take(slice(k, _CELLS_PER_CLUSTER * k - len(far)))
-    seeds = np.vstack([spares, usual.as_centers(data.space), far.as_centers(data.space)])
-    totals = yield Assign(standing(seeds), first_anchors(data, seeds), None, data.grid)
-    filled = totals.counts > 0
-    cells = as_rows(means_of(data, totals, seeds)[filled, : data.source.n_features])
-    weights = weights_of(data, totals)[filled]
-    return breathe(request, cells, weights, _budget(request, cells.n, allowed), spares)
+def _search_rows(
+    request: Request, rows: Picks, start: np.ndarray, budget: float, *, resume: bool = False
+) -> np.ndarray:
+    """A long search goes through the rows' cells instead, which gets further in less time."""
+    count = min(96 + 24 * request.k, len(rows) // _ROWS_PER_CELL)
+    if count < _FEWEST_CELLS * request.k or budget < _CYCLES_WORTH_CELLS:
+        cells = cells_of_copies(rows, request.data.space)
+    else:
+        cells, budget = cells_of_sample(request, rows, start, count), budget / 4
+    return breathe(request, *cells, budget, start, resume=resume)
 
 
 def _search_sample(
@@ -84,7 +82,7 @@ def _search_sample(
 ) -> Run[np.ndarray]:
     journal, centers = request.journal, request.journal.get("searched")
     if centers is None:
-        centers = breathe(request, sample.rows(request.data.space), sample.weights, budget, spares)
+        centers = _search_rows(request, sample, spares, budget)
         journal.save(searched=centers)
         journal.announce()
     far = yield Draw(max(request.k, len(sample) // 8), request.stream("far"), centers)
@@ -110,8 +108,8 @@ def _take_in(
     heavy = errors[weights > 100 * np.median(weights)].sum() * request.data.source.weighted
     if max(unseen, heavy) < 0.25 * errors.sum() / request.k:
         return centers
-    rows = as_rows(stack([sample.values, fresh.values]), None, request.data.space)
-    return breathe(request, rows, reproducible(weights), budget, centers, resume=True)
+    both = sample.followed_by(fresh, reproducible(weights))
+    return _search_rows(request, both, centers, budget, resume=True)
 
 
 def refining_shares(request: Request) -> list[float]:
