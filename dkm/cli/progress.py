@@ -53,7 +53,7 @@ class Display(Monitor):
 
 
 def _describe(progress: "Progress") -> str:
-    parts = ["seeded" if progress.stage == "seeding" else f"iteration {progress.iteration}"]
+    parts = ["seeding" if progress.stage == "seeding" else f"iteration {progress.iteration}"]
     if progress.objective is not None:
         parts.append(f"objective {progress.objective:.10g}")
     if progress.moved is not None:
