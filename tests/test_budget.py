@@ -51,8 +51,9 @@ def test_most_iterations_read_nothing_and_none_reads_twice(store):
     assert counts[-1] + 1 <= result.n_iter / 3
 
 
-def test_the_default_job_takes_a_few_reads(store):
-    assert reads(fit(store, 24, tol=1e-5, memory=MEMORY)) <= 6
+@pytest.mark.parametrize(("k", "seed"), [(24, 0), (24, 2), (12, 7)])
+def test_the_default_job_takes_a_few_reads(store, k, seed):
+    assert reads(fit(store, k, tol=1e-5, memory=MEMORY, random_state=seed)) <= 6
 
 
 def test_restarts_share_their_reads(store):

@@ -43,12 +43,8 @@ def breathe(
     patience = _patience(k, cycles_per_sweep(rows.n, k, rows.d))
 
     def attempt(number: int) -> Solution:
-        best, trial = new_solution(points, slots), new_solution(points, slots)
-        best.labels[: len(labels)] = labels
         stream = request.stream("breathe", resume, number)
-        dice = Dice(stream, np.zeros(1, int), np.empty(rows.n), np.empty(slots))
-        search(points, best, trial, new_desk(points, slots, budget), dice, k, patience)
-        return best
+        return _search(points, labels, k, slots, budget, patience, stream)
 
     if rows.n * rows.d > _MOST_VALUES_SEARCHED_TWICE:
         return _centers(request, rows, points, attempt(0), start)
@@ -57,6 +53,32 @@ def breathe(
         second = pool.submit(attempt, 1)
         best = min(attempt(0), second.result(), key=lambda solution: solution.objective[0])
     return _centers(request, rows, points, best, start)
+
+
+def settle(
+    request: Request, rows: Rows, weights: np.ndarray, budget: float, start: np.ndarray
+) -> np.ndarray:
+    """The local optimum that `start` leads to: a search that takes no breaths."""
+    k = request.k
+    points = new_points(rows, start[:: 1 + k // 32], weights)
+    solution = _search(points, nearest(rows, start), k, k, budget, 0, request.stream("settle"))
+    return _centers(request, rows, points, solution, start)
+
+
+def _search(
+    points: Points,
+    labels: np.ndarray,
+    k: int,
+    slots: int,
+    budget: float,
+    patience: int,
+    stream: int,
+) -> Solution:
+    best, trial = new_solution(points, slots), new_solution(points, slots)
+    best.labels[: len(labels)] = labels
+    dice = Dice(stream, np.zeros(1, int), np.empty(len(points.rows)), np.empty(slots))
+    search(points, best, trial, new_desk(points, slots, budget), dice, k, patience)
+    return best
 
 
 def _centers(

@@ -11,7 +11,7 @@ from dkm.algorithms.stopping import Limits
 from dkm.passes.base import Run
 from dkm.passes.draws import Draw, chances, reproducible
 from dkm.passes.picks import Picks
-from dkm.seeding.breathing import breathe, cycles_per_sweep
+from dkm.seeding.breathing import breathe, cycles_per_sweep, settle
 from dkm.seeding.cells import cells_of_copies, cells_of_data, cells_of_sample
 from dkm.seeding.forgy import distinct_rows
 from dkm.seeding.request import ROWS_PER_CLUSTER, Request, sample_size
@@ -26,6 +26,7 @@ _THIN = 48  # sampled rows for each cluster
 _CELLS_PER_CLUSTER = 4  # of all rows, where the sample is thin
 _FEWEST_CELLS, _ROWS_PER_CELL = 12, 6  # of a sample; the first is for each cluster
 _CYCLES_WORTH_CELLS = 8e6
+_GROWTH_WORTH_SETTLING = 2  # all rows over the sample
 
 
 def _allowed_cycles(request: Request) -> float:
@@ -69,12 +70,15 @@ def _search_rows(
     request: Request, rows: Picks, start: np.ndarray, budget: float, *, resume: bool = False
 ) -> np.ndarray:
     """A long search goes through the rows' cells instead, which gets further in less time."""
-    count = min(96 + 24 * request.k, len(rows) // _ROWS_PER_CELL)
+    data, count = request.data, min(96 + 24 * request.k, len(rows) // _ROWS_PER_CELL)
     if count < _FEWEST_CELLS * request.k or budget < _CYCLES_WORTH_CELLS:
-        cells = cells_of_copies(rows, request.data.space)
-    else:
-        cells, budget = cells_of_sample(request, rows, start, count), budget / 4
-    return breathe(request, *cells, budget, start, resume=resume)
+        return breathe(request, *cells_of_copies(rows, data.space), budget, start, resume=resume)
+    cells = cells_of_sample(request, rows, start, count)
+    centers = breathe(request, *cells, budget / 4, start, resume=resume)
+    if data.n_rows < _GROWTH_WORTH_SETTLING * len(rows):
+        return centers
+    # Cells blur the boundaries. Mending that here spares iterations, and reads, on all rows.
+    return settle(request, rows.rows(data.space), rows.weights, budget, centers)
 
 
 def _search_sample(
