@@ -2,6 +2,7 @@
 
 memory   peak RSS and the time of a pass, at 8 and 80 times the budget
 reads    store reads of a long fit at 8 times the budget, by dkm's count and the system's
+default  store reads of the default job on each workload, at 8 times the budget
 peers    dask-ml on the same two workers, and scikit-learn with the array in memory
 virtual  exact counts on more than 2^31 rows
 """
@@ -64,18 +65,23 @@ def own_counter(file: str, name: str) -> int:
     return int(fields[name].split()[0])
 
 
-def command_line_fit(store: Store, budget: int, iterations: int) -> dict[str, Any]:
-    """The summary of `dkm fit`, with this process's peak memory and the bytes that it read."""
+def command_line_fit(store: Store, budget: int, iterations: int | None = None) -> dict[str, Any]:
+    """The summary of `dkm fit`, with this process's peak memory and the bytes that it read.
+
+    It runs so many iterations from a Forgy start, or else the default job.
+    """
     from dkm.cli import main
 
-    options = [f"-k{store.k}", f"--memory={budget}", f"--max-iter={iterations}", "--tol=0"]
+    options = [f"-k{store.k}", f"--memory={budget}"]
+    if iterations:
+        options += ["--init=forgy", f"--max-iter={iterations}", "--tol=0"]
     before = own_counter("io", "rchar")
     with (
         tempfile.TemporaryDirectory(dir=store.path.parent) as folder,
         redirect_stdout(io.StringIO()) as summary,
         redirect_stderr(io.StringIO()) as log,
     ):
-        status = main(["fit", str(store.path), *options, "--init=forgy", "--json", f"-o{folder}/r"])
+        status = main(["fit", str(store.path), *options, "--json", f"-o{folder}/r"])
     if status:
         raise RuntimeError(log.getvalue())
     read = own_counter("io", "rchar") - before
@@ -135,6 +141,23 @@ def reads(options: argparse.Namespace) -> None:
             f"{summary['peak'] / 1e6:.0f}",
         )
     print("\nThe system's count is `rchar`, which also holds the code that Python loads.")
+
+
+def default(options: argparse.Namespace) -> None:
+    print_header("Store", "Iterations", "store_reads", "Seconds", "Peak RSS over the budget (MB)")
+    for name, workload in WORKLOADS.items():
+        rows, store = workload.rows(), Store(options.folder / f"{name}-whole.zarr", workload.k)
+        budget = rows.nbytes // 8
+        if not store.path.exists():
+            measure.write_store(store.path, [rows], len(rows), budget // 32)
+        summary = in_new_process(command_line_fit, store, budget)
+        print_row(
+            store,
+            summary["n_iter"],
+            f"{summary['store_reads']:.1f}",
+            f"{summary['seconds']:.1f}",
+            f"{(summary['peak'] - budget) / 1e6:.0f}",
+        )
 
 
 def dkm_on_cluster(store: Store, start: np.ndarray, iterations: int, budget: int | None) -> tuple:
@@ -220,7 +243,13 @@ def virtual(options: argparse.Namespace) -> None:
         print_row(name, found, expected, "yes" if found == expected else "**no**")
 
 
-SECTIONS = {"memory": memory, "reads": reads, "peers": peers, "virtual": virtual}
+SECTIONS = {
+    "memory": memory,
+    "reads": reads,
+    "default": default,
+    "peers": peers,
+    "virtual": virtual,
+}
 
 
 def main() -> None:
