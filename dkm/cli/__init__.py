@@ -13,7 +13,7 @@ from dkm.cli.progress import Display
 from dkm.cli.request import parse_request
 from dkm.cli.signals import Stopped, StopSignals
 from dkm.errors import InputError, RunError
-from dkm.storage.location import redact
+from dkm.storage.location import is_storage_error, redact
 
 DONE, FAILED, BAD_INPUT, RESUMABLE = 0, 1, 2, 75
 
@@ -52,7 +52,7 @@ def _explain(error: BaseException) -> int:
         return RESUMABLE
     if isinstance(error, BrokenPipeError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit flushes it again
-    if isinstance(error, InputError | RunError | OSError):
+    if isinstance(error, InputError | RunError) or is_storage_error(error):
         message = f"dkm: error: {error}"
     else:
         message = "".join(traceback.format_exception(error)).rstrip()

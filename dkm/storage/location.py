@@ -1,5 +1,6 @@
 """Paths and URLs: reaching them, and naming them without their credentials."""
 
+import errno
 import os
 import re
 from collections.abc import Iterator
@@ -20,6 +21,21 @@ _USER = re.compile(rf"({_SCHEME})(?:[^\s/:@]*:(?!\d+/)\S*@|[^\s/]*@)")
 _QUERY = re.compile(rf"({_SCHEME}[^\s?]*)\?[^\s'\")]*")
 _SECRET_VARIABLES = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ACCESS_KEY_ID")
 _SHORTEST_SECRET = 12  # local servers take keys such as "test", which also occur in paths
+
+_SERVICE_LIBRARIES = ("aiobotocore", "aiohttp", "botocore")
+# By name, since these libraries are optional, and slow to import.
+_CONNECTION_ERRORS = {
+    *("ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError"),
+    *("HTTPClientError", "IncompleteReadError", "ResponseParserError"),
+}
+_BAD_PATH = {
+    *(errno.EACCES, errno.EEXIST, errno.EINVAL, errno.EISDIR, errno.ELOOP),
+    *(errno.ENAMETOOLONG, errno.ENOENT, errno.ENOTDIR, errno.EPERM, errno.EROFS),
+}
+
+
+class UnavailableError(OSError):
+    """A disk or a service failed in a way that may pass, so the job is worth a retry."""
 
 
 def is_url(location: Location) -> bool:
@@ -61,7 +77,7 @@ def open_filesystem(location: Location) -> tuple[Any, str]:
 
     if not is_url(location):
         return fsspec.filesystem("file"), absolute(location)
-    with _reaching(location) as url:
+    with _opening(location) as url:
         # Another process may write a result, so a listing must never come from a cache.
         return fsspec.url_to_fs(url, use_listings_cache=False)
 
@@ -72,12 +88,81 @@ def open_store(location: Location, *, read_only: bool = True) -> "Store":
 
     if not is_url(location):
         return LocalStore(absolute(location), read_only=read_only)
-    with _reaching(location) as url:
+    with _opening(location) as url:
         return FsspecStore.from_url(url, {"use_listings_cache": False}, read_only=read_only)
 
 
 @contextmanager
-def _reaching(location: Location) -> Iterator[str]:
+def reaching(action: str) -> Iterator[None]:
+    """Sort the failures of a disk or a service into bad input, and those that are worth a retry.
+
+    `action` opens the message: "Cannot read x.zarr". Other errors pass unchanged.
+    """
+    try:
+        yield
+    except UnavailableError:
+        raise
+    except Exception as error:
+        if not is_storage_error(error):
+            raise
+        kind = UnavailableError if is_transient(error) else InputError
+        # The original error may hold a signed URL.
+        raise kind(redact(f"{action}: {_explain(error).rstrip('.')}.")) from None
+
+
+def is_storage_error(error: BaseException) -> bool:
+    return isinstance(error, OSError) or _from_service(error)
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether the same request may succeed later: after a timeout, a 5xx or a full disk."""
+    if not is_storage_error(error):
+        return False
+    error = _origin(error)
+    status, code = _answer(error)
+    if status:
+        return status in (408, 409, 429) or 500 <= status != 501 or code == "RequestTimeout"
+    if any(kind.__name__ in _CONNECTION_ERRORS for kind in type(error).__mro__):
+        return True
+    # Libraries report a damaged file as an OSError with no number, or a negative one of their own.
+    number = getattr(error, "errno", None) or 0
+    return isinstance(error, UnavailableError) or (number > 0 and number not in _BAD_PATH)
+
+
+def _from_service(error: BaseException) -> bool:
+    return type(error).__module__.partition(".")[0] in _SERVICE_LIBRARIES
+
+
+def _origin(error: BaseException) -> BaseException:
+    """fsspec loses the cause in translation: to it, a server that is down has no such file."""
+    cause = error.__cause__
+    wraps = cause is not None and is_storage_error(cause) and not _from_service(error)
+    return _origin(cause) if cause is not None and wraps else error
+
+
+def _answer(error: Any) -> tuple[int | None, str]:
+    """The HTTP status behind an error of aiohttp or botocore, and S3's code for it."""
+    if not isinstance(response := getattr(error, "response", None), dict):
+        return getattr(error, "status", None), ""
+    status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return status, response.get("Error", {}).get("Code", "")
+
+
+def _explain(error: BaseException) -> str:
+    origin: Any = _origin(error)
+    status, code = _answer(origin)
+    if isinstance(origin, FileNotFoundError) or (status == 404 and code != "NoSuchBucket"):
+        return f"{getattr(origin, 'filename', None) or 'it'} does not exist"
+    if code:
+        return f"{origin.response['Error'].get('Message', '').rstrip('.')} ({code})"
+    if status:
+        return f"{origin.message} ({status})"
+    reason = None if _from_service(origin) else origin.strerror
+    return reason or str(origin) or type(origin).__name__
+
+
+@contextmanager
+def _opening(location: Location) -> Iterator[str]:
     url = absolute(location)
     is_s3 = url.startswith(("s3://", "s3a://"))
     if is_s3 and (_USER.match(url) or _QUERY.match(url)):

@@ -7,7 +7,6 @@ A draft moves into place only when it is whole, and a move that a kill cut short
 the next run.
 """
 
-import errno
 import json
 import os
 import re
@@ -21,12 +20,12 @@ from typing import Any
 import zarr
 
 from dkm.errors import InputError
+from dkm.storage.location import reaching
 from dkm.storage.lock import lock_for
 from dkm.storage.place import UNFINISHED, Place
 
 ROOT = "zarr.json"
 SEAL = "dkm"  # the attribute that marks a finished output: its kind and its members
-_BAD_PATH = {errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP}
 _LITTER = {".DS_Store", ".snakemake_timestamp"}
 _ZARR_DRAFT = re.compile(r"zarr\.[0-9a-f]{32}\.partial")  # zarr-python's, after a kill
 _DRAFT = re.compile(r"(draft|old|scratch)-[0-9a-f]{32}")
@@ -43,12 +42,12 @@ class Workspace:
         self._kinds = kinds
         self._job = self.folder / "job.json"
         self._ready = self.folder / "ready.json"
-        with self._reaching():
+        with reaching(f"Cannot write {self.output}"):
             self._check_paths()
 
     def finished(self) -> dict[str, Any] | None:
         """The attributes of the finished output, or None if the path is free."""
-        with self._reaching():
+        with reaching(f"Cannot write {self.output}"):
             attributes = _attributes(self.output)
             if attributes.get(SEAL, {}).get("kind") in self._kinds:
                 return attributes
@@ -77,7 +76,7 @@ class Workspace:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the lock. On leaving, keep only what a later run needs."""
-        with self._reaching():
+        with reaching(f"Cannot write {self.output}"):
             if self.folder.local:
                 Path(self.folder.path).mkdir(parents=True, exist_ok=True)
             acquired = self.lock.acquire()
@@ -173,19 +172,6 @@ class Workspace:
         for name in self.folder.entries():
             if _DRAFT.fullmatch(name) or name.endswith(UNFINISHED):
                 (self.folder / name).remove()
-
-    @contextmanager
-    def _reaching(self) -> Iterator[None]:
-        """A path that is wrong or forbidden is bad input. A full or failing disk is not."""
-        try:
-            yield
-        except InputError:
-            raise
-        except Exception as error:  # botocore's, for no credentials or endpoint, are no OSErrors
-            if type(error) is OSError and error.errno not in _BAD_PATH:
-                raise
-            cause = getattr(error, "strerror", None) or error
-            raise InputError(f"Cannot write {self.output}: {cause}.") from error
 
     def _check_paths(self) -> None:
         path = self.output.path
