@@ -1,5 +1,7 @@
-"""The files in cluster/kubernetes, against their published schemas. Nothing here runs them."""
+"""The files in cluster/kubernetes, against their published schemas. No cluster runs them."""
 
+import os
+import subprocess
 from importlib import metadata
 from importlib.util import find_spec
 
@@ -76,3 +78,20 @@ def test_every_container_has_limits_and_no_root():
         for container in pod["containers"]:
             assert set(container["resources"]["limits"]) == {"cpu", "memory"}
             assert container["securityContext"]["allowPrivilegeEscalation"] is False
+
+
+@pytest.mark.parametrize("statuses", [[0], [2], [1, 75, 0], [1, 2], [1] * 6])
+def test_the_dask_job_ends_at_bad_input_and_retries_the_rest_a_few_times(tmp_path, statuses):
+    pod = resources()["DaskJob"]["spec"]["job"]["spec"]
+    assert pod["restartPolicy"] == "Never"
+    scripts = {
+        "dkm": "s=$(head -n 1 left); tail -n +2 left >rest; mv rest left; exit $s",
+        "sleep": "",
+    }
+    for name, script in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "left").write_text("\n".join(map(str, [*statuses, 99])))
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    done = subprocess.run(pod["containers"][0]["args"], cwd=tmp_path, env=environment)
+    assert done.returncode == statuses[-1] and (tmp_path / "left").read_text() == "99"

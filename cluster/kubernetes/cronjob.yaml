@@ -10,6 +10,10 @@ spec:
   jobTemplate:
     spec:
       backoffLimit: 6 # a retry resumes from the checkpoint
+      podFailurePolicy: # but cannot mend bad input
+        rules:
+          - action: FailJob
+            onExitCodes: { operator: In, values: [2] }
       template:
         spec:
           restartPolicy: Never

@@ -7,7 +7,7 @@ metadata:
 spec:
   job:
     spec:
-      restartPolicy: OnFailure # dkm resumes from its checkpoint
+      restartPolicy: Never # the operator frees the workers only once this pod has ended
       automountServiceAccountToken: false
       securityContext: &unprivileged-pod
         runAsNonRoot: true
@@ -17,7 +17,19 @@ spec:
       containers:
         - name: job
           image: &image registry.example.com/dkm:0.1.0
-          args: [dkm, fit, --config, /data/job.toml, --scheduler, $(DASK_SCHEDULER_ADDRESS)]
+          args:
+            - bash
+            - -c
+            - |
+              # A retry resumes from the checkpoint, but cannot mend bad input (exit code 2).
+              trap 'exit 75' TERM
+              for pause in 10 20 40 80 160 0; do
+                dkm fit --config /data/job.toml --scheduler "$DASK_SCHEDULER_ADDRESS"
+                status=$?
+                if ((status == 0 || status == 2)); then break; fi
+                sleep "$pause"
+              done
+              exit "$status"
           resources: &small
             requests: { cpu: "1", memory: 4Gi }
             limits: { cpu: "2", memory: 4Gi }
