@@ -1,15 +1,17 @@
 """A real S3 server on loopback. Use with `from s3 import s3`."""
 
+import io
 import itertools
 import logging
 import threading
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pytest
 
 ACCESS_KEY, SECRET_KEY = "AKIADKMTESTKEY000000", "dkm/test/secret/0123456789abcdefghijklmn"
 _ERROR = "<Error><Code>{}</Code><Message>{}</Message></Error>"
+_DENIED = "403 Forbidden", "AccessDenied", "Access Denied"
 
 
 @dataclass
@@ -19,6 +21,10 @@ class Bucket:
     fail_every: int = 0  # answer every nth request with "503 Slow Down"
     deny: bool = False
     failures: int = 0
+    may_list: bool = True
+    # Called with each request. May return a status, code and message to answer with.
+    intercept: object = None
+    requests: list = field(default_factory=list)  # the method and path of each
 
     def upload(self, path, name):
         import fsspec
@@ -28,17 +34,33 @@ class Bucket:
 
 
 def _unreliable(application, bucket):
+    from werkzeug.test import run_wsgi_app
+
     counter = itertools.count(1)
 
+    def failure(environ):
+        if bucket.deny:
+            return _DENIED
+        if bucket.fail_every and next(counter) % bucket.fail_every == 0:
+            return "503 Slow Down", "SlowDown", "Slow down"
+        if not bucket.may_list and "/" not in environ["PATH_INFO"].strip("/"):
+            return _DENIED
+        return bucket.intercept and bucket.intercept(environ, application)
+
     def serve(environ, respond):
-        unlucky = bucket.fail_every and next(counter) % bucket.fail_every == 0
-        if not (unlucky or bucket.deny):
-            return application(environ, respond)
+        bucket.requests.append((environ["REQUEST_METHOD"], environ["PATH_INFO"]))
+        if not environ.get("wsgi.input_terminated"):  # read it, even to refuse it
+            length = int(environ.get("CONTENT_LENGTH") or 0)
+            environ["wsgi.input"] = io.BytesIO(environ["wsgi.input"].read(length))
+        if not (answer := failure(environ)):
+            body, status, headers = run_wsgi_app(application, environ, buffered=True)
+            if bucket.may_list or not status.startswith("404"):
+                respond(status, list(headers))
+                return body
+            answer = _DENIED
         bucket.failures += 1
-        environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
-        respond("403 Forbidden" if bucket.deny else "503 Slow Down", [])
-        reason = ("AccessDenied", "Access Denied") if bucket.deny else ("SlowDown", "Slow down")
-        return [] if environ["REQUEST_METHOD"] == "HEAD" else [_ERROR.format(*reason).encode()]
+        respond(answer[0], [])
+        return [] if environ["REQUEST_METHOD"] == "HEAD" else [_ERROR.format(*answer[1:]).encode()]
 
     return serve
 

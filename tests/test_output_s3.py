@@ -107,3 +107,63 @@ def test_an_output_that_cannot_be_written_is_refused_at_once(bucket, tmp_path, f
     output = f"{bucket.url}{'' if bucket.deny else '-absent'}/out.zarr"
     message = refusal("fit", store(tmp_path / "data.zarr", blobs()), "-k", 3, "-o", output)
     assert message.startswith(f"Cannot write {output}")
+
+
+@pytest.mark.parametrize("option", [("--table", "t.csv"), ("--report", "r.html")])
+def test_a_table_or_report_that_cannot_be_written_is_refused_before_the_fit(
+    bucket, tmp_path, option
+):
+    fit = ("fit", store(tmp_path / "data.zarr", blobs()), "-k", 3, "-o", tmp_path / "out.zarr")
+    for words in ((), ("--dry-run",)):
+        message = refusal(*fit, option[0], f"{bucket.url}-absent/{option[1]}", *words)
+        assert "bucket does not exist" in message
+    denied = "403 Forbidden", "AccessDenied", "Access Denied"
+    bucket.intercept = lambda environ, _: environ["REQUEST_METHOD"] == "PUT" and denied
+    assert "Access Denied" in refusal(*fit, option[0], f"{bucket.url}/{option[1]}")
+    assert [path.name for path in tmp_path.iterdir()] == ["data.zarr"]
+
+
+def test_a_store_that_cannot_be_reached_is_worth_a_retry(bucket, tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as closed:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
+    local, remote = store(tmp_path / "data.zarr", blobs()), f"{bucket.url}/x.zarr"
+    for words in (
+        ("fit", local, "-k", 3, "-o", remote),
+        ("predict", remote, local, "-o", tmp_path / "out.zarr"),
+    ):
+        _, err = dkm(*words, status=1)
+        assert "Could not connect" in err and "Traceback" not in err
+
+
+def test_a_lock_whose_request_lands_but_is_sent_again_is_held(bucket):
+    def lose_the_answer(environ, application):
+        if "HTTP_IF_NONE_MATCH" not in environ or bucket.failures:
+            return None
+        list(application(environ, lambda *_: None))
+        return "503 Slow Down", "SlowDown", "Slow down"
+
+    bucket.intercept = lose_the_answer
+    workspace = Workspace(f"{bucket.url}/out.zarr", ("fit",))
+    with workspace.claimed():
+        workspace.lock.confirm()
+    assert bucket.failures == 1 and not fsspec.filesystem("s3").find(bucket.url)
+
+
+def test_a_store_without_conditional_writes_is_named_as_the_cause(bucket):
+    answer = "501 Not Implemented", "NotImplemented", "A header is not implemented"
+    bucket.intercept = lambda environ, _: "HTTP_IF_NONE_MATCH" in environ and answer
+    workspace = Workspace(f"{bucket.url}/out.zarr", ("fit",))
+    with pytest.raises(InputError, match="no conditional writes"), workspace.claimed():
+        pass
+
+
+def test_a_model_needs_no_right_to_list_and_a_users_object_in_it_is_kept(bucket, tmp_path):
+    data, model = store(tmp_path / "data.zarr", blobs()), f"{bucket.url}/out.zarr"
+    fitted = summary_of("fit", data, "-k", 3, "-o", model)
+    fsspec.filesystem("s3").pipe_file(f"{model}/details/notes.txt", b"mine")
+    assert "details/notes.txt" in refusal("fit", data, "-k", 2, "-o", model, "--overwrite")
+    bucket.may_list = False
+    labelled = summary_of("predict", model, data, "-o", tmp_path / "labels.zarr")
+    assert labelled["counts"] == fitted["counts"]

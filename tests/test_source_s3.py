@@ -69,7 +69,7 @@ def test_refusals_name_the_cause_and_no_credentials(s3):
             open_source(url)
         assert SECRET_KEY not in "".join(traceback.format_exception(caught.value))
     s3.deny = True
-    with pytest.raises(InputError, match=r"Cannot read .* Forbidden"):
+    with pytest.raises(InputError, match=r"Cannot read .* Access Denied"):
         open_source(f"{s3.url}/x.zarr")
 
 
@@ -91,3 +91,47 @@ def test_overlapping_locations(tmp_path):
     assert overlaps(tmp_path / "link/X", f"file://{tmp_path}/a.zarr/")
     assert overlaps("s3://b/a.zarr", "s3://b/a.zarr/X")
     assert not overlaps(tmp_path / "a.zarr", tmp_path / "a.zarr2")
+
+
+def test_each_chunk_costs_one_request(s3):
+    url = f"{s3.url}/x.zarr"
+    zarr.create_array(open_store(url, read_only=False), data=X, chunks=(4, 3))
+    for data in (url, zarr.open_array(url, mode="r")):
+        source = open_source(data)
+        s3.requests.clear()
+        np.testing.assert_array_equal(source.read((slice(0, 24),)).rows, X)
+        assert [method for method, _ in s3.requests] == ["GET"] * 6
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_zarr_is_read_without_the_right_to_list(s3, tmp_path, zarr_format):
+    rows = np.vstack([X[:20], np.zeros((4, 3))])  # a chunk of fill values is not stored
+    zarr.create_array(tmp_path / "x.zarr", data=rows, chunks=(4, 3), zarr_format=zarr_format)
+    xr.Dataset({"v": (("row", "feature"), X)}).to_zarr(tmp_path / "g.zarr", zarr_format=zarr_format)
+    array, group = (s3.upload(tmp_path / name, name) for name in ("x.zarr", "g.zarr"))
+    s3.may_list = False
+    for url, expected in ((group, X), (f"{group}/v", X), (array, rows)):
+        source = open_source(url)
+        np.testing.assert_array_equal(read_all(source)[0], expected)
+    assert "may not be listed" in source.notes()[0]
+    s3.deny = True
+    with pytest.raises((InputError, PermissionError)):
+        read_all(source)
+
+
+@pytest.mark.parametrize("layout", [{}, {"shards": (8, 3)}])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        ("400 Bad Request", "TokenRefreshRequired", "The token must be refreshed"),
+        ("403 Forbidden", "AccessDenied", "Access Denied"),
+    ],
+)
+def test_a_refused_chunk_is_neither_damage_nor_absent(s3, layout, answer):
+    store = open_store(f"{s3.url}/x.zarr", read_only=False)
+    zarr.create_array(store, data=X, chunks=(4, 3), **layout)
+    source = open_source(f"{s3.url}/x.zarr")
+    s3.intercept = lambda environ, _: "/c/" in environ["PATH_INFO"] and answer
+    with pytest.raises(OSError, match=answer[2]):
+        read_all(source)

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numcodecs
@@ -152,3 +153,17 @@ def test_stores_that_are_not_arrays_of_numbers(tmp_path):
         open_source(tmp_path)
     with pytest.raises(InputError, match="holds text"):
         open_source(zarr.create_array({}, shape=(2, 2), dtype=str))
+
+
+def test_a_rectilinear_grid_is_named_as_the_cause(tmp_path):
+    zarr.create_array(tmp_path / "x.zarr", shape=(10, 2), dtype="f8")
+    file = tmp_path / "x.zarr/zarr.json"
+    shapes = {"kind": "inline", "chunk_shapes": [[3, 7], [2]]}
+    grid = {"name": "rectilinear", "configuration": shapes}
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"chunk_grid": grid}))
+    for enabled in (False, True):  # later versions of Zarr open it on request
+        with (
+            zarr.config.set({"array.rectilinear_chunks": enabled}),
+            pytest.raises(InputError, match=r"(?i)rectilinear"),
+        ):
+            open_source(tmp_path / "x.zarr")

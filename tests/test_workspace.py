@@ -1,8 +1,11 @@
 """Publishing a result, and the lock, without the engine."""
 
+import errno
+import fcntl
 import itertools
 import os
 import signal
+import socket
 import sys
 
 import numpy as np
@@ -14,7 +17,7 @@ from hypothesis import strategies as st
 
 from dkm.errors import InputError
 from dkm.model import Progress
-from dkm.storage import checkpoints
+from dkm.storage import checkpoints, lock
 from dkm.storage.labels import LabelSink
 from dkm.storage.workspace import Workspace
 
@@ -87,7 +90,32 @@ def test_patterns_in_a_name_are_only_text(tmp_path):
     assert [contents(path) for path in sorted(tmp_path.iterdir())] == [{9}, {9}, {11}]
 
 
-@pytest.mark.parametrize("name", ["out.zarr/notes.txt", "out.zarr.partial/notes.txt"])
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_without_flock_a_live_run_is_respected_and_a_dead_one_is_not(tmp_path, monkeypatch, number):
+    def flock(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(lock, "RENEW_SECONDS", 0.02)
+    first = Workspace(tmp_path / "out.zarr", ("fit",))
+    with first.claimed():
+        monkeypatch.setattr(socket, "gethostname", lambda: "another node")
+        with pytest.raises(InputError, match="Another run"):
+            publish(tmp_path / "out.zarr", 1)
+        first.lock._lease._released.set()  # as if it had been killed
+        first.lock._lease._renewer.join()
+        monkeypatch.setattr(lock, "EXPIRE_SECONDS", 0.1)
+        publish(tmp_path / "out.zarr", 2)
+    assert contents(tmp_path / "out.zarr") == {2} and os.listdir(tmp_path) == ["out.zarr"]  # noqa: PTH208
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"out.zarr/{folder}notes.txt" for folder in ("", "a/", "a/c/", "a/mine/")),
+        *(f"out.zarr.partial/{name}" for name in ("notes.txt", "job.json", "checkpoint.npz")),
+    ],
+)
 def test_the_users_own_files_are_never_deleted(tmp_path, name):
     publish(tmp_path / "out.zarr", 1)
     (tmp_path / name).parent.mkdir(exist_ok=True)

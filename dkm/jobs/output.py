@@ -10,8 +10,9 @@ import zarr
 from dkm.errors import InputError, RunError
 from dkm.jobs.identity import Identity, differences
 from dkm.jobs.job import Job
+from dkm.settings import SEEDINGS
 from dkm.storage.labels import lacks_labels
-from dkm.storage.location import overlaps, redact
+from dkm.storage.location import absolute, overlaps, redact
 from dkm.storage.place import Place
 from dkm.storage.result import read_result
 from dkm.storage.result_writer import key_names
@@ -19,25 +20,47 @@ from dkm.storage.source import Source
 from dkm.storage.workspace import Workspace
 
 RESULT_KINDS = ("fit", "sweep", "labels")
+_FROM_XARRAY = "Then in Python: xarray.open_zarr('result.zarr').labels"
+_ADVICE = {
+    suffix: advice
+    for suffixes, advice in {
+        ".csv .tsv .txt .gz .xls .xlsx": "For the labels as text, add --table labels.csv.",
+        ".parquet .parq .pq .arrow .feather": "For a table, add --table labels.parquet.",
+        ".html .htm .pdf .png": "For a fit's or a sweep's report, add --report report.html.",
+        ".json": "For the summary, add --json.",
+        ".tif .tiff": f"{_FROM_XARRAY}.rio.to_raster('labels.tif'), with rioxarray imported.",
+        ".nc .nc4": f"{_FROM_XARRAY}.to_netcdf('labels.nc')",
+        ".npy": "Then in Python: numpy.save('labels.npy', zarr.open('result.zarr')['labels'][:])",
+    }.items()
+    for suffix in suffixes.split()
+}
 
 
 class Output:
     def __init__(self, job: Job, *also_read: str, kinds: tuple[str, ...] = RESULT_KINDS):
         """Check the paths, writing nothing. `also_read`: files of the job that must survive it."""
         self.job = job
-        self.workspace = Workspace(job.output, kinds)
+        self.workspace = Workspace(job.output, kinds, _ADVICE if kinds == RESULT_KINDS else None)
         self._table: Any = None
         if job.options.table is not None:
             from dkm.storage.label_table import LabelTable
 
             self._table = LabelTable(job.options.table)
-        self._check_overlaps([job.input, *also_read, *filter(None, [job.settings.weights])])
+        self._extras = [Place.at(path) for path in (job.options.table, job.options.report) if path]
+        self._check_overlaps([*_inputs(job), *also_read])
+        for place in self._extras:
+            place.check_destination()
+        if job.options.report is not None:
+            check_report_name(job.options.report)
         self.workspace.finished()  # refuses a path that holds anything else
 
     @contextmanager
     def claimed(self) -> Iterator[str | None]:
         """Lock the output. Gives a folder for temporary files that every worker can reach."""
         with self.workspace.claimed():
+            for place in self._extras:
+                if not place.exists():
+                    place.probe()
             scratch = self.workspace.temporary("scratch")
             if scratch.local:
                 Path(scratch.path).mkdir()
@@ -133,6 +156,22 @@ class Output:
                         f"Writing {redact(target)} would change {redact(other)}, which this job "
                         "needs. Choose another path."
                     )
+
+
+def _inputs(job: Job) -> list[str]:
+    """Every path that a job may read."""
+    paths = [job.input]
+    if isinstance(init := job.settings.init, str) and init not in SEEDINGS:
+        paths.append(init)
+    if weights := job.settings.weights:  # they may also lie beside the input
+        paths += [weights, f"{absolute(job.input).rpartition('/')[0]}/{weights}"]
+    return paths
+
+
+def check_report_name(path: str) -> None:
+    place = Place.at(path)
+    if place.file_format not in ("", ".html", ".htm"):
+        raise InputError(f"A report is HTML, so {place} cannot hold one. Choose another path.")
 
 
 def _is_damaged(result: Place, command: str) -> bool:

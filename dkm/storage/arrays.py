@@ -65,6 +65,7 @@ def get_array(group: zarr.Group, name: str) -> zarr.Array:
 def read_array(group: zarr.Group, name: str) -> np.ndarray:
     array = get_array(group, name)
     # Zarr would read a lost chunk as fill values.
-    if array.size and array.nchunks_initialized < array.nchunks:
+    keys = map(array.metadata.encode_chunk_key, np.ndindex(array.cdata_shape))
+    if array.size and not all(sync((array.store_path / key).exists()) for key in keys):
         raise ValueError(f"part of {array.path} is missing")
     return np.asarray(array[...])

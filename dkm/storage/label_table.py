@@ -1,9 +1,9 @@
 """`--table`: the labels of a finished result as Parquet or CSV, one row per input row, streamed."""
 
-import csv
+import io
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,12 @@ from dkm.errors import InputError
 from dkm.storage.arrays import get_array
 from dkm.storage.attributes import decode_times
 from dkm.storage.boxes import extent, runs
-from dkm.storage.place import UNFINISHED, Place
+from dkm.storage.location import is_transient
+from dkm.storage.place import Place
 
-BATCH_ROWS = 2**16  # fixed, so that the file's bytes do not depend on the budget
+# Both are fixed, so that the file's bytes do not depend on the budget.
+BATCH_ROWS = 2**16
+BATCH_BYTES = 2**22  # of text
 READ_ROWS = 2**23
 _BUDGET_PER_ROW = 64  # a label and a distance, their copies, and room to spare
 
@@ -38,10 +41,11 @@ class LabelTable:
         """Refuse a path that holds anything but a table of labels with one of these keys."""
         if not self.place.exists():
             return
-        headers = [
-            self._names(keys, distances) for keys in possible_keys for distances in (False, True)
-        ]
-        if not self.place.is_file() or self._header() not in headers:
+        if not self.place.is_file() or not any(
+            self._has_columns(keys, distances)
+            for keys in possible_keys
+            for distances in (False, True)
+        ):
             raise InputError(
                 f"{self.place} already holds something that is not a table of these labels, and "
                 "that is never replaced. Choose another --table."
@@ -51,24 +55,16 @@ class LabelTable:
         self, group: zarr.Group, distances: bool, overwrite: bool, memory: int | None
     ) -> None:
         """Write the table, unless it is already there."""
-        draft = self.place.suffixed(UNFINISHED)
         rows = READ_ROWS if memory is None else min(READ_ROWS, memory // _BUDGET_PER_ROW)
-        try:
-            if self.place.exists():
-                names = self._names(_stored_keys(group), distances=True)
-                has_distances = self._header() == names
-                self._write(draft, group, has_distances and "distances" in group, rows)
-                same = draft.digest() == self.place.digest()
-                if same and (has_distances or not distances):
-                    return
-                if not same and not overwrite:
-                    raise InputError(
-                        f"{self.place} holds other labels. Add --overwrite to replace it."
-                    )
-            self._write(draft, group, distances, rows)
-            draft.move(self.place)
-        finally:
-            draft.remove()
+        if self.place.exists():
+            keys = _stored_keys(group)
+            has_distances = self._has_columns(keys, distances=True)
+            same = self._holds(self._tables(group, has_distances and "distances" in group, rows))
+            if same and (has_distances or not distances):
+                return
+            if not same and not overwrite:
+                raise InputError(f"{self.place} holds other labels. Add --overwrite to replace it.")
+        self._write(self._tables(group, distances, rows))
 
     def _names(self, keys: tuple[str, ...], distances: bool) -> list[str]:
         names = list(keys)
@@ -78,37 +74,97 @@ class LabelTable:
             names.append(name)
         return _as_text(pa.array(names)).to_pylist() if self._format == ".csv" else names
 
-    def _header(self) -> list[str] | None:
+    def _has_columns(self, keys: tuple[str, ...], distances: bool) -> bool:
+        """Whether the file begins as dkm writes it. A user's labels may have the same names."""
+        import pyarrow.parquet
+
+        names = self._names(keys, distances)
+        with self.place.open() as file:
+            if self._format == ".csv":
+                header = _as_csv(pa.table([[]] * len(names), names), header=True)
+                return file.read(len(header)) == header
+            try:
+                schema = pyarrow.parquet.read_schema(file)
+            except (ValueError, OSError) as error:
+                if is_transient(error):
+                    raise
+                return False
+        return (
+            schema.names == names and schema.types[len(keys)] == pa.int32() and not schema.metadata
+        )
+
+    def _tables(self, group: zarr.Group, distances: bool, read_rows: int) -> Iterator[pa.Table]:
+        names = self._names(_stored_keys(group), distances)
+        batches = _batches(group, distances, read_rows)
+        if self._format == ".csv":
+            batches = ([_as_text(column) for column in batch] for batch in batches)
+        return _regroup(pa.table(batch, names) for batch in batches)
+
+    def _holds(self, tables: Iterator[pa.Table]) -> bool:
+        """Whether the file has just these rows, in whatever row groups."""
         import pyarrow.parquet
 
         with self.place.open() as file:
+            if self._format == ".csv":
+                texts = (_as_csv(table, header=not n) for n, table in enumerate(tables))
+                return all(file.read(len(text)) == text for text in texts) and not file.read(1)
+            first = next(tables)
+            stored = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            if stored.schema_arrow.names != first.column_names:
+                return False
+            batches = stored.iter_batches(max(1, len(first)), use_threads=False)
+            found = _regroup(pa.table(batch).cast(first.schema) for batch in batches)
+            pairs = itertools.zip_longest(itertools.chain([first], tables), found)
             try:
-                if self._format == ".parquet":
-                    return list(pyarrow.parquet.read_schema(file).names)
-                return next(csv.reader([file.read(2**16).partition(b"\n")[0].decode()]))
-            except (ValueError, OSError, csv.Error):
-                return None
+                return all(
+                    ours is not None and theirs and ours.equals(theirs) for ours, theirs in pairs
+                )
+            except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # keys of another type
+                return False
 
-    def _write(self, place: Place, group: zarr.Group, distances: bool, read_rows: int) -> None:
+    def _write(self, tables: Iterator[pa.Table]) -> None:
         import pyarrow.csv
         import pyarrow.parquet
 
-        names = self._names(_stored_keys(group), distances)
-        writer_type = pyarrow.parquet.ParquetWriter
-        batches = _batches(group, distances, read_rows)
-        if self._format == ".csv":
-            writer_type = pyarrow.csv.CSVWriter
-            batches = ([_as_text(column) for column in batch] for batch in batches)
-        tables = (pa.table(batch, names) for batch in batches)
+        is_csv = self._format == ".csv"
+        writer_type = pyarrow.csv.CSVWriter if is_csv else pyarrow.parquet.ParquetWriter
         first = next(tables)
-        if place.local:
-            Path(place.path).parent.mkdir(parents=True, exist_ok=True)
-        with (
-            place.open("wb") as file,
-            writer_type(file, first.schema) as writer,
-        ):
+        if self.place.local:
+            Path(self.place.path).parent.mkdir(parents=True, exist_ok=True)
+        with self.place.replacing() as file, writer_type(file, first.schema) as writer:
             for table in itertools.chain([first], tables):
                 writer.write_table(table)
+
+
+def _as_csv(table: pa.Table, header: bool) -> bytes:
+    import pyarrow.csv
+
+    text = io.BytesIO()
+    pyarrow.csv.write_csv(table, text, pyarrow.csv.WriteOptions(include_header=header))
+    return text.getvalue()
+
+
+def _regroup(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """The same rows, cut where the rows alone decide: at `BATCH_ROWS` or `BATCH_BYTES`."""
+    rest = None
+    for table in tables:
+        rest = table if rest is None else pa.concat_tables([rest, table])
+        ends = np.cumsum(_text_bytes(rest.columns))
+        while True:
+            count = min(BATCH_ROWS, max(1, int(np.searchsorted(ends, BATCH_BYTES, "right"))))
+            if count >= len(rest):
+                break
+            yield rest[:count].combine_chunks()
+            rest, ends = rest[count:], ends[count:] - ends[count - 1]
+    if rest is not None:
+        yield rest.combine_chunks()
+
+
+def _text_bytes(columns: list[Any]) -> np.ndarray:
+    """The bytes of text in each row."""
+    texts = (column for column in columns if pa.types.is_string(column.type))
+    lengths = (pc.binary_length(text).fill_null(0).to_numpy() for text in texts)
+    return sum(lengths, np.zeros(len(columns[0]), np.int64))
 
 
 def _stored_keys(group: zarr.Group) -> tuple[str, ...]:
@@ -131,14 +187,21 @@ def _batches(group: zarr.Group, distances: bool, read_rows: int) -> Iterator[lis
     readers = [_RowReader(array, read_rows) for array in arrays]
     keys: Any = group.attrs["row_keys"]
     key_arrays = [name and get_array(group, name) for _, name in keys["columns"]]
-    for box in runs(arrays[0].shape, BATCH_ROWS):
+    # Long IDs lie in short chunks, and are read one chunk at a time.
+    chunks = [array.chunks[0] for array in key_arrays if array is not None and array.nchunks > 1]
+    for box in runs(arrays[0].shape, min([BATCH_ROWS, *chunks])):
         count = math.prod(extent(box))
-        positions = np.unravel_index(np.arange(count), extent(box))
-        key_columns = [
-            _key(array, axis).take(along)
-            for array, axis, along in zip(key_arrays, box, positions, strict=True)
-        ]
-        yield key_columns + [pa.array(reader.take(count), from_pandas=True) for reader in readers]
+        along = [_key(array, axis) for array, axis in zip(key_arrays, box, strict=True)]
+        # In a cube each key is repeated for many rows.
+        longest = sum(int(_text_bytes([key]).max()) for key in along) if len(box) > 1 else 0
+        step = max(1, BATCH_BYTES // longest) if longest else count
+        for start in range(0, count, step):
+            rows = np.arange(start, min(count, start + step))
+            positions = np.unravel_index(rows, extent(box))
+            yield [
+                *(key.take(at) for key, at in zip(along, positions, strict=True)),
+                *(pa.array(reader.take(len(rows)), from_pandas=True) for reader in readers),
+            ]
 
 
 def _key(coordinate: zarr.Array | None, axis: slice) -> pa.Array:

@@ -1,6 +1,7 @@
 """Paths and URLs: reaching them, and naming them without their credentials."""
 
 import errno
+import glob
 import os
 import re
 from collections.abc import Iterator
@@ -22,11 +23,11 @@ _QUERY = re.compile(rf"({_SCHEME}[^\s?]*)\?[^\s'\")]*")
 _SECRET_VARIABLES = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ACCESS_KEY_ID")
 _SHORTEST_SECRET = 12  # local servers take keys such as "test", which also occur in paths
 
-_SERVICE_LIBRARIES = ("aiobotocore", "aiohttp", "botocore")
+_SERVICE_LIBRARIES = ("aiobotocore", "aiohttp", "botocore", "obstore")
 # By name, since these libraries are optional, and slow to import.
 _CONNECTION_ERRORS = {
     *("ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError"),
-    *("HTTPClientError", "IncompleteReadError", "ResponseParserError"),
+    *("HTTPClientError", "IncompleteReadError", "ResponseParserError", "GenericError"),
 }
 _BAD_PATH = {
     *(errno.EACCES, errno.EEXIST, errno.EINVAL, errno.EISDIR, errno.ELOOP),
@@ -60,15 +61,60 @@ def redact(text: Location) -> str:
     return text
 
 
-def overlaps(first: Location, second: Location) -> bool:
-    """Whether two locations are the same, or one lies inside the other."""
-    one, other = _steps(first), _steps(second)
-    return one[: len(other)] == other[: len(one)]
+def overlaps(target: Location, other: Location) -> bool:
+    """Whether writing `target` would change what `other` names: a file, a folder or a pattern."""
+    paths = {_resolved(target)}
+    if not is_url(target):  # a link lies in one folder, and its content in another
+        folder, name = os.path.split(absolute(target))
+        paths.add(f"{_resolved(folder)}/{name}")
+    named = _resolved(other)
+    if is_url(other):
+        return any(_nested(path, named) or _matches(path, named) for path in paths)
+    matches, patterns = [named], []
+    if "*" in named and not os.path.lexists(named):
+        folder, name = os.path.split(named)
+        matches += glob.glob(named, recursive=True)  # noqa: PTH207
+        folders = glob.glob(folder, recursive=True)  # noqa: PTH207
+        patterns = [named, *(f"{glob.escape(_resolved(each))}/{name}" for each in folders)]
+    reached = _with_links(matches)
+    return any(_nested(path, each) for path in paths for each in reached) or any(
+        _matches(path, pattern) for path in paths for pattern in patterns
+    )
 
 
-def _steps(location: Location) -> list[str]:
+def _resolved(location: Location) -> str:
     path = absolute(location)
-    return (redact(path) if is_url(path) else os.path.realpath(path)).rstrip("/").split("/")
+    return (redact(path) if is_url(path) else os.path.realpath(path)).rstrip("/")
+
+
+def _nested(one: str, other: str) -> bool:
+    return f"{one}/".startswith(f"{other}/") or other.startswith(f"{one}/")
+
+
+def _matches(path: str, pattern: str) -> bool:
+    """Whether a pattern matches a path, or a folder above it."""
+    from fsspec.utils import glob_translate
+
+    steps = path.split("/")
+    above = ("/".join(steps[: count + 1]) for count in range(len(steps)))
+    pattern = re.sub(r"(?<=[^/])\*\*+|\*\*+(?=[^/])", "*", pattern)  # ** must be a whole step
+    return "*" in pattern and any(map(re.compile(glob_translate(pattern)).match, above))
+
+
+def _with_links(paths: list[str]) -> set[str]:
+    """Where local paths lead, and where the links below them do."""
+    found: set[str] = set()
+    while paths:
+        if (path := _resolved(paths.pop())) in found:
+            continue
+        found.add(path)
+        for folder, folders, files in os.walk(path):
+            inside = (Path(folder, name) for name in (*folders, *files))
+            if ".zarray" in files or "zarr.json" in files:  # chunks are too many to look at
+                inside = iter([] if ".zarray" in files else [Path(folder, n) for n in folders])
+                folders.clear()
+            paths += [str(each) for each in inside if each.is_symlink()]
+    return found
 
 
 def open_filesystem(location: Location) -> tuple[Any, str]:
@@ -77,9 +123,8 @@ def open_filesystem(location: Location) -> tuple[Any, str]:
 
     if not is_url(location):
         return fsspec.filesystem("file"), absolute(location)
-    with _opening(location) as url:
-        # Another process may write a result, so a listing must never come from a cache.
-        return fsspec.url_to_fs(url, use_listings_cache=False)
+    with _opening(location) as (url, options):
+        return fsspec.url_to_fs(url, **options)
 
 
 def open_store(location: Location, *, read_only: bool = True) -> "Store":
@@ -88,8 +133,8 @@ def open_store(location: Location, *, read_only: bool = True) -> "Store":
 
     if not is_url(location):
         return LocalStore(absolute(location), read_only=read_only)
-    with _opening(location) as url:
-        return FsspecStore.from_url(url, {"use_listings_cache": False}, read_only=read_only)
+    with _opening(location) as (url, options):
+        return FsspecStore.from_url(url, options, read_only=read_only)
 
 
 @contextmanager
@@ -119,7 +164,7 @@ def is_transient(error: BaseException) -> bool:
     if not is_storage_error(error):
         return False
     error = _origin(error)
-    status, code = _answer(error)
+    status, code = service_answer(error)
     if status:
         return status in (408, 409, 429) or 500 <= status != 501 or code == "RequestTimeout"
     if any(kind.__name__ in _CONNECTION_ERRORS for kind in type(error).__mro__):
@@ -136,12 +181,14 @@ def _from_service(error: BaseException) -> bool:
 def _origin(error: BaseException) -> BaseException:
     """fsspec loses the cause in translation: to it, a server that is down has no such file."""
     cause = error.__cause__
-    wraps = cause is not None and is_storage_error(cause) and not _from_service(error)
-    return _origin(cause) if cause is not None and wraps else error
+    if cause is None or not is_storage_error(cause) or _from_service(error):
+        return error
+    return _origin(cause)
 
 
-def _answer(error: Any) -> tuple[int | None, str]:
-    """The HTTP status behind an error of aiohttp or botocore, and S3's code for it."""
+def service_answer(error: BaseException) -> tuple[int | None, str]:
+    """The HTTP status behind an error, if any, and S3's code for it."""
+    error = _origin(error)
     if not isinstance(response := getattr(error, "response", None), dict):
         return getattr(error, "status", None), ""
     status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
@@ -149,12 +196,15 @@ def _answer(error: Any) -> tuple[int | None, str]:
 
 
 def _explain(error: BaseException) -> str:
+    from http.client import responses
+
     origin: Any = _origin(error)
-    status, code = _answer(origin)
+    status, code = service_answer(origin)
     if isinstance(origin, FileNotFoundError) or (status == 404 and code != "NoSuchBucket"):
         return f"{getattr(origin, 'filename', None) or 'it'} does not exist"
     if code:
-        return f"{origin.response['Error'].get('Message', '').rstrip('.')} ({code})"
+        message = origin.response["Error"].get("Message", "").rstrip(".")
+        return f"{message} ({code}, {status} {responses.get(status or 0, 'error')})"
     if status:
         return f"{origin.message} ({status})"
     reason = None if _from_service(origin) else origin.strerror
@@ -162,7 +212,7 @@ def _explain(error: BaseException) -> str:
 
 
 @contextmanager
-def _opening(location: Location) -> Iterator[str]:
+def _opening(location: Location) -> Iterator[tuple[str, dict[str, Any]]]:
     url = absolute(location)
     is_s3 = url.startswith(("s3://", "s3a://"))
     if is_s3 and (_USER.match(url) or _QUERY.match(url)):
@@ -170,8 +220,12 @@ def _opening(location: Location) -> Iterator[str]:
             f"{redact(url)}: an S3 URL cannot hold credentials or a query. Set AWS_ACCESS_KEY_ID "
             "and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
         )
+    # Another process may write a result, so a listing must never come from a cache.
+    options: dict[str, Any] = {"use_listings_cache": False}
+    if is_s3:
+        options["max_concurrency"] = 1  # or s3fs asks for each object's size before it reads it
     try:
-        yield url
+        yield url, options
     except (ImportError, ValueError) as error:
         advice = "Install dkm[s3]." if is_s3 else redact(str(error))
         raise InputError(f"Cannot open {redact(url)}. {advice}") from None

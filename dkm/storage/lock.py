@@ -1,20 +1,24 @@
 """One run at a time on an output. A killed run must never block the next one."""
 
+import errno
+import fcntl
 import json
+import os
 import socket
 import threading
 import time
 import uuid
 from typing import Protocol
 
-import filelock
 import psutil
 
-from dkm.errors import RunError
+from dkm.errors import InputError, RunError
+from dkm.storage.location import service_answer
 from dkm.storage.place import Place
 
 RENEW_SECONDS = 2.0
 EXPIRE_SECONDS = 30.0
+_NO_FLOCK = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP}
 
 
 class Lock(Protocol):
@@ -33,25 +37,40 @@ def lock_for(file: Place) -> Lock:
 
 
 class FileLock:
-    """The operating system's lock, which ends with its process."""
+    """The operating system's lock, which ends with its process. A lease, where there is none."""
 
     def __init__(self, file: Place) -> None:
         self._file = file
-        self._lock = filelock.FileLock(file.path, blocking=False)
+        self._lease: Lease | None = None
 
     def acquire(self) -> bool:
+        self._descriptor = os.open(self._file.path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            self._lock.acquire()
-        except filelock.Timeout:
-            return False
-        return True
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(self._descriptor), os.lstat(self._file.path)):
+                return True
+            raise BlockingIOError  # a run ended and deleted this file, and another made a new one
+        except OSError as error:
+            os.close(self._descriptor)
+            if isinstance(error, BlockingIOError | FileNotFoundError):
+                return False
+            if error.errno not in _NO_FLOCK:
+                raise
+        self._lease = Lease(self._file)
+        return self._lease.acquire()
 
     def confirm(self) -> None:
-        pass
+        if self._lease:
+            self._lease.confirm()
 
     def release(self) -> None:
-        self._file.remove()  # while held: a run that opened it meanwhile sees it unlinked
-        self._lock.release()
+        if self._lease:
+            self._lease.release()
+            return
+        try:
+            self._file.remove()  # while held: a run that opened it meanwhile sees it unlinked
+        finally:
+            os.close(self._descriptor)
 
 
 class Lease:
@@ -64,12 +83,10 @@ class Lease:
         self._renewer = threading.Thread(target=self._renew, daemon=True)
 
     def acquire(self) -> bool:
-        try:
-            self._write("create")
-        except FileExistsError:
+        if not self._create():
             if not self._abandoned():
                 return False
-            self._write("overwrite")
+            self._write()
             time.sleep(RENEW_SECONDS / 2)  # of two runs that take over at once, the later wins
             if not self._held():
                 return False
@@ -86,34 +103,55 @@ class Lease:
         if self._held():
             self._file.filesystem.rm_file(self._file.path)
 
-    def _write(self, mode: str) -> None:
-        lease = json.dumps(self._holder | {"renewal": uuid.uuid4().hex})
-        self._file.filesystem.pipe_file(self._file.path, lease.encode(), mode=mode)
+    def _create(self) -> bool:
+        try:
+            self._file.filesystem.pipe_file(self._file.path, self._content(), mode="create")
+        except OSError as error:
+            status, _ = service_answer(error)
+            if status == 501:
+                raise InputError(
+                    f"Cannot lock {self._file}: this store has no conditional writes "
+                    "(If-None-Match). Write the output to a disk, then copy it there."
+                ) from None
+            if not isinstance(error, FileExistsError) and status not in (409, 412):
+                raise
+            return self._held()  # a request whose answer was lost is sent again
+        return True
+
+    def _content(self) -> bytes:
+        return json.dumps(self._holder | {"renewal": uuid.uuid4().hex}).encode()
+
+    def _write(self) -> None:
+        self._file.write(self._content())
+
+    def _read(self) -> dict:
+        """Empty if there is no lease. On a disk the file may be there without one."""
+        content = self._file.read() or b""
+        return json.loads(content) if content.startswith(b"{") else {}
 
     def _held(self) -> bool:
-        return json.loads(self._file.read() or "{}").get("run") == self._holder["run"]
+        return self._read().get("run") == self._holder["run"]
 
     def _renew(self) -> None:
         while not self._released.wait(RENEW_SECONDS):
             try:
                 if not self._held():
                     return
-                self._write("overwrite")
+                self._write()
             except Exception:  # the store may come back; `confirm` decides before any commit
                 continue
 
     def _abandoned(self) -> bool:
-        seen = self._file.read()
-        if seen is None:
+        if not (seen := self._read()):
             return True
-        process = json.loads(seen)["process"]
+        process = seen["process"]
         if process["machine"] == _machine():
             return not _alive(process)
         deadline = time.monotonic() + EXPIRE_SECONDS
         while time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 2)
-            if (now := self._file.read()) != seen:
-                return now is None
+            if (now := self._read()) != seen:
+                return not now
         return True
 
 

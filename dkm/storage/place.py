@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import re
 import tempfile
+import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,9 +14,24 @@ from typing import IO, Any
 
 import zarr
 
-from dkm.storage.location import absolute, is_url, open_filesystem, open_store, redact
+from dkm.errors import InputError
+from dkm.storage.location import (
+    absolute,
+    is_url,
+    open_filesystem,
+    open_store,
+    reaching,
+    redact,
+    service_answer,
+)
 
 UNFINISHED = ".partial"  # the suffix of anything that is still being written
+# A file on its way into place, under a name that no user would choose.
+DRAFT_FILE = re.compile(r"\.(.*)\.dkm-[0-9a-f]{32}\.partial", re.DOTALL)
+_FILE_FORMATS = re.compile(
+    r"(?i)\.(csv|tsv|txt|parquet|parq|pq|feather|arrow|xlsx?|json|np[yz]|pkl|pickle|joblib|"
+    r"tiff?|vrt|jp2|nc4?|cdf|h5|hdf5|h5ad|html?|pdf|png|jpe?g|svg|zip|gz|bz2|xz)$"
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +65,34 @@ class Place:
     def local(self) -> bool:
         return "local" in self.filesystem.protocol
 
+    @property
+    def file_format(self) -> str:
+        """The suffix, if it promises a file of some well-known format."""
+        found = _FILE_FORMATS.search(self.name)
+        return found[0].lower() if found else ""
+
+    def check_destination(self) -> None:
+        """Refuse a path where nothing can be made, as far as that shows without writing."""
+        with reaching(f"Cannot write {self}"):
+            if self.local:
+                above = next(folder for folder in Path(self.path).parents if folder.exists())
+                if not above.is_dir():
+                    raise InputError(f"Cannot write {self}: {above} is not a folder.")
+            elif "http" in self.filesystem.protocol:
+                raise InputError(f"Cannot write {self}: a web server can only be read.")
+            elif not self.exists():
+                self.read()  # only a GET tells a missing bucket from a missing key
+
+    def probe(self) -> None:
+        """Refuse a path that may not be written, by trying one beside it."""
+        with reaching(f"Cannot write {self}"):
+            if self.local:
+                above = next(folder for folder in Path(self.path).parents if folder.exists())
+                tempfile.TemporaryFile(dir=above).close()
+            else:
+                self.filesystem.pipe_file(draft := self._draft_path(), b"")
+                self.filesystem.rm_file(draft)
+
     def exists(self) -> bool:
         return bool(self.filesystem.exists(self.path))
 
@@ -63,10 +108,23 @@ class Place:
         """The paths of all files at or below this place."""
         return list(self.filesystem.find(self.path))
 
+    def contents(self) -> list[str]:
+        """The files, links and empty folders below this folder, as relative paths."""
+        if not self.local:
+            return [path.removeprefix(self.path).strip("/") for path in self.files()]
+        found = []
+        for folder, folders, files in os.walk(self.path, onerror=_raise):
+            links = [name for name in folders if Path(folder, name).is_symlink()]
+            found += [f"{folder}/{name}" for name in (*files, *links)]
+            found += [] if folders or files else [folder]
+        return [path.removeprefix(self.path).strip("/") for path in found]
+
     def read(self) -> bytes | None:
         try:
             return bytes(self.filesystem.cat_file(self.path))
-        except FileNotFoundError:
+        except FileNotFoundError as error:
+            if service_answer(error)[1] == "NoSuchBucket":
+                raise
             return None
 
     def write(self, content: bytes) -> None:
@@ -77,15 +135,29 @@ class Place:
     def replacing(self) -> Iterator[IO[bytes]]:
         """A file that replaces this one whole, or not at all."""
         if self.local:
-            draft = self.suffixed(UNFINISHED)
-            with Path(draft.path).open("wb") as file:
-                yield file
-            draft.move(self)
+            draft = Path(self._draft_path())
+            for earlier in draft.parent.glob(".*.dkm-*"):  # what a kill left
+                if (found := DRAFT_FILE.fullmatch(earlier.name)) and found[1] == self._stem:
+                    earlier.unlink(missing_ok=True)
+            try:
+                with draft.open("xb") as file:
+                    yield file
+                _sync(str(draft))
+                draft.replace(self.path)
+            finally:
+                draft.unlink(missing_ok=True)
         else:
             with tempfile.NamedTemporaryFile() as spool:
                 yield spool
                 spool.flush()
                 self.filesystem.put_file(spool.name, self.path)
+
+    @property
+    def _stem(self) -> str:
+        return self.path.rpartition("/")[2][:50]  # a draft's name must fit in 255 bytes
+
+    def _draft_path(self) -> str:
+        return f"{self.path.rpartition('/')[0]}/.{self._stem}.dkm-{uuid.uuid4().hex}{UNFINISHED}"
 
     def open(self, mode: str = "rb") -> Any:
         return self.filesystem.open(self.path, mode)
@@ -138,3 +210,8 @@ class Place:
 def _sync(path: str) -> None:
     with Path(path).open("rb+") as file:
         os.fsync(file.fileno())
+
+
+def _raise(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error

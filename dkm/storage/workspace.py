@@ -12,7 +12,7 @@ import os
 import re
 import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -22,19 +22,38 @@ import zarr
 from dkm.errors import InputError
 from dkm.storage.location import reaching
 from dkm.storage.lock import lock_for
-from dkm.storage.place import UNFINISHED, Place
+from dkm.storage.place import DRAFT_FILE, UNFINISHED, Place
 
 ROOT = "zarr.json"
 SEAL = "dkm"  # the attribute that marks a finished output: its kind and its members
 _LITTER = {".DS_Store", ".snakemake_timestamp"}
-_ZARR_DRAFT = re.compile(r"zarr\.[0-9a-f]{32}\.partial")  # zarr-python's, after a kill
-_DRAFT = re.compile(r"(draft|old|scratch)-[0-9a-f]{32}")
-_OWN = re.compile(rf"(lock|job\.json|ready\.json|checkpoint\.npz)({UNFINISHED})?|{_DRAFT.pattern}")
+_KILLED = r"\.[0-9a-f]{32}\.partial"  # ends the name of a file that zarr-python was writing
+_ZARR_DRAFT = re.compile(f"zarr{_KILLED}")
+# A path in a Zarr group: that of an array or group, then its metadata or a chunk.
+_METADATA = re.compile(rf"(?:(.+)/)?(?:zarr\.json|{_ZARR_DRAFT.pattern})")
+_CHUNK = re.compile(rf"(.+)/c(/\d+)*({_KILLED})?")
+# Seals once listed only the top level. These are the arrays that then lay below it.
+_UNLISTED = re.compile(
+    r"details/(history|seen|offset|scale|centers|(cluster|sample)_\w+)|X_*/(data|indices|indptr)"
+)
+_LEFTOVER = re.compile(
+    r"(draft|old|scratch)-[0-9a-f]{32}|(job\.json|ready\.json|checkpoint\.npz)\.partial|"
+    + DRAFT_FILE.pattern
+)
+_KEPT = {"lock", "job.json", "ready.json", "checkpoint.npz"}
 
 
 class Workspace:
-    def __init__(self, output: str | os.PathLike[str], kinds: tuple[str, ...]) -> None:
-        """`kinds`: what the output may hold now. Anything else is never touched."""
+    def __init__(
+        self,
+        output: str | os.PathLike[str],
+        kinds: tuple[str, ...],
+        advice: Mapping[str, str] | None = None,
+    ) -> None:
+        """`kinds`: what the output may hold now. Anything else is never touched.
+
+        `advice`: how to get other formats, by their suffix.
+        """
         self.output = Place.at(output)
         self.folder = self.output.suffixed(UNFINISHED)
         self.checkpoint = self.folder / "checkpoint.npz"
@@ -43,7 +62,7 @@ class Workspace:
         self._job = self.folder / "job.json"
         self._ready = self.folder / "ready.json"
         with reaching(f"Cannot write {self.output}"):
-            self._check_paths()
+            self._check_paths(advice or {})
 
     def finished(self) -> dict[str, Any] | None:
         """The attributes of the finished output, or None if the path is free."""
@@ -65,13 +84,12 @@ class Workspace:
 
     def check_replaceable(self) -> None:
         """Refuse to replace an output if the user has put files of their own in it."""
-        if attributes := self.finished():
-            others = self.output.entries() - {ROOT, *attributes[SEAL]["members"]} - _LITTER
-            if added := [name for name in others if not _ZARR_DRAFT.fullmatch(name)]:
-                raise InputError(
-                    f"{self.output} also holds {', '.join(sorted(added))}, which replacing it "
-                    "would delete. Move that away, or choose another output."
-                )
+        if (attributes := self.finished()) and (added := self._foreign(attributes[SEAL])):
+            names = ", ".join(added[:5]) + (" and more" if added[5:] else "")
+            raise InputError(
+                f"{self.output} also holds {names}, which replacing it would delete. Move that "
+                "away, or choose another output."
+            )
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -109,7 +127,12 @@ class Workspace:
 
     def publish(self, draft: Place, kind: str) -> None:
         """Make a whole draft the output."""
-        seal = {"kind": kind, "members": sorted(draft.entries() - {ROOT})}
+        nodes = {found[1] for found in map(_METADATA.fullmatch, draft.contents()) if found}
+        seal = {
+            "kind": kind,
+            "members": sorted(draft.entries() - {ROOT}),
+            "nested": sorted(node for node in nodes if node and "/" in node),
+        }
         draft.open_group("r+").attrs[SEAL] = seal
         _consolidate(draft)
         self.lock.confirm()
@@ -129,17 +152,40 @@ class Workspace:
     def attach(self, draft: Place, arrays: list[str]) -> None:
         """Add arrays of a draft to the finished output. Readers see them at the last step."""
         seal = _attributes(self.output)[SEAL]
-        added = {path.partition("/")[0] for path in arrays} - set(seal["members"])
-        if taken := added & self.output.entries():
-            raise InputError(f"{self.output / min(taken)} is in the way, and dkm did not make it.")
+        for path in self._foreign(seal):
+            if any(f"{path}/".startswith(f"{array}/") for array in arrays):
+                raise InputError(f"{self.output / path} is in the way, and dkm did not make it.")
         self.lock.confirm()
         # Claim the names first, so that what a kill leaves is known to be dkm's.
-        seal["members"] = sorted({*seal["members"], *added})
+        seal["members"] = sorted({*seal["members"], *(path for path in arrays if "/" not in path)})
+        if "nested" in seal:
+            seal["nested"] = sorted({*seal["nested"], *(path for path in arrays if "/" in path)})
         self.output.open_group("r+").attrs[SEAL] = seal
         for path in arrays:
             (self.output / path).remove()
             (draft / path).move(self.output / path)
         _consolidate(self.output)
+
+    def _foreign(self, seal: dict[str, Any]) -> list[str]:
+        """The paths in the output, at any depth, that dkm did not write."""
+        listed = {*seal["members"], *seal.get("nested", ())}
+
+        def is_ours(node: str | None) -> bool:
+            if node is None or node in listed or "nested" in seal:
+                return node is None or node in listed
+            part, _, rest = node.partition("/")
+            inside = rest if re.fullmatch(r"k\d+", part) else node  # a sweep's parts are alike
+            return part in listed and (inside in listed or bool(_UNLISTED.fullmatch(inside)))
+
+        def is_foreign(path: str) -> bool:
+            if found := _METADATA.fullmatch(path) or _CHUNK.fullmatch(path):
+                return not is_ours(found[1])
+            if path.rpartition("/")[2] in _LITTER or not path:
+                return False
+            # The folder of an array may have lost its files, but a link there is the user's.
+            return not is_ours(path) or Path((self.output / path).path).is_symlink()
+
+        return sorted(filter(is_foreign, self.output.contents()))
 
     def _move(self, draft: Place) -> None:
         if self.output.local:
@@ -163,17 +209,24 @@ class Workspace:
         draft = self.folder / ready["draft"]
         present = self.output.entries()
         moving = ROOT not in present and present <= set(ready["names"])
-        return draft if moving and (draft / ROOT).exists() else None
+        if not moving or not (draft / ROOT).exists():
+            return None
+        paths = (path for path in self.output.contents() if path.split("/")[-1] not in _LITTER)
+        is_zarr = all(not p or _METADATA.fullmatch(p) or _CHUNK.fullmatch(p) for p in paths)
+        return draft if is_zarr else None
 
     def _recover(self) -> None:
         if draft := self._interrupted_move():
             self._move(draft)
         self._ready.remove()
         for name in self.folder.entries():
-            if _DRAFT.fullmatch(name) or name.endswith(UNFINISHED):
+            if _LEFTOVER.fullmatch(name):
                 (self.folder / name).remove()
+        if self.output.local and SEAL in _attributes(self.output):
+            for name in filter(_ZARR_DRAFT.fullmatch, self.output.entries()):
+                (self.output / name).remove()
 
-    def _check_paths(self) -> None:
+    def _check_paths(self, advice: Mapping[str, str]) -> None:
         path = self.output.path
         pinned = self.output.local and (os.path.ismount(path) or Path(path) == Path.cwd())
         if pinned or "/" not in path:
@@ -181,12 +234,27 @@ class Workspace:
                 f"The output cannot be {self.output} itself. Name a new folder in it, such as "
                 f"{self.output / 'result.zarr'}."
             )
-        names = self.folder.entries()
-        if self.folder.is_file() or not all(_OWN.fullmatch(n) or n[0] == "." for n in names):
+        self.output.check_destination()
+        if (suffix := self.output.file_format) and SEAL not in _attributes(self.output):
+            raise InputError(
+                f"{self.output} would be a Zarr folder, not a {suffix} file. Choose another "
+                f"output, such as result.zarr. {advice.get(suffix, '')}".strip()
+            )
+        if self.folder.is_file() or not self._owns_folder():
             raise InputError(
                 f"dkm needs {self.folder} for work in progress, but it holds something else. "
                 "Choose another output."
             )
+
+    def _owns_folder(self) -> bool:
+        names = {n for n in self.folder.entries() if n[0] != "." and not _LEFTOVER.fullmatch(n)}
+        # A user's files may have these names too.
+        records = {"job.json": "command", "ready.json": "draft"}
+        for name in names & records.keys():
+            record = _read_json(self.folder / name)
+            if not isinstance(record, dict) or records[name] not in record:
+                return False
+        return names <= _KEPT and ("checkpoint.npz" not in names or "job.json" in names)
 
 
 def _read_json(file: Place) -> Any:

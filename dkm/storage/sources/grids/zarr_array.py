@@ -1,5 +1,6 @@
 """One Zarr array, of version 2 or 3, sharded or not."""
 
+import gzip
 import math
 import re
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import zarr
 
 from dkm.errors import InputError
 from dkm.storage.boxes import Box, extent, pieces, regular_starts, within
-from dkm.storage.location import redact
+from dkm.storage.location import is_storage_error, redact
 from dkm.storage.sources.grids.grid import Grid
 from dkm.storage.sources.grids.zarr_codecs import Decoder
 from dkm.storage.sources.grids.zarr_objects import Objects, Span
@@ -33,17 +34,22 @@ class ZarrGrid(Grid):
     starts: tuple[range, ...]
 
     def __init__(self, array: zarr.Array) -> None:
+        self.objects = Objects(array.store_path)
+        self.name = redact(str(self.objects.folder or _remote_name(array)))
+        metadata: dict[str, Any] = array.metadata.to_dict()
+        if (grid := metadata.get("chunk_grid", {}).get("name", "regular")) != "regular":
+            raise InputError(
+                f"{self.name} has a {grid} chunk grid. Store it again with chunks of one size."
+            )
         self.array, self.shape = array, array.shape
         self.dtype = array.dtype.newbyteorder("=") if array.dtype.kind in "biuf" else array.dtype
         self.chunk, self.shard = array.chunks, array.shards
         self.starts = regular_starts(self.shape, self.chunk)  # type: ignore[assignment]
-        self.objects = Objects(array.store_path)
-        self.name = redact(str(self.objects.folder or _remote_name(array)))
         self.fill = array.fill_value if array.fill_value is not None else 0
         self.decoder: Decoder | None = None
         self.index_decoder: Decoder | None = None
         if self.dtype.kind in "biuf" and array.ndim:
-            self._find_decoders(array.metadata.to_dict())
+            self._find_decoders(metadata)
 
     def _find_decoders(self, metadata: dict[str, Any]) -> None:
         if metadata["zarr_format"] == 2:
@@ -147,7 +153,8 @@ class ZarrGrid(Grid):
         except (MemoryError, InputError):
             raise
         except Exception as error:  # each codec has its own kinds
-            if isinstance(error, OSError) and error.errno:
+            from_codec = type(error) in (OSError, gzip.BadGzipFile) and len(error.args) < 2
+            if is_storage_error(error) and not from_codec:
                 raise
             kind = "Shard" if self.shard else "Chunk"
             raise InputError(f"{kind} {key} of {self.name} is damaged: {error}") from None
@@ -168,7 +175,10 @@ class ZarrGrid(Grid):
         try:
             present = sum(1 for key in self.objects.listed() if _CHUNK_KEY.fullmatch(key))
         except PermissionError:  # a bucket may allow reading but not listing
-            return []
+            return [
+                f"{self.name} may not be listed, so any chunk that is absent or forbidden reads "
+                f"as its fill value, {self.fill}."
+            ]
         if present >= expected:
             return []
         return [

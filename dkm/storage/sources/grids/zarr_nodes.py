@@ -11,11 +11,10 @@ from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 
 from dkm.errors import InputError
 from dkm.storage.location import is_url, open_filesystem, open_store, redact
+from dkm.storage.sources.grids.zarr_objects import METADATA, for_reading
 from dkm.storage.sources.request import listing
 
 Node = zarr.Array | zarr.Group
-
-_METADATA = ("zarr.json", ".zarray", ".zgroup")
 
 
 def find_node(location: str) -> Node | None:
@@ -60,7 +59,14 @@ def names_in(group: zarr.Group) -> list[str]:
     """What may be the members of a group."""
     if listed := group.metadata.consolidated_metadata:
         return sorted(listed.metadata)
-    return [name for name in _list(group.store_path) if name[0] != "." and name != "zarr.json"]
+    try:
+        names = _list(group.store_path)
+    except PermissionError:  # a bucket may allow reading but not listing
+        indexed = _node_at(group.store_path, group.metadata.zarr_format, consolidated=True)
+        if isinstance(indexed, zarr.Group) and indexed.metadata.consolidated_metadata:
+            return names_in(indexed)
+        raise
+    return [name for name in names if name[0] != "." and name != "zarr.json"]
 
 
 def why_not_zarr(location: str) -> str:
@@ -81,17 +87,19 @@ def why_not_zarr(location: str) -> str:
     )
 
 
-def _node_at(place: StorePath, zarr_format: Any = None) -> Node | None:
+def _node_at(place: StorePath, zarr_format: Any = None, consolidated: bool = False) -> Node | None:
     if not place.store.read_only and not isinstance(place.store, ZipStore):
         place = StorePath(place.store.with_read_only(True), place.path)
     # Consolidated metadata may be stale, or fail on an array that nobody asked for. But a web
     # server has no other list of a group's members.
     on_web = isinstance(place.store, FsspecStore) and "http" in place.store.fs.protocol
-    index = None if on_web else False
+    index = None if on_web or consolidated else False
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about the writer's choices, which no reader can mend
-            return zarr.open(place, mode="r", zarr_format=zarr_format, use_consolidated=index)
+            return zarr.open(
+                for_reading(place), mode="r", zarr_format=zarr_format, use_consolidated=index
+            )
     except (NodeNotFoundError, FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, TypeError, KeyError, AttributeError) as error:
@@ -107,7 +115,7 @@ def _place(location: str) -> StorePath:
     store = ZipStore(f"{archive}.zip", mode="r")
     tops = [name for name in _list(StorePath(store)) if name != "__MACOSX"]
     # Zipping a folder, rather than its contents, puts the store one level down.
-    if len(tops) == 1 and tops[0] not in _METADATA and inside.split("/")[0] != tops[0]:
+    if len(tops) == 1 and tops[0] not in METADATA and inside.split("/")[0] != tops[0]:
         inside = f"{tops[0]}/{inside}"
     return StorePath(store, inside.strip("/"))
 

@@ -1,0 +1,188 @@
+"""dkm removes or replaces only what it wrote, and never an input."""
+
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+import zarr
+from command_line import blobs, dkm, refusal, snapshot, start, store
+
+from dkm.storage import label_table
+
+FIT = ("fit", "data.zarr", "-k", 3, "-o")
+SWEEP = ("sweep", "data.zarr", "-o", "s.zarr", "--overwrite", "-k")
+
+
+@pytest.fixture(autouse=True)
+def data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    store("data.zarr", blobs())
+
+
+def refused(*words):
+    before = snapshot(".")
+    message = refusal(*words)
+    assert snapshot(".") == before
+    return message
+
+
+def write(path, text="mine"):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text)
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_what_a_user_adds_to_a_sweep_is_kept_at_any_depth():
+    dkm(*SWEEP, "2:3")
+    for name in ("k3/notes.txt", "k3/details/notes.txt", "k2/labels/c/0.bak", "k2/distances"):
+        write(f"s.zarr/{name}")
+        assert name in refused(*SWEEP, "2:4")
+        if "distances" in name:
+            assert "in the way" in refused(*SWEEP, "2:3", "--distances")
+        Path("s.zarr", name).unlink()
+    Path("s.zarr/k3/link").symlink_to("../../data.zarr")
+    assert "k3/link" in refused(*SWEEP, "2:4")
+    Path("s.zarr/k3/link").unlink()
+    dkm(*SWEEP, "2:3", "--distances")
+    write(f"s.zarr/k3/labels/c/0.{'a' * 32}.partial")  # from a worker that was killed
+    dkm(*SWEEP, "2:4")
+    zarr.create_array("s.zarr/k3/mine", data=np.ones(3))
+    zarr.consolidate_metadata("s.zarr")
+    assert "k3/mine" in refused(*SWEEP, "2:3")
+
+
+def test_files_named_like_drafts_are_kept():
+    mine = ("t.csv.partial", "r.html.partial/notes.txt", "out.zarr.partial/.mine.partial")
+    for name in mine:
+        write(name)
+    write(left := f".t.csv.dkm-{'0' * 32}.partial")
+    dkm(*FIT, "out.zarr", "--table", "t.csv", "--report", "r.html")
+    assert all(Path(name).read_text() == "mine" for name in mine) and not Path(left).exists()
+
+
+def die_while_zarr_writes_the_root():
+    replace = Path.replace
+
+    def dying(self, target):
+        if str(target).endswith("out.zarr/zarr.json"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return replace(self, target)
+
+    Path.replace = dying
+
+
+def test_a_rerun_removes_what_a_kill_left_while_distances_were_added(tmp_path):
+    words = ("fit", tmp_path / "data.zarr", "-k", 3, "-o", tmp_path / "out.zarr")
+    dkm(*words)
+    process = start((*words, "--distances"), os.devnull, die_while_zarr_writes_the_root)
+    process.join()
+    assert process.exitcode == -signal.SIGKILL and any(tmp_path.glob("out.zarr/*.partial"))
+    dkm(*words, "--distances")
+    assert not any(tmp_path.rglob("*.partial")) and "distances" in zarr.open_group("out.zarr")
+
+
+@pytest.mark.parametrize(
+    ("given", "table"),
+    [
+        ("p/*.parquet", "p/labels.parquet"),
+        ("p/*.parquet", "p/0.parquet"),
+        ("p/*.parquet", "alias/labels.parquet"),
+        ("p/*.parquet", "far/1.parquet"),
+        ("alias/*.parquet", "p/labels.parquet"),
+        ("p/**/*.parquet", "p/new/labels.parquet"),
+        ("p/*/*.parquet", "more/labels.parquet"),
+        ("p", "far/1.parquet"),
+        ("p", "more/labels.parquet"),
+    ],
+)
+def test_a_table_never_joins_or_replaces_the_input(given, table):
+    for name in ("p/0", "far/1", "more/2", "p/part/3"):
+        Path(name).parent.mkdir()
+        pd.DataFrame(blobs(30), columns=list("abc")).to_parquet(f"{name}.parquet")
+    for link, to in {"alias": "p", "p/1.parquet": "../far/1.parquet", "p/sub": "../more"}.items():
+        Path(link).symlink_to(to)
+    fit = ("fit", given, "-k", 3, "-o", "out.zarr", "--overwrite", "--table")
+    assert "would change" in refused(*fit, table)
+    dkm(*fit, "far/labels.parquet", "--dry-run")
+
+
+def test_a_start_weights_or_a_config_file_is_never_replaced():
+    dkm(*FIT, "out.zarr", "--distances")
+    again = (*FIT, "out.zarr", "--overwrite")
+    assert "would change" in refused(*again, "--init", "out.zarr")
+    assert "would change" in refused(*again, "--weights", "out.zarr/distances")
+    write("job.toml", "seed = 1")
+    assert "never replaced" in refused(*again, "--config", "job.toml", "--report", "job.toml")
+    write("out.zarr/details/job.toml", "seed = 1")
+    assert "job.toml" in refused(*again, "--config", "out.zarr/details/job.toml")
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
+def test_a_users_table_with_the_same_columns_is_kept(name):
+    dkm(*FIT, "out.zarr", "--table", name)
+    kind = Path(name).suffix[1:]
+    frame = getattr(pd, f"read_{kind}")(name)
+    getattr(frame.assign(label=frame["label"] + 1), f"to_{kind}")(name, index=False)
+    assert "never replaced" in refused(*FIT, "out.zarr", "--table", name, "--overwrite")
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("c.csv", "--table labels.csv"),
+        ("c.parquet", "--table labels.parquet"),
+        ("c.html", "--report"),
+        ("c.TIF", "to_raster"),
+        ("c.npy", "numpy.save"),
+        ("c.nc", "to_netcdf"),
+    ],
+)
+def test_a_name_that_promises_another_format_is_refused(name, advice):
+    assert advice in refused(*FIT, name)
+    assert "Zarr folder" in refused("convert", "data.zarr", "-o", name)
+    assert "is HTML" in refused(*FIT, "out.zarr", "--report", "r.pdf")
+
+
+def test_a_result_that_has_such_a_name_still_counts_as_done():
+    dkm(*FIT, "out.zarr")
+    Path("out.zarr").rename("c.csv")
+    assert "already holds" in dkm(*FIT, "c.csv")[1]
+
+
+def test_a_table_below_a_file_is_refused_before_the_fit():
+    write("file")
+    assert "not a folder" in refused(*FIT, "out.zarr", "--table", "file/t.csv")
+
+
+def labels_with_ids(ids, chunk):
+    group = zarr.create_group({})
+    group.create_array("id", shape=len(ids), dtype=str, chunks=(chunk,))[:] = ids
+    group.create_array("labels", data=np.arange(len(ids), dtype=np.int32))
+    group.attrs["row_keys"] = {"columns": [["id", "id"]]}
+    return group
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+def test_a_table_is_cut_by_bytes_whatever_the_chunks_and_the_budget(monkeypatch, suffix):
+    ids = np.array([f"{n}".ljust(n * 7 % 300, "é") for n in range(500)], object)
+    group = labels_with_ids(ids, 500)
+    label_table.LabelTable(f"whole{suffix}").write(group, False, False, None)
+    monkeypatch.setattr(label_table, "BATCH_BYTES", 10_000)
+    for name, chunk, memory in (("a", 500, None), ("b", 33, 1_000)):
+        table = label_table.LabelTable(name + suffix)
+        table.write(labels_with_ids(ids, chunk), False, False, memory)
+    assert Path(f"a{suffix}").read_bytes() == Path(f"b{suffix}").read_bytes()
+    found = getattr(pd, f"read_{suffix[1:]}")(f"a{suffix}")
+    assert found["id"].tolist() == ids.tolist() and found["label"].tolist() == list(range(500))
+    if suffix == ".parquet":
+        assert pq.ParquetFile("a.parquet").num_row_groups > 10
+    before = snapshot(".")  # the same rows in other batches count as done
+    label_table.LabelTable(f"whole{suffix}").write(group, False, False, None)
+    assert snapshot(".") == before
+    for others in (ids[:-1], ids[::-1]):
+        with pytest.raises(ValueError, match="other labels"):
+            table.write(labels_with_ids(others, 50), False, False, None)
