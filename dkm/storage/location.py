@@ -109,11 +109,11 @@ def _with_links(paths: list[str]) -> set[str]:
             continue
         found.add(path)
         for folder, folders, files in os.walk(path):
-            inside = (Path(folder, name) for name in (*folders, *files))
-            if ".zarray" in files or "zarr.json" in files:  # chunks are too many to look at
-                inside = iter([] if ".zarray" in files else [Path(folder, n) for n in folders])
-                folders.clear()
+            is_zarr = ".zarray" in files or "zarr.json" in files  # its chunks are too many to try
+            inside = (Path(folder, name) for name in (folders if is_zarr else folders + files))
             paths += [str(each) for each in inside if each.is_symlink()]
+            if is_zarr:
+                folders.clear()
     return found
 
 
