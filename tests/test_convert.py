@@ -89,3 +89,15 @@ def test_chunks_have_the_bytes_that_zarr_would_write(tmp_path, dtype):
 def test_a_budget_too_small_for_a_stored_chunk(tmp_path):
     with pytest.raises(InputError, match=r"\d+MB would do"):
         converted(open_source(da.ones((10**6, 4), chunks=-1)), tmp_path)
+
+
+def test_no_two_names_differ_only_by_case(tmp_path):
+    image = X.T.reshape(4, 50, 100)
+    coordinates = {"x": np.arange(100), "Y": ("y", np.ones(50)), "y": np.arange(50), "Feature": 7}
+    cube = xr.DataArray(image, coordinates | {"band": list("rgbn")}, ("band", "y", "x"))
+    again = converted(open_source(cube), tmp_path)
+    names = [path.name.casefold() for path in tmp_path.iterdir()]
+    assert len(set(names)) == len(names) == 7
+    assert again.feature_names == tuple("rgbn")
+    assert_reads(again, X)
+    assert xr.open_zarr(tmp_path, consolidated=False).x.values.tolist() == list(range(100))

@@ -14,6 +14,7 @@ from dkm.storage.arrays import create_array, write_chunks
 from dkm.storage.attributes import encode_fill
 from dkm.storage.boxes import Box, extent, pieces, regular_starts, tiles, whole
 from dkm.storage.coordinates import array_name, write_coordinate, write_coordinates
+from dkm.storage.names import distinct_names
 from dkm.storage.source import Coordinate, Source
 
 _CHUNK_BYTES = 2**23
@@ -23,9 +24,12 @@ _COPIES = 4  # of a box, at the peak of reading and compressing it
 
 def write_source(source: Source, group: zarr.Group, settings: Settings) -> dict[str, Any]:
     """The values go to `X`, with the features last. Returns a summary."""
-    description = source.description
-    taken = {*description.dims, *map(array_name, description.coordinates)}
-    name, along, weights_name = (_unused(word, taken) for word in ("X", "feature", "weights"))
+    description = distinct_names(source.description)
+    # To some disks, `X` and a coordinate `x` are one folder.
+    arrays = {array_name(name).casefold() for name in description.coordinates}
+    name, along, weights_name = (
+        _unused(word, description.dims, arrays) for word in ("X", "feature", "weights")
+    )
     attrs: dict[str, Any] = {"feature_dim": along, **write_coordinates(group, description)}
     if description.id_name:
         attrs["id_column"] = array_name(description.id_name)
@@ -59,8 +63,10 @@ def write_source(source: Source, group: zarr.Group, settings: Settings) -> dict[
     }
 
 
-def _unused(name: str, taken: set[str]) -> str:
-    return name if name not in taken else _unused(f"{name}_", taken)
+def _unused(name: str, dims: tuple[str, ...], arrays: set[str]) -> str:
+    while name in dims or name.casefold() in arrays:
+        name += "_"
+    return name
 
 
 def _plan(source: Source, rows: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
