@@ -42,7 +42,7 @@ def follow(page):
 
 def test_satellite_cube(random):
     values = random.integers(1, 255, (3, 4, 20, 30)).astype(np.float32)
-    values[0, 1, 2, 3] = np.nan
+    values[0, 1, 2, 3] = values[0, 0, 5, 5] = np.nan
     grid = {"y": 4e6 - 30 * np.arange(20), "x": 5e5 + 30 * np.arange(30)}
     cube = xr.DataArray(
         values,
@@ -53,7 +53,12 @@ def test_satellite_cube(random):
     cube[::-1].to_dataset("band").to_zarr("next-year.zarr")
     cube[:, 1].fillna(0).astype("u1").rio.write_nodata(0).rio.to_raster("scene.tif")
 
-    assert follow("how-to-satellite-cube.md")["seasons"].shape == (4, 4)
+    variables = follow("how-to-satellite-cube.md")
+    assert variables["seasons"].shape == (4, 4)
+    ndvi = (values[1] - values[0]) / (values[1] + values[0])
+    filled = variables["ndvi"].values
+    assert filled[1, 2, 3] == pytest.approx((ndvi[0, 2, 3] + ndvi[2, 2, 3]) / 2)
+    assert filled[0, 5, 5] == ndvi[1, 5, 5]
     classes = rioxarray.open_rasterio("classes.tif")
     assert (classes.rio.crs, classes.rio.transform()) == (cube.rio.crs, cube.rio.transform())
     assert np.argwhere(classes.values[0] == -1).tolist() == [[2, 3]]
@@ -65,7 +70,7 @@ def test_satellite_cube(random):
 def test_anndata(random):
     counts = scipy.sparse.csr_matrix(random.poisson(0.5, (200, 40)).astype(np.float32))
     atlas = anndata.AnnData(counts, layers={"log1p": counts.log1p()})
-    atlas.obs_names = [f"AAAC-{n}" for n in range(200)]
+    atlas.obs_names = [str(n) for n in range(200)]
     atlas.var_names = [f"G{n}" for n in range(40)]
     atlas.obsm["X_pca"] = random.normal(size=(200, 5))
     atlas.write_zarr("atlas.zarr")
