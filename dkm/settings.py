@@ -110,7 +110,10 @@ class Settings(_Declared):
     feature_dim: str | int | None = _option(
         None, DATA, values.Axis(), "the dimension of a cube that holds the features"
     )
-    nodata: float | None = _option(None, DATA, values.Number(), "a value that marks missing data")
+    # A number, or "none". Readers see only the number.
+    nodata: Any = _option(  # noqa: RUF009
+        None, DATA, values.Nodata(), "a value that marks missing data; none ignores a declared one"
+    )
     missing: str = _option(
         "skip", DATA, values.Choice(("skip", "error")), "what to do with rows that lack a value"
     )

@@ -98,6 +98,17 @@ class Number(Kind):
         return int(value) if isinstance(value, Integral) else float(value)
 
 
+class Nodata(Number):
+    metavar = "X|none"
+
+    def check(self, value: Any) -> Any:
+        if isinstance(value, str):
+            value = self.parse(value.lower())
+        if not _is_number(value) and not (isinstance(value, str) and value == "none"):
+            raise InputError(f"must be a number, or none, not {value!r}.")
+        return value if isinstance(value, str) else super().check(value)
+
+
 class Tolerance(Number):
     def check(self, value: Any) -> float:
         if not 0 <= super().check(value) < math.inf:
@@ -117,6 +128,8 @@ class CountOrShare(Number):
         return number
 
     def check(self, value: Any) -> int | float:
+        if isinstance(value, str):
+            value = self.parse(value)
         if _is_number(value) and 0 < value < math.inf:
             if value <= 1 and not isinstance(value, Integral):
                 return float(value)
@@ -173,7 +186,11 @@ class Axis(Kind):
 
 
 class Start(Kind):
-    """A seeding's name, a file of centres, or the centres themselves."""
+    """A seeding's name, a file of centres, or the centres themselves.
+
+    Centres become an array. A frame or DataArray stays in its dtype's metadata, as "labelled",
+    until the job knows the data's features.
+    """
 
     metavar = "NAME|PATH"
 
@@ -191,7 +208,9 @@ class Start(Kind):
             raise InputError(f"must be a k x d array, not one of shape {centers.shape}.")
         if not np.isfinite(centers).all():
             raise InputError("must not hold NaN or infinity.")
-        return centers
+        is_labelled = hasattr(value, "columns") or hasattr(value, "dims")
+        given = {"labelled": value} if is_labelled else np.asarray(value).dtype.metadata
+        return centers.view(np.dtype(np.float64, metadata=dict(given))) if given else centers
 
 
 class Counts(Kind):

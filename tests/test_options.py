@@ -26,6 +26,7 @@ FIT = ["fit", "in.zarr", "-k", "3", "-o", "out.zarr"]
         ("--tol 0", "tol", 0.0),
         ("--nodata -3.4e38", "nodata", -3.4e38),
         ("--nodata -9223372036854775807", "nodata", -(2**63) + 1),
+        ("--nodata none", "nodata", "none"),
         ("--feature-dim -1", "feature_dim", -1),
         ("--feature-dim band", "feature_dim", "band"),
         ("--columns a,b", "columns", ("a", "b")),
@@ -94,6 +95,11 @@ def test_ranges_of_k(text, expected):
 def test_bad_ranges_of_k(text):
     with pytest.raises(InputError, match=r"^k must"):
         checked(values.Counts(), text, "k")
+
+
+def test_python_takes_the_command_lines_text():
+    settings = Settings(sample="10%", nodata="-9999", memory="2GB", columns="a,b")
+    assert settings == Settings(sample=0.1, nodata=-9999, memory=2 * 10**9, columns=["a", "b"])
 
 
 def test_arguments_may_come_in_any_order():

@@ -1,50 +1,59 @@
 """Open data for a fitted model the way its training data was opened."""
 
 import dataclasses
-from contextlib import suppress
+from itertools import combinations
 from typing import Any
 
 from dkm.errors import InputError
-from dkm.jobs.identity import restored
-from dkm.model import Model
 from dkm.settings import Settings
 from dkm.storage.result import Result
 from dkm.storage.source import Source
 from dkm.storage.sources import open_source
+from dkm.storage.sources.request import FeatureError
 
 
 def open_for_model(data: Any, settings: Settings, trained: Result, **options: Any) -> Source:
     """The fit's nodata value holds, unless `settings` has one.
 
-    Its feature dimension and ID column hold too, where the new data is laid out as the old was.
+    Its feature dimension, ID column and variable hold too, where the new data has them.
     """
-    model, earlier = trained.fit.model, restored(trained.settings)
+    earlier = trained.settings
     if settings.nodata is None and earlier["nodata"] is not None:
         settings = dataclasses.replace(settings, nodata=earlier["nodata"])
-    inherited = {
-        name: earlier[name]
-        for name in ("feature_dim", "id_column")
-        if getattr(settings, name) is None and earlier[name] is not None
-    }
-    if inherited:
-        # On a failure, the plain attempt gives the message that fits what the user asked for.
-        with suppress(InputError):
-            source = _open(data, dataclasses.replace(settings, **inherited), model, options)
+    names = ["feature_dim", "id_column"]
+    columns, features = earlier["columns"], trained.fit.model.feature_names
+    if columns and len(columns) == 1 and earlier["feature_dim"] is not None and features:
+        names += [] if columns[0] in features else ["columns"]  # one variable held the features
+    names = [n for n in names if getattr(settings, n) is None and earlier[n] is not None]
+    errors: list[InputError] = []
+    for count in range(len(names), -1, -1):
+        for some in combinations(names, count):
+            inherited = {name: earlier[name] for name in some}
+            try:
+                source = _open(data, dataclasses.replace(settings, **inherited), trained, options)
+            except InputError as error:
+                errors.append(error)
+                continue
             by_number = isinstance(inherited.get("feature_dim"), int)
             if not by_number or len(source.shape) == len(trained.dims):
                 return source
             source.close()
-    return _open(data, settings, model, options)
+    # Other features are the cause if any attempt got that far. The last is what the user asked for.
+    raise next((error for error in errors if isinstance(error, FeatureError)), errors[-1])
 
 
-def _open(data: Any, settings: Settings, model: Model, options: dict[str, Any]) -> Source:
-    source = open_source(data, settings, features=model.feature_names, **options)
+def _open(data: Any, settings: Settings, trained: Result, options: dict[str, Any]) -> Source:
+    model = trained.fit.model
+    # Bands are numbered from 1, and must not be taken for an array's positions.
+    numbered = model.feature_names == tuple(str(n + 1) for n in range(model.centers.shape[1]))
+    picked = bool(settings.columns or trained.settings["columns"]) or not numbered
+    source = open_source(data, settings, features=model.feature_names, picked=picked, **options)
     expected = model.centers.shape[1]
     if source.n_features == expected:
         return source
     source.close()
     has = f"has {source.n_features} features"
     if location := source.description.location:
-        raise InputError(f"{location} {has}, but the model has {expected}.")
+        raise FeatureError(f"{location} {has}, but the model has {expected}.")
     # scikit-learn's checks look for these very words.
-    raise InputError(f"X {has}, but KMeans is expecting {expected} features as input.")
+    raise FeatureError(f"X {has}, but KMeans is expecting {expected} features as input.")

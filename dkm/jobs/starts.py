@@ -9,9 +9,13 @@ import numpy as np
 from dkm.errors import InputError, suggestion
 from dkm.model import Model
 from dkm.settings import SEEDINGS, Settings
+from dkm.storage.boxes import whole
 from dkm.storage.place import UNFINISHED, Place
 from dkm.storage.result import read_model
 from dkm.storage.source import Source
+from dkm.storage.sources import open_source
+from dkm.storage.sources.cubes.packing import as_names
+from dkm.storage.sources.request import Request, listing
 
 
 def names_a_file(init: Any) -> bool:
@@ -30,6 +34,9 @@ def load_start(settings: Settings, source: Source, ks: Sequence[int]) -> Setting
         raise InputError("Given centres fix k, so a sweep needs a seeding's name as its init.")
     if names_a_file(settings.init):
         settings = dataclasses.replace(settings, init=_read_centers(settings, source, ks[0]))
+    elif labelled := settings.init.dtype.metadata:
+        centers, names = _named_centers(labelled["labelled"], settings, source)
+        settings = dataclasses.replace(settings, init=_in_order(centers, names, source, "init"))
     rows, columns = settings.init.shape
     if (rows, columns) != (ks[0], source.n_features):
         raise InputError(
@@ -62,21 +69,36 @@ def _read_centers(settings: Settings, source: Source, k: int) -> np.ndarray:
     if place.is_file():
         return _read_npy(place)
     model = read_model(settings.init, k)
-    return model.cluster_centers[:, _order(model, source, place)]
+    return _in_order(model.cluster_centers, model.feature_names, source, str(place))
 
 
-def _order(model: Model, source: Source, place: Place) -> Any:
-    """The model's columns in the data's order."""
-    known, wanted = model.feature_names, source.feature_names
-    if known is None or wanted is None or known == wanted:
-        return slice(None)
-    if unshared := sorted(set(known) ^ set(wanted)):
-        raise InputError(
-            f"{place} and the data must have the same features, but only one of them has "
-            f"{', '.join(unshared[:10])}. Choose features with --columns."
-        )
-    position = {name: column for column, name in enumerate(known)}
-    return [position[name] for name in wanted]
+def _named_centers(init: Any, settings: Settings, source: Source) -> tuple[np.ndarray, Any]:
+    """The values and feature names of a frame or a DataArray."""
+    if hasattr(init, "columns"):
+        centers, names = np.array(settings.init.tolist()), as_names(np.asarray(init.columns), {})
+    else:
+        along = settings.feature_dim if settings.feature_dim in init.dims else None
+        along = along or (0 if init.dims[1] == "cluster" else None)
+        # Only the names are taken: the centres are in the data's units, whatever their attributes.
+        named = open_source(init.drop_attrs(deep=False), Settings(feature_dim=along))
+        centers, names = named.read(whole(named.shape)).rows, named.feature_names
+    are_positions = list(names or ()) == [str(n) for n in range(centers.shape[1])]
+    unnamed = are_positions and set(names) != set(source.feature_names or ())
+    return centers, None if unnamed else names
+
+
+def _in_order(centers: np.ndarray, names: Any, source: Source, called: str) -> np.ndarray:
+    """The centres' columns in the order of the data's features, matched as `predict` does."""
+    advice = "It must have the same features as the data: choose them with --columns."
+    try:
+        order = Request(Settings(), source.feature_names, name=called).match(names)
+    except InputError as error:
+        raise InputError(f"{error} {advice}") from None
+    if order is None:
+        return centers
+    if extra := sorted(set(names) - set(source.feature_names or ())):
+        raise InputError(f"{called} has {listing(extra)}, which the data lacks. {advice}")
+    return centers[:, order]
 
 
 def _read_npy(place: Place) -> np.ndarray:

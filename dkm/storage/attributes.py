@@ -3,6 +3,7 @@
 import base64
 import math
 import struct
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,49 @@ def decode_fill(fill: Any) -> Any:
     return struct.unpack("<d", base64.b64decode(fill))[0] if is_encoded else fill
 
 
-def decode_times(values: np.ndarray, attrs: dict[str, Any]) -> np.ndarray:
-    """Dates, if the units are such as "days since 2000-01-01". Other values stay as they are."""
-    if " since " not in str(attrs.get("units")):
-        return values
-    import xarray
+def signed_as(stored: np.dtype, attrs: dict[str, Any]) -> np.dtype:
+    """The type of stored integers, where `_Unsigned` says that the format lacked it."""
+    kind = {"true": "u", "false": "i"}.get(str(attrs.get("_Unsigned")).lower())
+    applies = kind and stored.kind in "iu"
+    return np.dtype(f"{stored.byteorder}{kind}{stored.itemsize}") if applies else stored
 
-    return xarray.coders.CFDatetimeCoder().decode(xarray.Variable("time", values, attrs)).values
+
+def unpacked_dtype(stored: np.dtype, attrs: dict[str, Any]) -> type[np.floating]:
+    given = [np.asarray(attrs[key]).dtype for key in ("scale_factor", "add_offset") if key in attrs]
+    single = "scale_factor" in attrs and all(dtype == np.float32 for dtype in given)
+    too_wide = len(given) == 2 and stored.kind in "iu" and stored.itemsize == 4
+    return np.float32 if single and not too_wide else np.float64
+
+
+def unpack(values: np.ndarray, attrs: dict[str, Any], dtype: Any = None) -> np.ndarray:
+    """Apply `_Unsigned`, `scale_factor` and `add_offset`."""
+    if values.dtype.kind not in "iuf":
+        return values
+    signed = values.view(signed_as(values.dtype, attrs))
+    if "scale_factor" not in attrs and "add_offset" not in attrs:
+        return signed
+    unpacked = signed.astype(dtype or unpacked_dtype(values.dtype, attrs))
+    unpacked *= attrs.get("scale_factor", 1)
+    unpacked += attrs.get("add_offset", 0)
+    unpacked[values == decode_fill(attrs.get("_FillValue"))] = np.nan
+    return unpacked
+
+
+def has_times(attrs: dict[str, Any]) -> bool:
+    return " since " in str(attrs.get("units"))
+
+
+def decode_times(values: np.ndarray, attrs: dict[str, Any]) -> np.ndarray:
+    """A coordinate unpacked, and as dates if its units are such as "days since 2000-01-01"."""
+    values = unpack(values, attrs)
+    if has_times(attrs):
+        import xarray
+
+        # Months and years have no fixed length in most calendars, so they stay numbers.
+        with suppress(ValueError, OverflowError):
+            times = xarray.Variable("time", values, attrs)
+            return xarray.coders.CFDatetimeCoder().decode(times).values
+    return values
 
 
 def as_json(attrs: dict[str, Any], dtype: np.dtype) -> dict[str, Any]:

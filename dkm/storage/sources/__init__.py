@@ -14,7 +14,7 @@ from dkm.storage.location import Location, absolute, redact
 from dkm.storage.source import Source
 from dkm.storage.sources.cubes import cube
 from dkm.storage.sources.objects import as_grid, is_instance
-from dkm.storage.sources.request import Request
+from dkm.storage.sources.request import Request, tell_apart
 from dkm.storage.sources.rows.dense import DenseSource
 from dkm.storage.sources.rows.layered import LayeredSource
 from dkm.storage.sources.weights import given_weights, named_weights
@@ -28,18 +28,25 @@ def open_source(
     *,
     weights: Any = None,
     features: tuple[str, ...] | None = None,
+    picked: bool = True,
     scratch: Location | None = None,
 ) -> Source:
     """Open a path, a URL or an object.
 
     `weights` is an array with one value per row, and takes the place of `settings.weights`.
     `features` are a model's feature names, to be found by name if the input has names.
+    `picked` says that `--columns` chose them, so that numbers among them may be positions.
     `scratch` is a folder for temporary files, which every worker must be able to read.
     """
     if weights is not None and settings.weights is not None:
         settings = replace(settings, weights=None)
+    ignores_declared = settings.nodata == "none"
     request = Request(
-        settings, features and tuple(features), absolute(scratch) if scratch else None
+        replace(settings, nodata=None) if ignores_declared else settings,
+        tuple(features) if features and tell_apart(features) else None,
+        absolute(scratch) if scratch else None,
+        ignores_declared=ignores_declared,
+        picked=picked,
     )
     if isinstance(data, str | os.PathLike):
         from dkm.storage.sources.files import open_location

@@ -1,5 +1,6 @@
 """What the caller asked of an input, and the choice of its columns."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,11 @@ from dkm.errors import InputError, suggestion
 from dkm.settings import Settings
 
 _MOST_LISTED = 20
+_DATE = re.compile(r"(^|[:=])(\d{4}-\d\d-\d\d|\S+ \w+ since )")
+
+
+class FeatureError(InputError):
+    """An input could be read, but its features are not the model's."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,8 @@ class Request:
     file: str | None = None  # the HDF5 file that holds the input
     any_case: bool = False  # names were typed by hand, so their letter case need not match
     unnamed: bool = False  # a table's columns have only positions for names
+    ignores_declared: bool = False  # --nodata none
+    picked: bool = True  # numbers among the model's names may be positions that --columns picked
 
     @property
     def wanted(self) -> tuple[str, ...] | None:
@@ -51,29 +59,57 @@ class Request:
         positions = {name: position for position, name in enumerate(names)}
         wanted = [self.spelling(name, positions) for name in wanted]
         if missing := [name for name in wanted if name not in positions]:
-            raise InputError(
-                f"{self.name} has no {kind} {listing(missing)}.{suggestion(missing[0], names)} "
-                f"It has {listing(names)}."
+            lack = f"{self.name} has no {kind} {listing(missing)}."
+            if self.features and _DATE.search(missing[0]):
+                lack = f"The dates differ from the model's. {lack}"
+            else:
+                lack += suggestion(missing[0], names)
+            raise (FeatureError if self.features else InputError)(
+                f"{lack} It has {listing(names)}."
             )
         counts = Counter(names)
         if repeated := [name for name in wanted if counts[name] > 1]:
             raise InputError(f"{self.name} has more than one {kind} called {repeated[0]!r}.")
         return [positions[name] for name in wanted]
 
+    def match(self, names: Sequence[str] | None) -> list[int] | None:
+        """Where each of the model's features is among `names`, or None to take them in order."""
+        wanted = self.features
+        if not wanted or not names or tuple(names) == wanted:
+            return None
+        if not (tell_apart(wanted) and tell_apart(names)):
+            return None
+        if repeated := [name for name, count in Counter(wanted).items() if count > 1]:
+            raise FeatureError(
+                f"{self.name} cannot be matched by name, since more than one feature is called "
+                f"{repeated[0]!r}. Give the same names in the same order, or make them unique."
+            )
+        return self.find(wanted, names, "feature")
+
     def choose(
         self, names: Sequence[str] | None, count: int
     ) -> tuple[list[int] | None, tuple[str, ...] | None]:
         """The features to use (None for all) and their names. Without names, positions serve."""
-        wanted = self.wanted
-        if wanted is None or (names is not None and tuple(names) == wanted):
-            return None, None if names is None else tuple(names)
+        wanted, given = self.wanted, None if names is None else tuple(names)
+        if wanted is None or given == wanted:
+            return None, given
         if names is None:
-            positional = all(name.isdecimal() and int(name) < count for name in wanted)
+            positional = self.picked and all(n.isdecimal() and int(n) < count for n in wanted)
             picks_some = positional and (self.settings.columns or len(wanted) < count)
             if self.features and not picks_some:  # a model's names say nothing about this input
                 return None, None
             names = [str(position) for position in range(count)]
-        return self.find(wanted, names, "feature" if self.features else "column"), wanted
+        if not self.features:
+            return self.find(wanted, names), wanted
+        order = self.match(names)
+        return order, tuple(names) if order is None else wanted
+
+
+def tell_apart(names: Sequence[str]) -> bool:
+    """False for one name throughout, or for band numbers that start again in each file."""
+    distinct = set(names)
+    repeats = len(distinct) < len(names)
+    return not (repeats and (len(distinct) == 1 or all(map(str.isdecimal, distinct))))
 
 
 def listing(names: Sequence[str]) -> str:

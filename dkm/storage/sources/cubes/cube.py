@@ -1,11 +1,13 @@
 """An array of any rank: find its features, its rows and what describes them."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
 from dkm.errors import InputError
+from dkm.settings import Settings
 from dkm.storage.boxes import touched
 from dkm.storage.source import Coordinate, Description
 from dkm.storage.sources.cubes import packing
@@ -24,6 +26,9 @@ class Variable:
     grid: Grid
     dims: tuple[str, ...] | None = None
     attrs: dict[str, Any] = field(default_factory=dict)  # those of the CF conventions count
+    fill_origin: str | None = None  # what declared `_FillValue`, if no attribute did
+    is_level: bool = False  # one of the coordinates that were stacked into its dimension
+    remarks: tuple[str, ...] = ()  # for the summary
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -47,10 +52,13 @@ def open_array(
     *,
     names: Sequence[str] | None = None,
     beside: Variables | None = None,
+    spare: Collection[int] = (),
 ) -> LayeredSource:
-    """Weights and IDs may be named among the coordinates, or among the variables `beside` it."""
+    """Weights and IDs may be named among the coordinates, or among the variables `beside` it.
+
+    `spare` are positions along the feature axis that are features only if they are asked for.
+    """
     coordinates = coordinates or {}
-    nodata = request.settings.nodata
     check_numeric(array.grid.dtype, request.name)
     if len(array.grid.shape) < 2:
         raise InputError(
@@ -61,16 +69,19 @@ def open_array(
     sizes = array.sizes
     count = sizes.pop(along)
     check_size(tuple(sizes.values()), count, request.name)
-    names = names or names_along(along, coordinates)
+    names = names or names_along(along, coordinates, request)
     chosen, used = request.choose(names, count)
+    if spare and used and chosen is None and used != request.wanted:
+        chosen = [j for j in range(count) if j not in spare]
+        used = tuple(used[j] for j in chosen)
     source: LayeredSource
     if not array.grid.sparse:
-        layers, order = _select(as_layer(array, tuple(sizes), nodata), chosen)
+        layers, order = _select(as_layer(array, tuple(sizes), request), chosen)
         source = DenseSource(tuple(sizes.values()), layers, order)
     elif array.axes[1:] == (along,):
         from dkm.storage.sources.rows.sparse import SparseSource
 
-        source = SparseSource(array.grid, chosen, nodata)
+        source = SparseSource(array.grid, chosen, request.settings.nodata)
     else:
         raise InputError("A sparse input must be a matrix with its features along the last axis.")
     source.feature_names = used
@@ -113,17 +124,30 @@ def feature_dim(array: Variable, request: Request) -> str:
     raise InputError(f"{request.name} {problem}. Set --feature-dim to one of: {choices}.")
 
 
-def names_along(dim: str, coordinates: Variables) -> list[str] | None:
-    if dim not in coordinates or coordinates[dim].axes != (dim,):
-        return None
-    return packing.as_names(coordinates[dim].grid[:], coordinates[dim].attrs)
+def names_along(dim: str, coordinates: Variables, request: Request) -> list[str] | None:
+    """The values of a dimension's coordinate, or for a stacked one such as "lat=10.0 lon=2.5"."""
+    along = {name: c for name, c in sorted(coordinates.items()) if c.axes == (dim,)}
+    if dim in along:
+        return packing.as_names(along[dim].grid[:], along[dim].attrs)
+    # A file does not say which coordinates were stacked, but a model's names do.
+    known = re.findall(r"([^\s:=]+)=", request.features[0]) if request.features else []
+    levels = [
+        [f"{name}={value}" for value in packing.as_names(level.grid[:], level.attrs)]
+        for name, level in along.items()
+        if level.is_level or name in known
+    ]
+    return [" ".join(parts) for parts in zip(*levels, strict=True)] or None
 
 
-def as_layer(array: Variable, row_dims: tuple[str, ...], nodata: float | None) -> Layer:
+def as_layer(array: Variable, row_dims: tuple[str, ...], request: Request) -> Layer:
     axes = tuple(row_dims.index(dim) if dim in row_dims else None for dim in array.axes)
     width = array.grid.shape[axes.index(None)] if None in axes else 1
     layer = Layer(array.grid, axes, slice(0, width))
-    return packing.unpacked(layer, array.attrs, nodata)
+    return packing.unpacked(layer, _heeded(array, request), request.settings.nodata)
+
+
+def _heeded(array: Variable, request: Request) -> dict[str, Any]:
+    return packing.without_declared(array.attrs) if request.ignores_declared else array.attrs
 
 
 def _select(layer: Layer, chosen: list[int] | None) -> tuple[list[Layer], list[int] | None]:
@@ -153,13 +177,17 @@ def describe(
     settings = request.settings
     dims = tuple(sizes)
     named = coordinates | beside
-    declared = any(packing.declares_nodata(array.grid, array.attrs) for array in arrays)
-    source.declares_nodata = declared or settings.nodata is not None
+    source.declares_nodata = settings.nodata is not None
+    for array in arrays:
+        attrs, grid = _heeded(array, request), array.grid
+        notes = packing.notes(attrs, grid.dtype, array.fill_origin)
+        source.declares_nodata |= bool(notes or grid.masked or packing.declared(attrs))
+        source.remarks += (*array.remarks, *notes)
     if settings.weights in named:
         weights = named[settings.weights]
         check_numeric(weights.grid.dtype, f"Variable {settings.weights!r}")
         check_aligned(settings.weights, weights, sizes)
-        source.weigh(as_layer(weights, dims, None))
+        source.weigh(as_layer(weights, dims, replace(request, settings=Settings())))
     kept = {n: c for n, c in coordinates.items() if c.sizes.items() <= sizes.items()}
     id_name = settings.id_column or arrays[0].attrs.get("id_column")
     if settings.id_column in named:
@@ -168,7 +196,7 @@ def describe(
         kept[settings.id_column] = named[settings.id_column]
     elif id_name is None and len(dims) == 1:
         id_name = dims[0]
-    grid_mapping = arrays[0].attrs.get("grid_mapping", "spatial_ref")
+    grid_mapping = str(arrays[0].attrs.get("grid_mapping", "spatial_ref")).partition(":")[0]
     source.description = Description(
         dims=dims,
         coordinates={name: _coordinate(variable) for name, variable in kept.items()},

@@ -1,13 +1,14 @@
 """A dataset: its variables are the features, or hold them along one dimension."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from dkm.errors import InputError
-from dkm.storage.sources.cubes import cube
+from dkm.storage.sources.cubes import cube, packing
 from dkm.storage.sources.cubes.cube import Variable, Variables, shown
-from dkm.storage.sources.request import Request, listing
+from dkm.storage.sources.request import FeatureError, Request, listing
 from dkm.storage.sources.rows.dense import DenseSource
 from dkm.storage.sources.rows.layer import check_numeric
 from dkm.storage.sources.rows.layered import LayeredSource, check_size
@@ -20,11 +21,13 @@ def open_dataset(members: Variables, declared: set[str], request: Request) -> La
     linked = declared | {n for m in members.values() for n in (*m.axes, *linked_from(m))}
     coordinates = {name: member for name, member in members.items() if name in linked}
     spare = {*linked, request.settings.weights, request.settings.id_column}
-    usable = [
+    numbers = [
         name
         for name, member in members.items()
         if name not in spare and member.grid.dtype.kind in "biuf" and member.grid.shape
     ]
+    describing = {n for m in members.values() for n in _named_by(m, packing.DESCRIBING)}
+    usable = [name for name in numbers if name not in describing] or numbers
     wanted = _wanted(members, usable, request)
     source: LayeredSource
     if len(wanted) == 1 and _holds_features(members[wanted[0]], wanted[0], request):
@@ -33,16 +36,22 @@ def open_dataset(members: Variables, declared: set[str], request: Request) -> La
         source = cube.open_array(members[wanted[0]], request, coordinates, beside=members)
     else:
         source = open_stack({n: members[n] for n in wanted}, request, coordinates, members)
-    unused = [name for name in members if name not in spare and name not in wanted]
+    unlisted = {*(spare - describing), *wanted, request.settings.weights}
+    unused = [name for name in members if name not in unlisted]
     left_out = (*source.description.left_out, *(n for n in unused if members[n].grid.shape))
     source.description = replace(source.description, left_out=left_out)
     return source
 
 
 def linked_from(array: Variable) -> list[str]:
-    """The names of the variables that describe an array."""
-    links = (str(array.attrs.get(key, "")) for key in ("coordinates", "bounds", "grid_mapping"))
-    return [*" ".join(links).replace(":", " ").split(), "spatial_ref"]
+    """The names of an array's coordinates and CRS."""
+    return [*_named_by(array, ("coordinates", "grid_mapping")), "spatial_ref"]
+
+
+def _named_by(array: Variable, keys: tuple[str, ...]) -> list[str]:
+    links = (str(array.attrs.get(key, "")) for key in keys)
+    # "crs: x y" names three variables, but the cell measure "area: cell_area" only one.
+    return re.sub(r"\b(area|volume):|:", " ", " ".join(links)).split()
 
 
 def _wanted(members: Variables, usable: list[str], request: Request) -> list[str]:
@@ -89,7 +98,7 @@ def open_stack(
     steps: Sequence[Any] = ()
     if request.settings.feature_dim is not None:
         along = cube.feature_dim(widest, request)
-        steps = cube.names_along(along, coordinates) or range(sizes[along])
+        steps = cube.names_along(along, coordinates, request) or range(sizes[along])
     names = []
     for name, array in arrays.items():
         check_numeric(array.grid.dtype, f"Variable {name!r}")
@@ -97,13 +106,11 @@ def open_stack(
         names += [f"{name}:{step}" for step in steps] if along in array.axes else [name]
     sizes = {dim: size for dim, size in sizes.items() if dim != along}
     check_size(tuple(sizes.values()), len(names), request.name)
-    order = None
-    if request.features and tuple(names) != request.features:
-        order = request.find(request.features, names, "feature")
-        if extra := sorted(set(names) - set(request.features)):
-            raise InputError(f"{request.name} has features that the model lacks: {listing(extra)}.")
-    layers = [cube.as_layer(a, tuple(sizes), request.settings.nodata) for a in arrays.values()]
+    order = request.match(names)
+    if order and (extra := sorted(set(names) - set(request.features or ()))):
+        raise FeatureError(f"{request.name} has features that the model lacks: {listing(extra)}.")
+    layers = [cube.as_layer(array, tuple(sizes), request) for array in arrays.values()]
     source = DenseSource(tuple(sizes.values()), layers, order)
-    source.feature_names = request.features or tuple(names)
+    source.feature_names = request.features if order else tuple(names)
     cube.describe(source, list(arrays.values()), sizes, coordinates, beside or {}, request)
     return source

@@ -1,29 +1,31 @@
-"""xarray objects, and the files that xarray reads: NetCDF and GeoTIFF."""
+"""xarray objects, and NetCDF files, which xarray reads."""
 
 import threading
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray
 
 from dkm.errors import InputError
+from dkm.storage.attributes import unpack
 from dkm.storage.boxes import Box
-from dkm.storage.location import is_url, open_filesystem
-from dkm.storage.sources.cubes import cube, dataset
+from dkm.storage.sources.cubes import cube, dataset, packing
 from dkm.storage.sources.cubes.cube import Variable, Variables
 from dkm.storage.sources.grids.grid import Grid, MemoryGrid, SlicedGrid
-from dkm.storage.sources.grids.spill import Folder
 from dkm.storage.sources.objects import as_grid
 from dkm.storage.sources.request import Request
+from dkm.storage.sources.rows.layer import storable
 from dkm.storage.sources.rows.layered import LayeredSource
 
 _GDAL_CACHE_BYTES = 2**22  # its default is a twentieth of the machine's memory
 _NETCDF_SETTINGS = threading.Lock()  # the library reads on one thread at a time in any case
+_FROM_FILE = {"dtype", "source", "rasterio_dtype"}  # keys of an encoding
+_UNLIKELY = 999  # arithmetic does not hit a nodata value of this size by chance
 
 
 class LazyGrid(SlicedGrid):
@@ -35,7 +37,7 @@ class LazyGrid(SlicedGrid):
         self.name = name
         self.small_cache: Any = nullcontext
         if "rasterio_dtype" in variable.encoding:
-            self.small_cache = _small_gdal_cache
+            self.small_cache = small_gdal_cache
         elif variable.encoding.get("chunksizes"):
             self.small_cache = _no_netcdf_cache
 
@@ -47,7 +49,7 @@ class LazyGrid(SlicedGrid):
             raise InputError(f"Cannot read {self.name}: {error.__cause__ or error}") from None
 
 
-def _small_gdal_cache() -> Any:
+def small_gdal_cache() -> Any:
     import rasterio
 
     return rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE_BYTES)
@@ -70,75 +72,170 @@ def _no_netcdf_cache() -> Iterator[None]:
             library.set_chunk_cache(*before)
 
 
-def open_xarray(data: xarray.DataArray | xarray.Dataset, request: Request) -> LayeredSource:
-    stacked = [dim for dim, index in data.indexes.items() if index.nlevels > 1 and dim in data.dims]
-    data = data.reset_index(stacked) if stacked else data
-    coordinates: Variables = {
-        str(name): _variable(_encoded(coordinate.variable), request)
-        for name, coordinate in data.coords.items()
-    }
+def open_xarray(
+    data: xarray.DataArray | xarray.Dataset, request: Request, beside: Variables | None = None
+) -> LayeredSource:
+    coordinates = coordinates_of(data, request)
     if isinstance(data, xarray.DataArray):
-        names: Any = data.attrs.get("long_name")  # rioxarray keeps band descriptions here
-        named = isinstance(names, tuple) and all(names) and len(names) == data.sizes.get("band")
-        if named and set(request.wanted or ()) <= set(names):
+        if names := band_names(_descriptions(data), request):
             coordinates["band"] = Variable(MemoryGrid(np.array(names, object)), ("band",))
-        return cube.open_array(_variable(data.variable, request), request, coordinates)
-    variables = {str(name): _variable(array.variable, request) for name, array in data.items()}
+        return cube.open_array(_data_variable(data, request), request, coordinates, beside=beside)
+    variables = {str(name): _data_variable(array, request) for name, array in data.items()}
     return dataset.open_dataset(variables | coordinates, set(coordinates), request)
 
 
 def open_netcdf(location: str, request: Request, inside: str = "") -> LayeredSource:
     """`inside` is a variable or a group."""
-    filesystem, path = open_filesystem(location)
+    from dkm.storage.sources.grids.hdf5 import open_seekable
+
     group, _, name = inside.rpartition("/")
     # Values are unpacked a block at a time, and times stay as they are stored.
     options: Any = {"mask_and_scale": False, "decode_times": False, "decode_timedelta": False}
 
     def opened(group: str) -> xarray.Dataset:
-        file = filesystem.open(path, "rb") if is_url(location) else path
+        file = open_seekable(location)
         where: Any = {"group": group} if group else {}
-        with _no_netcdf_cache():
-            return xarray.open_dataset(file, cache=False, **options, **where)
+        try:
+            with _no_netcdf_cache():
+                data = xarray.open_dataset(file, cache=False, **options, **where)
+        except ValueError as error:
+            cause = str(error).partition(". ")[0]
+            message = f"{request.name} is not a NetCDF file that xarray can read: {cause}."
+            raise InputError(message) from None
+        for variable in data.variables.values():  # SciPy's reader leaves out this mark of NetCDF
+            variable.encoding["original_shape"] = variable.shape
+        return data
 
-    try:
-        data = opened(group)
-        if not name:
-            return open_xarray(data, request)
-        return open_xarray(data[name] if name in data else opened(inside), request)
-    except InputError:
-        raise
-    except ValueError:
-        raise InputError(f"{request.name} is not a NetCDF file that xarray can read.") from None
+    data = opened(group)
+    if name not in data:
+        return open_xarray(opened(inside) if name else data, request)
+    linked = dataset.linked_from(_variable(data[name].variable, request))
+    data = data.set_coords([other for other in linked if other in data and other != name])
+    roles = [
+        role for role in (request.settings.weights, request.settings.id_column) if role in data
+    ]
+    return open_xarray(
+        data[name], request, {str(r): _data_variable(data[r], request) for r in roles}
+    )
 
 
 def open_geotiff(location: str, request: Request) -> LayeredSource:
-    import rasterio
-    import rioxarray
-    from rasterio.enums import MaskFlags
+    from dkm.storage.sources.cubes.raster import open_raster
 
-    filesystem, path = open_filesystem(location)
-    download = None
-    if is_url(location):
-        # Closing a file that GDAL reads through a Python opener can crash the process.
-        download = Folder(request.scratch)
-        copy = str(download.path / PurePosixPath(path).name)
-        filesystem.get_file(path, copy)
-        path = copy
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        with rasterio.open(path) as file:
-            masked = MaskFlags.per_dataset in file.mask_flag_enums[0]  # a mask or an alpha band
-        image: Any = rioxarray.open_rasterio(path, masked=masked, cache=False, lock=False)
-    image.encoding["download"] = download  # which lasts as long as the image does
-    if masked:
-        image.attrs["_FillValue"] = np.nan
-    return open_xarray(image, request)
+    return open_raster(location, request)
+
+
+def coordinates_of(data: xarray.DataArray | xarray.Dataset, request: Request) -> Variables:
+    indexes = {dim: i for dim, i in data.indexes.items() if i.nlevels > 1 and dim in data.dims}
+    levels = {level for index in indexes.values() for level in index.names}
+    return {
+        str(name): replace(_variable(_encoded(c.variable), request), is_level=name in levels)
+        for name, c in data.coords.items()
+        if name not in indexes
+    }
+
+
+def band_names(descriptions: Sequence[str], request: Request) -> list[str] | None:
+    """The bands' descriptions, unless bands are asked for in another way, such as by number."""
+    usable = all(descriptions) and len(set(descriptions)) > 1
+    return list(descriptions) if usable and set(request.wanted or ()) <= set(descriptions) else None
+
+
+def _descriptions(image: xarray.DataArray) -> Sequence[str]:
+    """rioxarray keeps those of the whole file, whichever of its bands were selected."""
+    names = image.attrs.get("long_name")
+    if not isinstance(names, tuple) or "band" not in image.dims:
+        return ()
+    if image["band"].dtype.kind in "OSTU":  # the caller's own names
+        return ()
+    numbers = image["band"].values.tolist()
+    in_order = names if len(names) == len(numbers) else ()
+    if "band" not in image.coords or not set(numbers) <= set(range(1, len(names) + 1)):
+        return in_order
+    if in_order and numbers != sorted(numbers) and _were_rewritten(names, image):
+        return in_order
+    return [names[int(number) - 1] for number in numbers]
+
+
+def _were_rewritten(descriptions: tuple[str, ...], image: xarray.DataArray) -> bool:
+    path = image.encoding.get("source", "")
+    if "rasterio_dtype" not in image.encoding or not Path(path).is_file():
+        return False
+    import rasterio
+
+    with rasterio.open(path) as file:
+        return descriptions != file.descriptions
+
+
+def _data_variable(array: xarray.DataArray, request: Request) -> Variable:
+    """With only those attributes for missing and packed values that still describe its values."""
+    variable, encoding = _variable(array.variable, request), array.encoding
+    if not encoding.keys() & _FROM_FILE:
+        return _not_from_file(variable, array)
+    attrs, origin = dict(variable.attrs), None
+    stored = np.dtype(encoding.get("dtype", array.dtype))
+    if "rasterio_dtype" in encoding:
+        attrs = {key: value for key, value in attrs.items() if key not in packing.RANGES}
+        for key in {"scales", "offsets"} & attrs.keys():
+            if "band" in array.coords and array["band"].isin(range(1, len(attrs[key]) + 1)).all():
+                attrs[key] = np.array(attrs[key])[array["band"].values.astype(int) - 1]
+        return replace(variable, attrs=attrs)
+    has_fill = array.attrs.get("_FillValue", encoding.get("_FillValue")) is not None
+    is_netcdf = "original_shape" in encoding and find_spec("netCDF4")
+    if is_netcdf and not has_fill and stored.kind in "iuf" and stored.itemsize > 1:
+        from netCDF4 import default_fillvals
+
+        attrs["_FillValue"], origin = default_fillvals[stored.str[1:]], "NetCDF's default fill"
+    if encoding.keys() & set(packing.PACKING):  # xarray has unpacked the values, but not these
+        attrs = _unpacked_attrs(attrs, stored, array)
+    return replace(variable, attrs=attrs, fill_origin=origin)
+
+
+def _unpacked_attrs(
+    attrs: dict[str, Any], stored: np.dtype, array: xarray.DataArray
+) -> dict[str, Any]:
+    how = {key: value for key, value in array.encoding.items() if key in packing.PACKING}
+
+    def unpacked(values: Sequence[Any]) -> np.ndarray:
+        return unpack(np.array(values).astype(stored), how, array.dtype)
+
+    kept = {key: value for key, value in attrs.items() if key not in packing.RANGES}
+    for key in packing.NODATA:
+        if values := storable(packing.declared(attrs, (key,)), stored):
+            kept[key] = unpacked(values)
+    keys = ("valid_min", "valid_max")[:: -1 if how.get("scale_factor", 1) < 0 else 1]
+    limits = zip(keys, packing.valid_range(attrs | how, stored), strict=True)
+    return kept | {key: unpacked([limit]) for key, limit in limits if limit is not None}
+
+
+def _not_from_file(variable: Variable, array: xarray.DataArray) -> Variable:
+    """Arithmetic keeps an array's attributes, which no longer hold, but drops its encoding."""
+    was_read = not array.encoding and any(
+        c.encoding.keys() & _FROM_FILE or "crs_wkt" in c.attrs for c in array.coords.values()
+    )
+    if array.dtype.kind in "iu" and not was_read:  # the caller has described raw counts
+        return variable
+    declared = [value for value in packing.declared(variable.attrs) if not np.isnan(value)]
+    computed = was_read or array.dtype.kind == "b"
+    kept = [v for v in declared if (abs(v) >= _UNLIKELY if computed else v != 0)]
+    stale = (*packing.NODATA, *packing.RANGES, *packing.PACKING)
+    attrs = {key: value for key, value in variable.attrs.items() if key not in stale}
+    if packing.declared(variable.attrs):  # NaN in their place is still missing
+        attrs["_FillValue"] = [*kept, np.nan]
+    ignored = [f"nodata {value}" for value in declared if value not in kept]
+    neutral = {"scale_factor": 1, "add_offset": 0}
+    ignored += [
+        key for key, value in neutral.items() if np.any(array.attrs.get(key, value) != value)
+    ]
+    remark = f"The array seems computed, so its attributes are ignored: {', '.join(ignored)}."
+    remarks = (remark,) if ignored else ()
+    return replace(variable, attrs=attrs, fill_origin="the array's nodata", remarks=remarks)
 
 
 def _variable(variable: xarray.Variable, request: Request) -> Variable:
-    attrs = dict(variable.attrs)
-    if "grid_mapping" in variable.encoding:
-        attrs["grid_mapping"] = variable.encoding["grid_mapping"]
+    # xarray moves the links that it has followed to the encoding.
+    links = {key: variable.encoding.get(key) for key in (*packing.DESCRIBING, "grid_mapping")}
+    attrs = dict(variable.attrs) | {key: link for key, link in links.items() if link}
     if any(variable.encoding.get(key) is not None for key in ("_FillValue", "missing_value")):
         attrs.setdefault("_FillValue", np.nan)  # xarray has already put NaN in their place
     return Variable(_grid(variable, request), tuple(map(str, variable.dims)), attrs)

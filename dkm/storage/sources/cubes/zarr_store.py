@@ -20,11 +20,14 @@ def open_zarr(node: Node, request: Request) -> LayeredSource:
         return single_cell.open_element(node, "X", request)
     parent, name = parent_of(node)
     if parent is not None:
-        if name in ome.levels(parent):
-            return ome.open_image(parent, name, request)
+        # A level may be an array, or a group that holds one.
+        if inside := [path for path in ome.levels(parent) if path.split("/")[0] == name]:
+            return ome.open_image(parent, inside[0], request)
         if name in ("X", "layers", "obs", "obsm") and single_cell.is_anndata(parent):
             return single_cell.open_element(parent, name, request)
         root, kind = parent_of(parent)
+        if root is not None and f"{kind}/{name}" in ome.levels(root):
+            return ome.open_image(root, f"{kind}/{name}", request)
         if root is not None and kind in ("layers", "obsm", "raw") and single_cell.is_anndata(root):
             return single_cell.open_element(root, f"{kind}/{name}", request)
     if (array := _as_variable(node, request)) is not None:
@@ -82,12 +85,12 @@ def _as_variable(node: Node | None, request: Request) -> Variable | None:
 def _labelled(array: zarr.Array) -> Variable:
     """An array with the dimension names and fill value that xarray would find."""
     attrs: dict[str, Any] = dict(array.attrs)
-    dims = attrs.pop("_ARRAY_DIMENSIONS", None)
+    dims, origin = attrs.pop("_ARRAY_DIMENSIONS", None), None
     if array.metadata.zarr_format == 3:
         dims = array.metadata.dimension_names or dims or (None if array.ndim else ())
         if "_FillValue" in attrs:
             attrs["_FillValue"] = decode_fill(attrs["_FillValue"])
     elif dims is not None and array.fill_value is not None and array.dtype.kind in "iuf":
-        attrs["_FillValue"] = array.fill_value
+        attrs["_FillValue"], origin = array.fill_value, "the fill_value of a Zarr v2 array"
     named = dims is not None and None not in dims and len(set(dims)) == array.ndim
-    return Variable(ZarrGrid(array), tuple(dims) if named else None, attrs)
+    return Variable(ZarrGrid(array), tuple(dims) if named else None, attrs, origin)

@@ -1,13 +1,15 @@
 """An HDF5 dataset, which a worker opens again by its file's name."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
+from dkm.errors import InputError
 from dkm.storage.boxes import Box
-from dkm.storage.location import open_filesystem
+from dkm.storage.location import is_url, open_filesystem, redact
 from dkm.storage.sources.grids.grid import SlicedGrid
 
 
@@ -27,5 +29,23 @@ class Hdf5Grid(SlicedGrid):
 
 
 def open_hdf5(location: str) -> h5py.File:
+    return h5py.File(open_seekable(location), "r")
+
+
+def open_seekable(location: str) -> Any:
+    """A local path as it is, or a remote file that can be read at any place."""
     filesystem, path = open_filesystem(location)
-    return h5py.File(path if path == location else filesystem.open(path, "rb"), "r")
+    if not is_url(location):
+        return path
+    file = filesystem.open(path, "rb")
+    try:
+        file.read(1)  # which fetches a small file whole
+        file.seek(-1, os.SEEK_END)
+        file.read(1)
+        file.seek(0)
+    except ValueError:
+        raise InputError(
+            f"The server of {redact(location)} does not answer range requests, which HDF5 and "
+            "NetCDF files need. Download the file."
+        ) from None
+    return file

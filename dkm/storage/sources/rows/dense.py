@@ -34,7 +34,8 @@ class DenseSource(LayeredSource):
         return Values(rows, self.read_weights(box), None if missing is None else missing.ravel())
 
     def _only_nodata_value(self) -> int | None:
-        if self.dtype.kind == "f" or any(each.unsigned or each.grid.masked for each in self.layers):
+        has_more = (each.grid.masked or each.valid != (None, None) for each in self.layers)
+        if self.dtype.kind == "f" or any(has_more):
             return None
         declared, *others = {layer.nodata for layer in self.layers}
         return declared[0] if len(declared) == 1 and not others else None
@@ -47,6 +48,7 @@ class DenseSource(LayeredSource):
             and layer.grid.dtype == self.dtype
             and layer.take is None
             and layer.scale is None
+            and layer.view is None
         )
 
     def _read_tiles(self, box: Box) -> tuple[np.ndarray, np.ndarray | None]:

@@ -19,10 +19,11 @@ class Layer:
     span: slice = field(default_factory=lambda: slice(0, 1))  # what to read of the feature axis
     take: tuple[int, ...] | None = None  # which of that stretch are features, if not all in order
     nodata: tuple[Any, ...] = ()  # stored values that mean "missing"
+    valid: tuple[Any, Any] = (None, None)  # as do those below the first, or above the second
     # Values are `stored * scale + offset`, computed in `scale`'s type. One of each per feature.
     scale: np.ndarray | None = None
     offset: np.ndarray | None = None
-    unsigned: bool = False  # stored as signed integers, for want of unsigned ones in NetCDF 3
+    view: np.dtype | None = None  # the true type of integers that are stored with the other sign
 
     @property
     def width(self) -> int:
@@ -30,11 +31,11 @@ class Layer:
 
     @property
     def dtype(self) -> np.dtype:
-        stored = self.grid.dtype
+        stored = self.view or self.grid.dtype
         if self.scale is not None:
             return self.scale.dtype
-        if stored.kind == "b" or self.unsigned:
-            return np.dtype(f"u{stored.itemsize}")
+        if stored.kind == "b":
+            return np.dtype(np.uint8)
         return np.dtype(np.float64) if stored.itemsize > 8 else stored.newbyteorder("=")
 
     def narrowed(self, columns: list[int]) -> "Layer":
@@ -61,16 +62,18 @@ class Layer:
         if self.take:
             stored = stored[..., self.take]
         values = np.asarray(stored)
-        missing = self._missing_rows(stored)
-        if self.unsigned:
-            values = values.view(values.dtype.str.replace("i", "u"))
+        if self.view is not None:
+            values = values.view(self.view.newbyteorder(values.dtype.byteorder))
+        missing = self._missing_rows(values, stored)
         if self.scale is not None:
             values = np.multiply(values, self.scale, dtype=self.scale.dtype)
             values += self.offset
         return values, missing
 
-    def _missing_rows(self, stored: np.ndarray) -> np.ndarray | None:
-        hits = [np.asarray(stored) == value for value in self.nodata]
+    def _missing_rows(self, values: np.ndarray, stored: np.ndarray) -> np.ndarray | None:
+        hits = [values == value for value in self.nodata]
+        limits = zip((np.less, np.greater), self.valid, strict=True)
+        hits += [beyond(values, limit) for beyond, limit in limits if limit is not None]
         if np.ma.is_masked(stored):
             hits.append(np.ma.getmaskarray(stored))
         rows = [hit.any(axis=-1) for hit in hits if hit.any()]
@@ -94,7 +97,11 @@ def storable(values: list[Any], dtype: np.dtype) -> tuple[Any, ...]:
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
             rounded = {value: dtype.type(value) for value in numbers}
-        return tuple(r for value, r in rounded.items() if np.isfinite(r) or math.isinf(value))
+        held = {r for value, r in rounded.items() if np.isfinite(r) or math.isinf(value)}
+        # The ends of the type are often declared with too few digits, as in -3.40282e+38.
+        ends = np.finfo(dtype).min, np.finfo(dtype).max
+        near = {end for end in ends for v in numbers if math.isclose(v, end, rel_tol=1e-3)}
+        return tuple(sorted(held | near if dtype.itemsize > 2 else held))
     limits = np.iinfo(np.uint8 if dtype.kind == "b" else dtype)
     return tuple(int(v) for v in numbers if limits.min <= v <= limits.max and v == int(v))
 

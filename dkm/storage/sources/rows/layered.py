@@ -71,7 +71,7 @@ class LayeredSource(Source):
 
     def notes(self) -> list[str]:
         grids = {id(layer.grid): layer.grid for layer in self.layers}.values()
-        return [*self.remarks, *(note for grid in grids for note in grid.notes())]
+        return list(dict.fromkeys([*self.remarks, *(n for grid in grids for n in grid.notes())]))
 
     def close(self) -> None:
         for layer in self._all_layers():
