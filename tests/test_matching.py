@@ -76,6 +76,12 @@ def test_selected_bands_keep_their_descriptions(scene):
     assert_same_labels(subset, scene)
 
 
+def test_pixels_as_init(scene):
+    start = rioxarray.open_rasterio(scene).sel(band=[3, 1, 2]).isel(y=0, x=slice(4)).T
+    found, expected = (fit(scene, init=init).cluster_centers_ for init in (start, ROWS[:4]))
+    assert np.array_equal(found, expected)
+
+
 def test_init_and_partial_fit_match_by_name(tmp_path):
     frame = pd.DataFrame(ROWS, columns=list("abc"))
     expected = fit(frame, init=ROWS[:4], max_iter=1)
@@ -103,3 +109,10 @@ def test_other_dates_are_named_as_the_cause(variables):
     assert_same_labels(model, series("2020").isel(time=[2, 0, 1]))
     with pytest.raises(InputError, match=r"dates differ.*2020-01-01.*2021-01-01"):
         model.predict(series("2021"))
+
+
+def test_no_other_dimension_stands_in_for_the_dates():
+    square = xr.DataArray(ROWS[:3], {"time": pd.date_range("2020", periods=3)}, ("time", "place"))
+    model = KMeans(2, feature_dim="time", random_state=0).fit(square)
+    with pytest.raises(InputError, match="dates differ"):
+        model.predict(square.assign_coords(time=pd.date_range("2021", periods=3)))

@@ -56,7 +56,7 @@ def test_a_mask_beside_a_remote_file_and_nodata(tmp_path):
     for path in (tmp_path / "a.tif", "memory://rasters/a.tif"):
         assert_reads(open_source(path), pixels(IMAGE, (IMAGE > 0) & MASK))
         assert_reads(open_source(path, NONE), pixels(IMAGE, MASK))
-    assert "value 0 is missing" in open_source(tmp_path / "a.tif").notes()[0]
+    assert "value 0 marks missing" in open_source(tmp_path / "a.tif").notes()[0]
 
 
 @pytest.mark.parametrize("last", ["Byte", "Float32"])

@@ -25,21 +25,24 @@ def open_for_model(data: Any, settings: Settings, trained: Result, **options: An
     if columns and len(columns) == 1 and earlier["feature_dim"] is not None and features:
         names += [] if columns[0] in features else ["columns"]  # one variable held the features
     names = [n for n in names if getattr(settings, n) is None and earlier[n] is not None]
-    errors: list[InputError] = []
-    for count in range(len(names), -1, -1):
-        for some in combinations(names, count):
-            inherited = {name: earlier[name] for name in some}
-            try:
-                source = _open(data, dataclasses.replace(settings, **inherited), trained, options)
-            except InputError as error:
-                errors.append(error)
-                continue
-            by_number = isinstance(inherited.get("feature_dim"), int)
-            if not by_number or len(source.shape) == len(trained.dims):
+    subsets = [some for size in range(len(names), -1, -1) for some in combinations(names, size)]
+    by_number = isinstance(earlier["feature_dim"], int)
+    mismatch: InputError | None = None
+    for some in subsets:
+        if mismatch and "feature_dim" in set(names) - set(some) and not by_number:
+            continue  # the data has that dimension, and no other may stand in for it
+        inherited = {name: earlier[name] for name in some}
+        try:
+            source = _open(data, dataclasses.replace(settings, **inherited), trained, options)
+        except FeatureError as error:
+            mismatch = mismatch or error
+        except InputError as error:
+            failure = error  # the last attempt is what the user asked for
+        else:
+            if not (by_number and "feature_dim" in some) or len(source.shape) == len(trained.dims):
                 return source
             source.close()
-    # Other features are the cause if any attempt got that far. The last is what the user asked for.
-    raise next((error for error in errors if isinstance(error, FeatureError)), errors[-1])
+    raise mismatch or failure
 
 
 def _open(data: Any, settings: Settings, trained: Result, options: dict[str, Any]) -> Source:

@@ -15,6 +15,7 @@ from dkm.storage.result import read_model
 from dkm.storage.source import Source
 from dkm.storage.sources import open_source
 from dkm.storage.sources.cubes.packing import as_names
+from dkm.storage.sources.objects import is_instance
 from dkm.storage.sources.request import Request, listing
 
 
@@ -74,13 +75,16 @@ def _read_centers(settings: Settings, source: Source, k: int) -> np.ndarray:
 
 def _named_centers(init: Any, settings: Settings, source: Source) -> tuple[np.ndarray, Any]:
     """The values and feature names of a frame or a DataArray."""
+    names: Any
     if hasattr(init, "columns"):
-        centers, names = np.array(settings.init.tolist()), as_names(np.asarray(init.columns), {})
+        columns = init.column_names if is_instance(init, "pyarrow", "Table") else init.columns
+        centers, names = np.array(settings.init.tolist()), as_names(np.asarray(columns), {})
     else:
         along = settings.feature_dim if settings.feature_dim in init.dims else None
         along = along or (0 if init.dims[1] == "cluster" else None)
-        # Only the names are taken: the centres are in the data's units, whatever their attributes.
-        named = open_source(init.drop_attrs(deep=False), Settings(feature_dim=along))
+        # Centres are in the data's units, so only the attribute that names bands counts.
+        bare = init.drop_attrs(deep=False).assign_attrs(long_name=init.attrs.get("long_name"))
+        named = open_source(bare, Settings(feature_dim=along))
         centers, names = named.read(whole(named.shape)).rows, named.feature_names
     are_positions = list(names or ()) == [str(n) for n in range(centers.shape[1])]
     unnamed = are_positions and set(names) != set(source.feature_names or ())

@@ -95,7 +95,7 @@ def notes(attrs: dict[str, Any], stored: np.dtype, fill_origin: str | None) -> l
 
 def note(values: list[Any], origin: str) -> list[str]:
     shown = [str(v).removesuffix(".0") for v in dict.fromkeys(values) if not math.isnan(v)]
-    text = f"The value {' or '.join(shown)} is missing, since it is declared as {origin}."
+    text = f"The value {' or '.join(shown)} marks missing data: it is {origin}."
     return [f"{text} {_WAY_OUT}"] if shown else []
 
 

@@ -74,8 +74,8 @@ class RasterGrid(Grid):
         if self.dtype.kind != "f":
             return values
         for n, band, out in zip(bands, stored, values, strict=True):
-            if self.nodata[n] is not None:
-                _blank_nodata(band, self.nodata[n], out)
+            if (nodata := self.nodata[n]) is not None:
+                _blank_nodata(band, nodata, out)
             if n in self.own_masks:
                 out[file.read_masks(n + 1, window=window) == 0] = np.nan
         masks = [file.read(n + 1, window=window) for n in self.alpha]
@@ -107,9 +107,8 @@ def open_raster(location: str, request: Request) -> LayeredSource:
         labels = [text or "alpha" * (n in grid.alpha) for n, text in enumerate(file.descriptions)]
         attrs = {"scales": file.scales, "offsets": file.offsets, "_FillValue": grid.fill}
     along, coordinates = _coordinates(path, request)
-    names = cube.names_along(along, coordinates, request) or [
-        str(n + 1) for n in range(len(labels))
-    ]
+    numbers = [str(n + 1) for n in range(len(labels))]
+    names = cube.names_along(along, coordinates, request) or numbers
     if along == "band" and len(labels) > len(grid.alpha) + 1:
         names = labelled.band_names(labels, request) or names
     image = Variable(grid, (along, "y", "x"), attrs | {"feature_dim": along}, "the raster's nodata")
