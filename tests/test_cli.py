@@ -30,6 +30,10 @@ def rows(tmp_path, monkeypatch):
     return blobs()
 
 
+def fit_with(*words):
+    return (*FIT[:2], *FIT[4:], *words) if "-k" in words else (*FIT, *words)
+
+
 def stored(path="out.zarr"):
     return zarr.open_group(path, mode="r")
 
@@ -135,13 +139,16 @@ def damage_a_chunk():
         (lambda: np.save("c.npy", np.ones((2, 3))), ("--init", "c.npy"), "2 centres.*k is 3"),
         (lambda: None, ("--init", "data.zarr"), "not a result"),
         (lambda: None, ("--table", "labels.xlsx"), r"\.parquet or \.csv"),
+        (lambda: None, ("--feature-dim", "y", "--feature-dim=x"), "twice, as y and as x"),
+        (lambda: None, ("--columns", "a", "--columns", "b"), "twice.*commas"),
+        (lambda: None, ("--output", "other.zarr"), "--output is given twice"),
         (lambda: None, ("--memory", "1kB"), r"(?i)memory|budget"),
     ],
 )
 def test_bad_input_gets_one_message_and_changes_nothing(prepare, words, cause):
     prepare()
     before = snapshot(".")
-    assert re.search(cause, refusal(*FIT, *words))
+    assert re.search(cause, refusal(*fit_with(*words)))
     assert snapshot(".") == before and not os.path.lexists("out.zarr.partial")
 
 
@@ -194,16 +201,16 @@ def test_a_different_job_needs_overwrite(prepare, words, difference):
     dkm(*FIT)
     prepare()
     before = snapshot("out.zarr")
-    assert difference in refusal(*FIT, *words)
+    assert difference in refusal(*fit_with(*words))
     assert snapshot("out.zarr") == before
-    dkm(*FIT, *words, "--overwrite")
-    assert "already holds" in dkm(*FIT, *words)[1]
+    dkm(*fit_with(*words), "--overwrite")
+    assert "already holds" in dkm(*fit_with(*words))[1]
 
 
 def test_a_failed_replacement_keeps_the_old_result():
     dkm(*FIT)
     before = snapshot("out.zarr")
-    refusal(*FIT, "-k", 9999, "--overwrite")
+    refusal(*fit_with("-k", 9999), "--overwrite")
     assert snapshot("out.zarr") == before
 
 

@@ -59,7 +59,7 @@ def test_a_job_on_a_failing_store_matches_a_local_one_and_keeps_no_secret(bucket
     np.testing.assert_array_equal(result["labels"], load_model(tmp_path / "out.zarr").labels_)
     table = pd.read_parquet(f"{bucket.url}/labels.parquet")
     np.testing.assert_array_equal(table["distance"], result["distances"])
-    assert "k was 3" in refusal(*words, "-k", 2)
+    assert "k was 3" in refusal(*words[:3], 2, *words[4:])
     stored = objects(bucket)
     assert not any(".partial" in key or SECRET_KEY.encode() in stored[key] for key in stored)
 

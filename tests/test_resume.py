@@ -68,7 +68,7 @@ def test_twenty_kills_at_random_moments_change_no_bit(job, tmp_path):
 
 def test_a_kill_while_labelling_keeps_the_old_result_and_the_fit(job, tmp_path):
     (words, expected), output = job, tmp_path / "out.zarr"
-    dkm(*words, "-o", output, "-k", 2)
+    dkm(*words[:3], 2, *words[4:], "-o", output)
     old = snapshot(output)
     process = start((*words, "-o", output, "--overwrite"), tmp_path / "log", die_while_labelling)
     process.join()
@@ -107,7 +107,7 @@ def test_a_checkpoint_is_never_used_for_other_values(job, tmp_path):
 @pytest.mark.parametrize("size", [1_000, 20_000])  # too small for the checkpoint; for the result
 def test_a_full_disk_loses_no_finished_result(job, tmp_path, size):
     (words, expected), output = job, tmp_path / "out.zarr"
-    dkm(*words, "-o", output, "-k", 2)
+    dkm(*words[:3], 2, *words[4:], "-o", output)
     old = snapshot(output)
     words = (*words, "-o", output, "--overwrite")
     process = start(words, os.devnull, functools.partial(limit_files, size))

@@ -96,6 +96,15 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See {self.prog} --help.")
 
 
+class _Once(argparse.Action):
+    """argparse would keep the last of an option's values, and drop the others."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if (first := vars(namespace).setdefault(self.dest, value)) is not value and first != value:
+            advice = "Join the names with commas" if self.dest == "columns" else "Give it once"
+            raise InputError(f"{flag} is given twice, as {first} and as {value}. {advice}.")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="dkm", description=dkm.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"dkm {dkm.__version__}")
@@ -109,6 +118,7 @@ def _parser() -> argparse.ArgumentParser:
             argument_default=argparse.SUPPRESS,  # so that only typed flags beat the config file
             allow_abbrev=False,
         )
+        subparser.register("action", None, _Once)  # the default action
         _declare(subparser, command)
     return parser
 
