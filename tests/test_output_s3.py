@@ -167,3 +167,10 @@ def test_a_model_needs_no_right_to_list_and_a_users_object_in_it_is_kept(bucket,
     bucket.may_list = False
     labelled = summary_of("predict", model, data, "-o", tmp_path / "labels.zarr")
     assert labelled["counts"] == fitted["counts"]
+
+
+def test_an_expired_token_is_named_as_the_cause(bucket, tmp_path):
+    bucket.intercept = lambda *_: ("400 Bad Request", "TokenRefreshRequired", "Refresh the token")
+    data, remote = store(tmp_path / "data.zarr", blobs()), f"{bucket.url}/out.zarr"
+    assert "Refresh the token" in refusal("fit", data, "-k", 3, "-o", remote)
+    assert "expired" in refusal("predict", remote, data, "-o", tmp_path / "out.zarr")

@@ -13,7 +13,7 @@ from dkm.jobs.new_data import open_for_model
 from dkm.jobs.output import Output, check_written
 from dkm.model import Model
 from dkm.settings import DATA
-from dkm.storage.location import absolute, redact
+from dkm.storage.location import absolute, reaching, redact
 from dkm.storage.place import Place
 from dkm.storage.result import Result, read_result
 from dkm.storage.result_writer import create_sink, write_attributes, write_counts
@@ -23,7 +23,8 @@ from dkm.storage.source import Source
 def run_predict(job: Job, model_path: str, k: int | None, monitor: Monitor) -> dict[str, Any]:
     """Label the job's input with a stored model. Returns the summary."""
     started = time.perf_counter()
-    trained = read_result(model_path, k)
+    with reaching(f"Cannot read {model_path}"):
+        trained = read_result(model_path, k)
     model = trained.fit.model
     output = Output(job, model_path)
     with (

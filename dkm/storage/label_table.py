@@ -21,7 +21,7 @@ from dkm.storage.place import Place
 
 # Both are fixed, so that the file's bytes do not depend on the budget.
 BATCH_ROWS = 2**16
-BATCH_BYTES = 2**22  # of text
+BATCH_BYTES = 2**21  # of text
 READ_ROWS = 2**23
 _BUDGET_PER_ROW = 64  # a label and a distance, their copies, and room to spare
 
@@ -112,7 +112,7 @@ class LabelTable:
             stored = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
             if stored.schema_arrow.names != first.column_names:
                 return False
-            batches = stored.iter_batches(max(1, len(first)), use_threads=False)
+            batches = stored.iter_batches(min(len(first), 2**12), use_threads=False)
             found = _regroup(pa.table(batch).cast(first.schema) for batch in batches)
             pairs = itertools.zip_longest(itertools.chain([first], tables), found)
             try:

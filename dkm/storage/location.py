@@ -33,6 +33,7 @@ _BAD_PATH = {
     *(errno.EACCES, errno.EEXIST, errno.EINVAL, errno.EISDIR, errno.ELOOP),
     *(errno.ENAMETOOLONG, errno.ENOENT, errno.ENOTDIR, errno.EPERM, errno.EROFS),
 }
+_HINTS = {"400": ". The credentials may have expired"}
 
 
 class UnavailableError(OSError):
@@ -127,6 +128,14 @@ def open_filesystem(location: Location) -> tuple[Any, str]:
         return fsspec.url_to_fs(url, **options)
 
 
+def is_folder(location: Location) -> bool:
+    filesystem, path = open_filesystem(location)
+    try:
+        return bool(filesystem.isdir(path))
+    except PermissionError:  # a bucket may allow reading but not listing
+        return filesystem.info(path)["type"] == "directory"
+
+
 def open_store(location: Location, *, read_only: bool = True) -> "Store":
     """The Zarr store rooted at a location. Credentials come from the library's usual chain."""
     from zarr.storage import FsspecStore, LocalStore
@@ -202,6 +211,8 @@ def _explain(error: BaseException) -> str:
     status, code = service_answer(origin)
     if isinstance(origin, FileNotFoundError) or (status == 404 and code != "NoSuchBucket"):
         return f"{getattr(origin, 'filename', None) or 'it'} does not exist"
+    if code.isdigit():  # the answer to a HEAD request has no body
+        return f"{origin.response['Error'].get('Message')} ({code})" + _HINTS.get(code, "")
     if code:
         message = origin.response["Error"].get("Message", "").rstrip(".")
         return f"{message} ({code}, {status} {responses.get(status or 0, 'error')})"

@@ -80,8 +80,8 @@ class Place:
                     raise InputError(f"Cannot write {self}: {above} is not a folder.")
             elif "http" in self.filesystem.protocol:
                 raise InputError(f"Cannot write {self}: a web server can only be read.")
-            elif not self.exists():
-                self.read()  # only a GET tells a missing bucket from a missing key
+            else:  # a HEAD request would not tell a missing bucket from a missing key
+                self.suffixed(f".{uuid.uuid4().hex}").read()
 
     def probe(self) -> None:
         """Refuse a path that may not be written, by trying one beside it."""

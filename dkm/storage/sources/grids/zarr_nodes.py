@@ -10,7 +10,7 @@ from zarr.errors import NodeNotFoundError
 from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 
 from dkm.errors import InputError
-from dkm.storage.location import is_url, open_filesystem, open_store, redact
+from dkm.storage.location import is_folder, is_url, open_filesystem, open_store, redact
 from dkm.storage.sources.grids.zarr_objects import METADATA, for_reading
 from dkm.storage.sources.request import listing
 
@@ -73,7 +73,7 @@ def why_not_zarr(location: str) -> str:
     name = redact(location)
     place = _place(location)
     filesystem, path = open_filesystem(location)
-    if isinstance(place.store, ZipStore) or filesystem.isdir(path):
+    if isinstance(place.store, ZipStore) or is_folder(location):
         if inside := _list(place):
             return f"{name} has no Zarr metadata and no Parquet files. It holds {listing(inside)}."
         return f"{name} does not exist." if place.path else f"{name} is an empty folder."
