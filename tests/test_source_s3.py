@@ -69,7 +69,7 @@ def test_refusals_name_the_cause_and_no_credentials(s3):
             open_source(url)
         assert SECRET_KEY not in "".join(traceback.format_exception(caught.value))
     s3.deny = True
-    with pytest.raises(InputError, match=r"Cannot read .* Access Denied"):
+    with pytest.raises(InputError, match=r"Cannot read .* Forbidden"):
         open_source(f"{s3.url}/x.zarr")
 
 
