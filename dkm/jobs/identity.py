@@ -2,18 +2,18 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from dkm.settings import DATA, METHOD, OPTIONS, Settings
+from dkm.storage.coordinates import cells_per_read
 from dkm.storage.location import redact
 from dkm.storage.source import Description, Source
 
 Identity = dict[str, Any]
 
-_CELLS_PER_READ = 2**18
+_CELLS_PER_DIGEST = 2**18  # stored identities depend on it
 _CONTENTS = {
     "model": "the model differs",
     "features": "the input has other features",
@@ -72,18 +72,30 @@ def _digest_coordinates(description: Description) -> str:
     for _, coordinate in sorted(description.coordinates.items()):
         meaning = [str(coordinate.attrs.get(key)) for key in ("units", "calendar", "crs_wkt")]
         total = digest(np.array([total, *meaning]))
-        for piece in _pieces(coordinate.values):
-            total = digest(np.array(total), piece)
+        total = _digest_values(total, coordinate.values)
     return total
 
 
-def _pieces(values: Any) -> Iterator[np.ndarray]:
-    """An array that may not fit in memory, a few rows at a time."""
+def _digest_values(total: str, values: Any) -> str:
+    """`digest(total, piece)` for each piece in turn. Long text is read in smaller parts."""
     n_rows, *others = values.shape or (0,)
-    step = max(1, _CELLS_PER_READ // max(1, math.prod(others)))
+    step = max(1, _CELLS_PER_DIGEST // max(1, math.prod(others)))
+    rows = min(step, cells_per_read(values))
+    is_text = values.dtype.kind in "OSTU"
     for start in range(0, n_rows, step):
-        box = (slice(start, min(start + step, n_rows)), *(slice(0, size) for size in others))
-        yield np.asarray(values[box])
+        hashed = hashlib.sha256(f"{total!r}|".encode())
+        stop = min(start + step, n_rows)
+        for row in range(start, stop, rows):
+            box = (slice(row, min(row + rows, stop)), *(slice(0, size) for size in others))
+            part = np.asarray(values[box])
+            if is_text:
+                hashed.update(b"[" if row == start else b", ")
+                hashed.update(repr(part.tolist())[1:-1].encode())
+            else:
+                hashed.update(part.tobytes())
+        hashed.update(b"]|" if is_text else b"|")
+        total = hashed.hexdigest()[:32]
+    return total
 
 
 def _plain(value: Any) -> Any:

@@ -1,5 +1,7 @@
 """Write the coordinates, CRS and IDs of an input beside its labels, as xarray reads them."""
 
+from typing import Any
+
 import numpy as np
 import zarr
 
@@ -8,8 +10,10 @@ from dkm.storage.attributes import as_json
 from dkm.storage.boxes import regular_starts, tiles, whole
 from dkm.storage.source import Coordinate, Description
 
-_CHUNK_CELLS = 2**16
 _CELLS_PER_READ = 2**18
+_BYTES_PER_READ = 2**23
+_CHUNKS_PER_READ = 4
+_PEEKED_CELLS = 2**8
 
 
 def write_coordinates(group: zarr.Group, description: Description) -> dict[str, str]:
@@ -26,7 +30,8 @@ def write_coordinates(group: zarr.Group, description: Description) -> dict[str, 
 def write_coordinate(group: zarr.Group, name: str, coordinate: Coordinate) -> None:
     values = coordinate.values
     is_text = values.dtype.kind in "OSTU"
-    side = round(_CHUNK_CELLS ** (1 / max(1, len(values.shape))))
+    cells = cells_per_read(values)
+    side = round((cells / _CHUNKS_PER_READ) ** (1 / max(1, len(values.shape))))
     chunks = tuple(max(1, min(size, side)) for size in values.shape)
     array = create_array(
         group,
@@ -37,8 +42,18 @@ def write_coordinate(group: zarr.Group, name: str, coordinate: Coordinate) -> No
         dimension_names=coordinate.dims,
         attributes=as_json(coordinate.attrs, values.dtype),
     )
-    for box in tiles(whole(values.shape), regular_starts(values.shape, chunks), _CELLS_PER_READ):
+    for box in tiles(whole(values.shape), regular_starts(values.shape, chunks), cells):
         array[box] = values[box].astype(np.dtypes.StringDType()) if is_text else values[box]
+
+
+def cells_per_read(values: Any) -> int:
+    """A power of two, which is smaller for long text."""
+    if values.dtype.kind not in "OSTU" or len(values.shape) != 1:
+        return _CELLS_PER_READ
+    if (length := getattr(values, "cell_bytes", None)) is None:
+        ends = [*values[:_PEEKED_CELLS], *values[-_PEEKED_CELLS:]]
+        length = sum(len(str(cell)) for cell in ends) // max(1, len(ends))
+    return max(1, min(_CELLS_PER_READ, _BYTES_PER_READ >> max(0, length - 1).bit_length()))
 
 
 def array_name(name: str) -> str:

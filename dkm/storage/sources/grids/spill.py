@@ -6,6 +6,8 @@ import shutil
 import socket
 import tempfile
 import weakref
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from dkm.storage.sources.grids.grid import Grid, MemoryGrid
 from dkm.storage.sources.grids.raw_file import RawFileGrid
 from dkm.storage.sources.request import Request
 
+_RUN = 2**10  # strings whose mean length is taken together
 _ADVICE = (
     "Set DASK_TEMPORARY_DIRECTORY to a folder that all workers share and that has room, or turn "
     "the input into Zarr with `dkm convert`."
@@ -133,6 +136,7 @@ class TextSpill:
         self.text = Spill(request, np.uint8, share=4)
         self.ends = Spill(request, np.int64, share=4)
         self.ends.append(np.zeros(1))
+        self.cell_bytes = 0
 
     def append(self, strings: Any) -> None:
         """Add a PyArrow string array that has no nulls."""
@@ -140,16 +144,21 @@ class TextSpill:
         ends = np.frombuffer(offsets, np.int32, len(strings) + 1, 4 * strings.offset)
         self.ends.append((ends[1:] - ends[0]).astype(np.int64) + self.text.count)
         self.text.append(np.frombuffer(text or b"", np.uint8)[ends[0] : ends[-1]])
+        run = min(_RUN, len(strings)) or 1
+        self.cell_bytes = max(
+            self.cell_bytes, int((ends[run:] - ends[:-run]).max(initial=0)) // run
+        )
 
     def finish(self) -> Grid:
-        return TextGrid(self.text.finish(), self.ends.finish())
+        return TextGrid(self.text.finish(), self.ends.finish(), self.cell_bytes)
 
 
 class TextGrid(Grid):
     dtype = np.dtype(object)
 
-    def __init__(self, text: Grid, ends: Grid) -> None:
-        self.text, self.ends = text, ends
+    def __init__(self, text: Grid, ends: Grid, cell_bytes: int) -> None:
+        """`cell_bytes` is the mean length of the strings where they are longest."""
+        self.text, self.ends, self.cell_bytes = text, ends, cell_bytes
         self.shape = (ends.shape[0] - 1,)
 
     def read(self, box: Box) -> np.ndarray:
@@ -163,3 +172,32 @@ class TextGrid(Grid):
     def close(self) -> None:
         self.text.close()
         self.ends.close()
+
+
+class LazySpill(Grid):
+    """A column that is cheap to read only from start to end. It is copied when first needed."""
+
+    def __init__(
+        self, batches: Callable[[], Iterable[Any]], size: int, dtype: np.dtype, request: Request
+    ) -> None:
+        """`batches` gives NumPy arrays of numbers, or PyArrow arrays of text."""
+        self.batches, self.shape, self.dtype, self.request = batches, (size,), dtype, request
+
+    @cached_property
+    def copy(self) -> Any:
+        is_text = self.dtype.kind == "O"
+        spill = TextSpill(self.request) if is_text else Spill(self.request, self.dtype, share=4)
+        for batch in self.batches():
+            spill.append(batch)
+        return spill.finish()
+
+    @property
+    def cell_bytes(self) -> int:
+        return self.copy.cell_bytes
+
+    def read(self, box: Box) -> np.ndarray:
+        return self.copy.read(box)
+
+    def close(self) -> None:
+        if "copy" in vars(self):
+            self.copy.close()
