@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from decimal import Decimal
 
 import dask
@@ -5,12 +7,19 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.csv
+import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
+import zarr
+from hypothesis import given
+from hypothesis import strategies as st
 from reading import assert_reads, read_all
 
 from dkm.errors import InputError
+from dkm.jobs.identity import digest, identify
 from dkm.settings import Settings
+from dkm.storage.coordinates import write_coordinates
 from dkm.storage.sources import open_source
 
 X = np.random.default_rng(0).normal(size=(30, 4)).astype(np.float32)
@@ -147,3 +156,236 @@ def test_many_long_columns(tmp_path, memory):
     source = open_source(tmp_path / "t.parquet", Settings(memory=memory))
     assert source.dtype == np.int16
     assert_reads(source, values)
+
+
+@pytest.fixture
+def keep_or_write(keep, tmp_path):
+    """Each kind of input, and a CSV file beside it."""
+
+    def kept(frame):
+        frame.to_csv(tmp_path / "t.csv", index=False)
+        return keep(frame), tmp_path / "t.csv"
+
+    return kept
+
+
+@pytest.mark.parametrize("name", ["id", "patient_id", "Unnamed: 0", "__index_level_0__", "UserID"])
+def test_an_id_is_a_feature_only_when_named(keep_or_write, name):
+    ids = 2**60 + np.arange(30) * 7 % 30 if name == "id" else np.arange(30.0) * 7 % 30
+    frame = pd.DataFrame({name: ids, "acid": range(30), "shop_id": np.arange(30) // 2})
+    for data in keep_or_write(frame):
+        source = open_source(data)
+        assert (source.feature_names, source.description.left_out) == (("acid", "shop_id"), (name,))
+        assert f"{name!r} looks like an ID" in source.notes()[0]
+        assert_reads(open_source(data, Settings(columns=(name, "acid"))), frame[[name, "acid"]])
+        assert_reads(open_source(data, features=tuple(frame)), frame)
+
+
+@pytest.mark.parametrize(
+    "printed", [str, lambda v: str(v.tolist()), lambda v: str(list(v)), lambda v: str(tuple(v))]
+)
+def test_vectors_as_text_are_refused(keep_or_write, printed):
+    for data in keep_or_write(pd.DataFrame({"e": [printed(row) for row in X], "year": 2000})):
+        with pytest.raises(InputError, match=r"Column 'e' .* holds vectors"):
+            open_source(data)
+        assert open_source(data, Settings(columns=("year",))).n_features == 1
+
+
+def test_text_with_brackets_is_no_vector(keep_or_write):
+    frame = pd.DataFrame(
+        {"bin": "(0, 10]", "phone": "(555) 123", "note": "[1] see 2", "x": X[:, 0]}
+    )
+    for data in keep_or_write(frame):
+        assert open_source(data).feature_names == ("x",)
+
+
+def test_the_vectors_of_spark_are_refused(keep):
+    vectors = [{"type": 1, "size": None, "indices": None, "values": row.tolist()} for row in X]
+    with pytest.raises(InputError, match="vector_to_array"):
+        open_source(keep(pd.DataFrame({"features": vectors, "year": 2000})))
+
+
+def test_lists_that_dask_made_text_are_refused():
+    frame = dd.from_pandas(pd.DataFrame({"e": X.tolist(), "year": 2000}), npartitions=2)
+    with pytest.raises(InputError, match="convert-string"):
+        open_source(frame)
+
+
+def test_categories_periods_and_a_named_range(keep):
+    months = pd.period_range("2020-01", periods=30, freq="M")
+    frame = pd.DataFrame({"x": X[:, 0], "zone": pd.Categorical([5, 9] * 15), "month": months})
+    data = keep(frame.set_axis(pd.RangeIndex(100, 160, 2, name="sample")))
+    source = open_source(data)
+    assert (source.feature_names, source.description.left_out) == (("x",), ("zone", "month"))
+    assert source.description.id_name == "sample"
+    assert source.description.ids[:].tolist() == list(range(100, 160, 2))
+    assert_reads(open_source(data, features=("zone", "x")), frame[["zone", "x"]])
+    by_month = open_source(data, Settings(id_column="month"))
+    assert by_month.description.ids[1:3].tolist() == ["2020-02", "2020-03"]
+
+
+def write(path, **columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path)
+
+
+@pytest.mark.parametrize("pattern", ["", "*/*/*.parquet"])
+def test_partition_keys(tmp_path, pattern):
+    table = pa.table({"x": [1.5, 2, 3], "year": [2020, 2021, None], "site": ["a/b", "c", "c"]})
+    root = tmp_path / "run=1"
+    pq.write_to_dataset(table, root, ["year", "site"])
+    expected = ds.dataset(root, partitioning="hive", partition_base_dir=str(root)).to_table()
+    source = open_source(root / pattern)
+    assert (source.feature_names, source.description.left_out) == (("x",), ("year", "site"))
+    named = open_source(root / pattern, Settings(columns=("year", "x"), id_column="site"))
+    assert_reads(named, expected.select(["year", "x"]).to_pandas())
+    assert named.description.ids[:].tolist() == expected["site"].to_pylist()
+
+
+def test_a_column_that_only_later_files_have(tmp_path):
+    write(tmp_path / "1.parquet", a=[1])
+    write(tmp_path / "2.parquet", a=[2], b=[3])
+    source = open_source(tmp_path)
+    assert_reads(source, [[1], [2]])
+    assert source.description.left_out == ("b",) and "Only later files" in source.notes()[0]
+    assert_reads(open_source(tmp_path, Settings(columns=("a", "b"))), [[1, np.nan], [2, 3]])
+
+
+def test_linked_folders_and_parts_with_no_extension(tmp_path):
+    write(tmp_path / "t/000000_0", a=[1])
+    write(tmp_path / "t/part-1.snappy", a=[2])
+    write(tmp_path / "other/1.parquet", a=[3])
+    (tmp_path / "t/README").write_text("Not a part")
+    assert_reads(open_source(tmp_path / "t"), [[1], [2]])
+    (tmp_path / "t/z").symlink_to(tmp_path / "other")
+    assert_reads(open_source(tmp_path / "t"), [[1], [2], [3]])
+    assert_reads(open_source(tmp_path / "t/*/*.parquet"), [[3]])
+    (tmp_path / "other/loop").symlink_to(tmp_path / "t")
+    with pytest.raises(InputError, match="are the same folder"):
+        open_source(tmp_path / "t")
+
+
+@pytest.mark.parametrize("odd", [0, 1])
+def test_an_index_or_only_nulls_in_one_part(tmp_path, odd):
+    frame = pd.DataFrame({"a": [1, 2], "b": [3, 4], "e": [[5.0], [6.0]]})
+    frame.to_parquet(tmp_path / f"{1 - odd}.parquet")
+    frame.set_axis([9, 4]).to_parquet(tmp_path / f"{odd}.parquet", index=True)
+    assert_reads(open_source(tmp_path), [[5], [6]] * 2)
+    frame.assign(b=None, e=None).to_parquet(tmp_path / f"{odd}.parquet")
+    assert_reads(open_source(tmp_path), np.roll([[np.nan]] * 2 + [[5], [6]], 2 * odd, 0))
+    frame.drop(columns="e").to_parquet(tmp_path / f"{1 - odd}.parquet")
+    frame.drop(columns="e").assign(b=None).to_parquet(tmp_path / f"{odd}.parquet")
+    assert_reads(open_source(tmp_path), np.roll([[np.nan] * 2] * 2 + [[1, 3], [2, 4]], 2 * odd, 0))
+
+
+def test_arrays_beside_their_metadata_are_refused(tmp_path):
+    write(tmp_path / "metadata/0.parquet", width=[1, 2])
+    (tmp_path / "img_emb").mkdir()
+    np.save(tmp_path / "img_emb/0.npy", X)
+    with pytest.raises(InputError, match=r"'img_emb/0\.npy'.*'metadata/0\.parquet'"):
+        open_source(tmp_path)
+
+
+def test_only_the_live_rows_of_a_delta_table(tmp_path, monkeypatch):
+    from deltalake import write_deltalake
+
+    root = tmp_path / "lake/t"
+    write_deltalake(root, pa.table({"x": [1.0], "site": ["a b"]}), partition_by="site")
+    write_deltalake(root, pa.table({"x": [2.0], "site": ["a b"]}), mode="overwrite")
+    for path in (root, root.parent, root / "*/*.parquet", *root.glob("site=*")):
+        assert_reads(open_source(path), [[2]])
+    write_deltalake(root, pa.table({"x": [3.0], "site": ["c"]}), mode="append")
+    next(root.glob("site=c/*")).unlink()
+    with pytest.raises(InputError, match="lacks its file site=c/"):
+        open_source(root)
+    vectors = {"delta.enableDeletionVectors": "true"}
+    write_deltalake(tmp_path / "v", pa.table({"x": [1.0]}), configuration=vectors)
+    with pytest.raises(InputError, match="uses deletionVectors"):
+        open_source(tmp_path / "v")
+    monkeypatch.setitem(sys.modules, "deltalake", None)
+    with pytest.raises(InputError, match=r"Delta Lake table .* install dkm\[delta\]"):
+        open_source(root)
+
+
+@pytest.mark.parametrize(
+    ("log", "name"),
+    [("metadata/v1.metadata.json", "Iceberg"), (".hoodie/hoodie.properties", "Hudi")],
+)
+def test_other_tables_with_a_log_are_refused(tmp_path, log, name):
+    folder = tmp_path / "data" if name == "Iceberg" else tmp_path
+    write(folder / "1.parquet", x=[1])
+    (tmp_path / log).parent.mkdir()
+    (tmp_path / log).touch()
+    for path in (tmp_path, folder, folder / "*.parquet"):
+        with pytest.raises(InputError, match=name):
+            open_source(path)
+
+
+COLUMNS = {
+    "float32": st.floats(width=32),
+    "float64": st.floats(),
+    "int16": st.integers(-(2**15), 2**15 - 1),
+    "Int64": st.none() | st.integers(-(2**53), 2**53),
+    "boolean": st.none() | st.booleans(),
+    "category": st.integers(0, 2),
+    "string": st.none() | st.sampled_from(["a", "b c"]),
+    "period[D]": st.just("2020-01-01"),
+    "timedelta64[ns]": st.integers(0, 9),
+}
+
+
+@given(st.data(), st.lists(st.sampled_from(list(COLUMNS)), max_size=4), st.integers(1, 6))
+def test_a_frame_and_its_parquet_files_agree(tmp_path_factory, data, types, size):
+    frame = pd.DataFrame({"x": np.arange(size) / 2})
+    for n, dtype in enumerate(types):
+        cells = data.draw(st.lists(COLUMNS[dtype], min_size=size, max_size=size))
+        frame[f"c{n}"] = pd.Series(cells, dtype=dtype)
+    labels = [range(3, 3 + size), list(range(size, 0, -1)), [f"r{n}" for n in range(size)]]
+    frame.index = pd.Index(data.draw(st.sampled_from(labels)), name="key")
+    folder, step = tmp_path_factory.mktemp("t"), data.draw(st.integers(1, size))
+    for n in range(0, size, step):
+        frame.iloc[n : n + step].to_parquet(folder / f"{n}.parquet", row_group_size=2)
+    numbers = frame.select_dtypes(["number", "boolean"], exclude="timedelta")
+    for source in (open_source(frame), open_source(folder)):
+        assert source.feature_names == tuple(numbers)
+        assert_reads(source, numbers.astype("Float64").to_numpy(np.float64, na_value=np.nan))
+        assert source.description.ids[:].tolist() == frame.index.tolist()
+
+
+@pytest.mark.parametrize("text", [False, True])
+def test_ids_are_read_once_and_keep_their_digest(tmp_path, text):
+    ids = np.arange(2**18 + 5)
+    ids = np.array([f"{n:'>70}" for n in ids], object) if text else ids
+    write(tmp_path / "t.parquet", id=ids, x=np.zeros(len(ids)))
+    source = open_source(tmp_path / "t.parquet", Settings(id_column="id"))
+    expected = digest(np.array([digest(np.array(["row", "id"])), "None", "None", "None"]))
+    for piece in (ids[: 2**18], ids[2**18 :]):
+        expected = digest(np.array(expected), piece)
+    assert identify("fit", {}, source)["coordinates"] == expected
+    (tmp_path / "t.parquet").unlink()
+    write_coordinates(group := zarr.create_group({}), source.description)
+    assert group["id"][:].tolist() == ids.tolist()
+
+
+# A child inherits the peak of its parent, so a small parent runs the command and reports it.
+PEAK = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)"
+)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units")
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
+def test_long_ids_stay_within_the_budget(tmp_path, name):
+    values = np.random.default_rng(0).normal(size=300_000)
+    table = pa.table({"id": [f"{n:x>1000}" for n in range(len(values))], "x": values})
+    write_table = pyarrow.csv.write_csv if name == "t.csv" else pq.write_table
+    write_table(table, tmp_path / name)
+    write_table(table[:100], tmp_path / f"small-{name}")
+    fit = [sys.executable, "-m", "dkm", "fit", "-k", "2", "--id-column", "id", "--memory", "64MB"]
+    subprocess.run([*fit, f"small-{name}", "-o", "compiles.zarr"], cwd=tmp_path, check=True)
+    command = [sys.executable, "-c", PEAK, *fit, name, "-o", "r.zarr", "--table", "r.parquet"]
+    peak = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True).stdout.split()[-1]
+    assert pq.read_table(tmp_path / "r.parquet")["id"].equals(table["id"])
+    assert int(peak) < 464e6
+    (tmp_path / name).unlink()

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from dkm.errors import InputError
-from dkm.storage.location import open_filesystem, redact
+from dkm.storage.location import open_filesystem, reaching, redact
 from dkm.storage.sources.cubes import cube
 from dkm.storage.sources.request import Request
 from dkm.storage.sources.rows.layered import LayeredSource
@@ -18,21 +18,15 @@ _EXTRAS = {
 
 
 def open_location(location: str, request: Request) -> LayeredSource:
-    try:
-        return _open(location, request)
-    except InputError:
-        raise
-    except FileNotFoundError:
-        raise InputError(f"{request.name} does not exist.") from None
-    except ModuleNotFoundError as error:
-        if error.name not in _EXTRAS:
-            raise
-        raise InputError(f"To read {request.name}, install dkm[{_EXTRAS[error.name]}].") from None
-    except Exception as error:
-        from_service = type(error).__module__.partition(".")[0] in ("aiohttp", "botocore")
-        if not from_service and not isinstance(error, OSError):
-            raise
-        raise InputError(f"Cannot read {request.name}: {redact(str(error))}") from None
+    with reaching(f"Cannot read {request.name}"):
+        try:
+            return _open(location, request)
+        except FileNotFoundError:
+            raise InputError(f"{request.name} does not exist.") from None
+        except ModuleNotFoundError as error:
+            if (extra := _EXTRAS.get(error.name or "")) is None:
+                raise
+            raise InputError(f"To read {request.name}, install dkm[{extra}].") from None
 
 
 def _open(location: str, request: Request) -> LayeredSource:
@@ -42,9 +36,10 @@ def _open(location: str, request: Request) -> LayeredSource:
 
         return open_text(location, request)
     if name.endswith((".parquet", ".parq", ".pq")):
-        from dkm.storage.sources.tables.parquet import find_files, open_parquet
+        from dkm.storage.sources.tables.parquet import open_parquet
+        from dkm.storage.sources.tables.parquet_files import find_files
 
-        return open_parquet(find_files(location), request)
+        return open_parquet(location, find_files(location), request)
     if name.endswith(".npy"):
         from dkm.storage.sources.grids.raw_file import open_npy
 
@@ -78,10 +73,11 @@ def _open_folder(location: str, request: Request) -> LayeredSource:
     if (node := find_node(location)) is not None:
         return open_zarr(node, request)
     if ".zarr" not in location and _is_folder(location):
-        from dkm.storage.sources.tables.parquet import find_files, open_parquet
+        from dkm.storage.sources.tables.parquet import open_parquet
+        from dkm.storage.sources.tables.parquet_files import find_files
 
         if files := find_files(location):
-            return open_parquet(files, request)
+            return open_parquet(location, files, request)
     raise InputError(why_not_zarr(location))
 
 

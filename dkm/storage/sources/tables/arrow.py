@@ -27,6 +27,11 @@ def is_text(column: pa.DataType) -> bool:
     return pa.types.is_string(column) or pa.types.is_large_string(column)
 
 
+def may_hold_numbers(column: pa.DataType) -> bool:
+    """As text, or nested."""
+    return is_text(column) or pa.types.is_nested(getattr(column, "storage_type", column))
+
+
 def dtype_of(column: pa.DataType) -> np.dtype:
     """The type that holds the numbers of a column of numbers or of lists."""
     while isinstance(column, (pa.BaseExtensionType, *_LISTS)):
@@ -50,7 +55,7 @@ def fill_columns(
         target, out = np.hsplit(out, [length or 1])
         column = batch.column(key)
         if length is None:
-            target[:, 0] = _as_ids(column) if out.dtype.kind == "O" else _numbers(column)
+            target[:, 0] = _numbers(column)
             continue
         column = getattr(column, "storage", column)
         lengths = np.nan_to_num(_numbers(pc.list_value_length(column)))
@@ -80,14 +85,37 @@ def _numbers(column: pa.Array) -> np.ndarray:
     return np.where(buffers.flags(column.is_null()), np.nan, values)
 
 
-def _as_ids(column: pa.Array) -> list[str]:
-    return ["" if value is None else str(value) for value in column.to_pylist()]
+def as_text(column: pa.Array) -> pa.Array:
+    """IDs as strings with no nulls."""
+    if is_text(column.type) and not column.null_count:
+        return column.cast(pa.string())
+    return buffers.strings("" if value is None else str(value) for value in column.to_pylist())
+
+
+def periods_as_text(column: pa.Array, dtype: str) -> pa.Array:
+    import pandas as pd
+
+    ordinals = getattr(column, "storage", column).fill_null(pd.NaT.value).to_numpy()
+    periods = pd.arrays.PeriodArray(ordinals, pd.api.types.pandas_dtype(dtype))
+    return buffers.strings("" if period is pd.NaT else str(period) for period in periods)
+
+
+def _stray_word(cells: pa.Array) -> int | None:
+    """In a column typed as text: the first sign that it was meant to hold measurements.
+
+    Whole numbers alone are no such sign, since they are how IDs and postcodes are written.
+    """
+    survey = numerals.Survey(cells, 1)
+    if not survey.numeric()[0]:
+        return None
+    odd = survey.word[0] if survey.word.any() else survey.where("[.,]")[0]
+    return int(odd.argmax()) if odd.any() else None
 
 
 def check_left_out(roles: Roles, texts: dict[int, Sequence[str | None]], request: Request) -> None:
     """A stray word makes a writer type a whole column as text. Do not drop it in silence."""
     for position, cells in texts.items():
-        row = numerals.stray_word(buffers.strings(cell or "" for cell in cells))
+        row = _stray_word(buffers.strings(cell or "" for cell in cells))
         if row is not None:
             raise InputError(
                 f"{request.name} has numbers stored as text in column {roles.names[position]!r}: "

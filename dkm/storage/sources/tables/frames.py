@@ -1,6 +1,8 @@
 """pandas and Dask data frames, and frames that can pass for an Arrow table."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,15 +10,16 @@ import pandas as pd
 from pandas.api.types import infer_dtype
 
 from dkm.errors import InputError
-from dkm.storage.boxes import Box, within
+from dkm.storage.boxes import Box, pieces, whole, within
 from dkm.storage.sources.grids.grid import Grid, MemoryGrid
+from dkm.storage.sources.grids.spill import LazySpill
 from dkm.storage.sources.request import Request
 from dkm.storage.sources.rows.dense import DenseSource
 from dkm.storage.sources.rows.gather import gathered
 from dkm.storage.sources.tables import table
 
 _NUMBERS = {"floating", "integer", "mixed-integer-float", "decimal", "boolean"}
-_PEEKED_ROWS = 1000
+_IDS_PER_BATCH = 2**12
 
 
 class FrameGrid(MemoryGrid):
@@ -60,8 +63,8 @@ def open_dask_frame(frame: Any, request: Request) -> DenseSource:
     from dkm.storage.sources.grids.dask_array import DaskGrid
 
     sizes = tuple(frame.map_partitions(len).compute().tolist())
-    first = next((n for n, size in enumerate(sizes) if size), 0)
-    head = frame.partitions[first].head(min(_PEEKED_ROWS, sizes[first]))
+    enough = int(np.searchsorted(np.cumsum(sizes), table.PEEKED_ROWS)) + 1
+    head = frame.head(min(table.PEEKED_ROWS, sum(sizes)), npartitions=min(enough, len(sizes)))
     roles, lengths, request = _plan(head, request, index=frame.index.name is not None)
     # Merged partitions, which the optimizer may make, would no longer match `sizes`.
     partitions = frame.to_delayed(optimize_graph=False)
@@ -78,10 +81,21 @@ def open_dask_frame(frame: Any, request: Request) -> DenseSource:
     rows = grid(_as_rows, (table.width_of(columns),), dtype, columns, dtype)
     ids = weights = None
     if roles.id is not None:
-        ids = grid(_as_ids, (), _as_ids(head, roles.id).dtype, roles.id)
+        lazy = grid(_as_ids, (), _as_ids(head, roles.id).dtype, roles.id)
+        ids = LazySpill(partial(_id_batches, lazy), sum(sizes), lazy.dtype, request)
     if roles.weights is not None:
         weights = grid(_as_weights, (), np.dtype(np.float64), roles.weights)
     return table.table_source(roles, request, rows, lengths=lengths, ids=ids, weights=weights)
+
+
+def _id_batches(ids: Grid) -> Iterator[Any]:
+    """Each partition is computed once."""
+    from dkm.storage.sources.tables.buffers import strings
+
+    for _, box in pieces(whole(ids.shape), ids.starts or ()):
+        values = ids[box]
+        for batch in np.array_split(values, len(values) // _IDS_PER_BATCH + 1):
+            yield strings(batch) if ids.dtype.kind == "O" else batch
 
 
 def _plan(
@@ -98,7 +112,13 @@ def _plan(
     labelled = index and label not in names and (frame.index.name or frame.index.dtype.kind != "i")
     if labelled:
         names, kinds = [*names, label], [*kinds, table.OTHER]
-    roles = table.assign_roles(names, kinds, request, [len(names) - 1] if labelled else [])
+    keys = [n for n, dtype in enumerate(frame.dtypes) if dtype.name == "category"]
+
+    def head(position: int, count: int) -> list[Any]:
+        return [None if _is_gap(cell) else cell for cell in frame.iloc[:count, position]]
+
+    labels = [len(names) - 1] if labelled else []
+    roles = table.assign_roles(names, kinds, request, head, labels, keys)
     lengths = {n: len(_first(frame.iloc[:, n])) for n in roles.features if kinds[n] == table.VECTOR}
     texts = [n for n in roles.left_out if n < frame.shape[1] and _is_text(frame.dtypes.iloc[n])]
     if texts and not roles.chosen and not lengths:
@@ -114,18 +134,20 @@ def _check_left_out(
     for position in texts:
         column = frame.iloc[:, position]
         # The whole of a column is searched only if its start has a number.
-        if column.iloc[:_PEEKED_ROWS].astype(str).str.fullmatch(r"[\d\s.,eE+-]+").any():
+        if column.iloc[: table.PEEKED_ROWS].astype(str).str.fullmatch(r"[\d\s.,eE+-]+").any():
             cells = [None if pd.isna(cell) is True else str(cell) for cell in column]
             check_left_out(roles, {position: cells}, request)
 
 
 def _is_text(dtype: Any) -> bool:
-    return dtype.kind in "OU" and not isinstance(dtype, pd.CategoricalDtype)
+    return dtype.kind in "OU" and not isinstance(dtype, pd.CategoricalDtype | pd.PeriodDtype)
 
 
 def _kind(column: pd.Series) -> str:
     if column.dtype.kind == "c":
         raise InputError(f"Complex data not supported: column {column.name!r} is {column.dtype}.")
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return table.NUMBER if column.dtype.categories.dtype.kind in "biuf" else table.OTHER
     if not _is_text(column.dtype):
         return table.OTHER
     if isinstance(first := _first(column), list | tuple | np.ndarray):
@@ -172,7 +194,8 @@ def _as_rows(frame: pd.DataFrame, columns: dict[int, int | None], dtype: np.dtyp
     if all(isinstance(found, np.dtype) and np.can_cast(found, dtype) for found in types):
         return frame.to_numpy(dtype)
     try:
-        return np.column_stack([c.to_numpy(np.float64, na_value=np.nan) for _, c in frame.items()])
+        plain = (c.astype(np.float64) if c.dtype == "category" else c for _, c in frame.items())
+        return np.column_stack([c.to_numpy(np.float64, na_value=np.nan) for c in plain])
     except (TypeError, ValueError) as error:
         raise InputError(f"A column of numbers holds something else: {error}") from None
 

@@ -52,8 +52,7 @@ class Survey:
     def __init__(self, cells: pa.Array, n_columns: int) -> None:
         self.cells = tidy(cells)
         self.shape = (n_columns, len(cells) // n_columns)
-        self.missing = self.where("^nan$")
-        self.point, self.comma = self.where(_NUMBER["."]), self.where(_NUMBER[","])
+        self.missing, self.point, self.comma = map(self.where, ("^nan$", *_NUMBER.values()))
         self.number = self.point | self.comma
         self.word = ~self.number & ~self.missing
 
@@ -66,24 +65,37 @@ class Survey:
         words = (self.word & ~self.where(_STAND_IN))[:, rows].sum(axis=1)
         return (weight > 0) & (weight >= words)
 
-    def decimal_marks(self, columns: list[int], separator: str) -> list[str | None]:
-        """Each column's decimal mark, or None where 1,234 could be read either way."""
-        points = (self.point & ~self.comma)[columns].sum(axis=1)
-        commas = (self.comma & ~self.point)[columns].sum(axis=1)
-        patterns = (r"^[+-]?\d+$", r"\.", ",")
-        whole, with_point, with_comma = (self.where(p)[columns].sum(axis=1) for p in patterns)
-        in_file = {mark for mark, n in ((".", points), (",", commas)) if n.any()}
-        marks: list[str | None] = []
-        for n in range(len(columns)):
-            if points[n] or commas[n]:
-                marks.append("." if points[n] >= commas[n] else ",")
-            elif len(in_file) == 1:
-                marks.append(*in_file)
-            elif with_comma[n]:
-                marks.append({",": ".", ";": ","}.get(separator))
-            else:
-                marks.append(None if with_point[n] and whole[n] and separator == ";" else ".")
-        return marks
+
+class DecimalMarks:
+    """What all the cells seen so far say about the decimal mark of each column."""
+
+    def __init__(self, n_columns: int, separator: str) -> None:
+        self.separator = separator
+        # Cells that need a point, that need a comma, that have a point, a comma, or only digits.
+        self.counts = np.zeros((5, n_columns), int)
+
+    def add(self, batch: pa.RecordBatch, columns: list[int]) -> None:
+        """Points alone need no survey, since a point is the default."""
+        if not (unsure := [n for n in columns if not self.counts[0, n] + self.counts[1, n]]):
+            return
+        cells = pa.concat_arrays([batch.column(n) for n in unsure])
+        text = bytes(cells.buffers()[2] or b"")
+        if self.separator == ";":
+            digits = flags(pc.ascii_is_decimal(pc.ascii_trim(cells, " +-")))
+            self.counts[4, unsure] += digits.reshape(len(unsure), -1).sum(axis=1)
+        if b"," in text or (b"." in text and (self.separator == ";" or self.counts[3].any())):
+            seen = Survey(cells, len(unsure))
+            needs = seen.point & ~seen.comma, seen.comma & ~seen.point
+            self.counts[:4, unsure] += np.sum([*needs, seen.where(r"\."), seen.where(",")], axis=2)
+
+    def of(self, columns: list[int]) -> np.ndarray:
+        """Each column's mark, or "" where 1,234 could be read either way."""
+        points, commas, has_point, has_comma, whole = self.counts[:, columns]
+        if points.any() != commas.any():
+            return np.full(len(columns), "." if points.any() else ",")
+        usual = {",": ".", ";": ","}.get(self.separator, "")
+        cases = [commas > points, points > 0, has_comma > 0, has_point * whole > 0]
+        return np.select(cases, [",", ".", usual, ""], ".")
 
 
 def parse(cells: pa.Array, mark: str) -> tuple[np.ndarray, int | None]:
@@ -109,15 +121,3 @@ def _blanks_as_nan(cells: pa.Array) -> pa.Array:
         return cells
     usual = pc.is_in(cells, strings(["", "NA"]))
     return pc.if_else(usual, strings(["nan"])[0], cells) if flags(usual).any() else cells
-
-
-def stray_word(cells: pa.Array) -> int | None:
-    """In a column typed as text: the first sign that it was meant to hold measurements.
-
-    Whole numbers alone are no such sign, since they are how IDs and postcodes are written.
-    """
-    survey = Survey(cells, 1)
-    if not survey.numeric()[0]:
-        return None
-    odd = survey.word[0] if survey.word.any() else survey.where("[.,]")[0]
-    return int(odd.argmax()) if odd.any() else None
