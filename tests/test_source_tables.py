@@ -1,6 +1,8 @@
 import subprocess
 import sys
+import threading
 from decimal import Decimal
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import dask
 import dask.dataframe as dd
@@ -20,6 +22,7 @@ from dkm.errors import InputError
 from dkm.jobs.identity import digest, identify
 from dkm.settings import Settings
 from dkm.storage.coordinates import write_coordinates
+from dkm.storage.location import UnavailableError
 from dkm.storage.sources import open_source
 
 X = np.random.default_rng(0).normal(size=(30, 4)).astype(np.float32)
@@ -389,3 +392,21 @@ def test_long_ids_stay_within_the_budget(tmp_path, name):
     assert pq.read_table(tmp_path / "r.parquet")["id"].equals(table["id"])
     assert int(peak) < 464e6
     (tmp_path / name).unlink()
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
+@pytest.mark.parametrize(("status", "kind"), [(503, UnavailableError), (404, InputError)])
+def test_a_server_that_is_down_is_not_bad_input(name, status, kind):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(status)
+
+        do_HEAD = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            with pytest.raises(kind):
+                open_source(f"http://127.0.0.1:{server.server_port}/{name}")
+        finally:
+            server.shutdown()

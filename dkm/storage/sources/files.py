@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from dkm.errors import InputError
-from dkm.storage.location import open_filesystem, reaching, redact
+from dkm.storage.location import is_transient, open_filesystem, reaching, redact
 from dkm.storage.sources.cubes import cube
 from dkm.storage.sources.request import Request
 from dkm.storage.sources.rows.layered import LayeredSource
@@ -21,7 +21,9 @@ def open_location(location: str, request: Request) -> LayeredSource:
     with reaching(f"Cannot read {request.name}"):
         try:
             return _open(location, request)
-        except FileNotFoundError:
+        except FileNotFoundError as error:
+            if is_transient(error):  # fsspec reports any failure of a web server this way
+                raise
             raise InputError(f"{request.name} does not exist.") from None
         except ModuleNotFoundError as error:
             if (extra := _EXTRAS.get(error.name or "")) is None:

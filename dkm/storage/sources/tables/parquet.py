@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from dkm.errors import InputError
 from dkm.storage.boxes import Box, extent, pieces, touched, within
-from dkm.storage.location import is_url, open_filesystem, redact
+from dkm.storage.location import is_transient, is_url, open_filesystem, redact
 from dkm.storage.sources.grids.grid import Grid, changed
 from dkm.storage.sources.grids.spill import LazySpill, Spill
 from dkm.storage.sources.request import Request, listing
@@ -70,9 +70,11 @@ def _opened(location: str) -> Iterator[pq.ParquetFile]:
             ) as file,
         ):
             yield file
-    except FileNotFoundError:
-        raise InputError(f"{redact(location)} does not exist.") from None
     except (pa.ArrowException, OSError) as error:
+        if is_transient(error):
+            raise
+        if isinstance(error, FileNotFoundError):
+            raise InputError(f"{redact(location)} does not exist.") from None
         if isinstance(error, MemoryError) or getattr(error, "errno", None):
             raise
         raise InputError(f"{redact(location)} is not sound Parquet: {error}") from None
