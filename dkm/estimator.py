@@ -1,5 +1,6 @@
 """The scikit-learn front."""
 
+import copy
 import dataclasses
 import logging
 import os
@@ -10,6 +11,7 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
+from dask import is_dask_collection
 from sklearn.base import (
     BaseEstimator,
     ClassNamePrefixFeaturesOutMixin,
@@ -25,15 +27,18 @@ from dkm.jobs import summary
 from dkm.jobs.identity import restored, settings_record
 from dkm.jobs.job import COMPILING
 from dkm.jobs.new_data import open_for_model
+from dkm.jobs.pickling import axes_of, label_values
 from dkm.jobs.starts import drift, load_start, starts_from_result
 from dkm.model import Fit
-from dkm.selection import sample_size
+from dkm.selection import plot_rows
+from dkm.selection.plot_data import with_plot_data
 from dkm.settings import SEEDINGS, Settings, checked
+from dkm.storage.location import is_url, redact
 from dkm.storage.result import Result, read_result
 from dkm.storage.source import Description, Source
 from dkm.storage.sources import open_source
 
-_SAMPLE_BYTES = 2**21  # a fitted estimator gets copied and pickled
+_SAMPLE_BYTES = 2**21  # kept in memory until the plots need it
 _PARAMETERS = [name for name in Settings.names() if name not in ("seed", "weights")]
 
 
@@ -190,6 +195,47 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
 
         return notebook_html(self.result_)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """No input rows, IDs or credentials. Lazy labels are computed, once."""
+        state = dict(super().__getstate__())
+        if isinstance(self.init, str) and is_url(self.init):
+            state["init"] = redact(self.init)
+        if not self.__sklearn_is_fitted__():
+            return state
+        (result,) = with_plot_data(self.result_)
+        self.result_ = state["result_"] = result
+        # Users delete labels_ to get a small pickle, or put values of their own there.
+        own = state.pop("labels_", None)
+        labels = None if own is None else label_values(lambda: result.labels, result)
+        if not is_dask_collection(own) and own is not None:
+            state["labels_"] = own
+        elif labels is not None:
+            self.labels_ = state["labels_"] = (
+                labels if own is result.labels else label_values(lambda: own, result)
+            )
+        if labels is None:
+            return state | {"_description": Description(dims=result.dims)}
+        self.result_ = dataclasses.replace(result, labels=labels)
+        return state | {"_labels": labels, "_description": axes_of(result, self._description)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_labels" in state:
+            state["result_"] = dataclasses.replace(state["result_"], labels=state.pop("_labels"))
+        super().__setstate__(state)
+
+    def __copy__(self) -> Self:
+        """Unlike a pickle, a copy stays in this process, and keeps its input."""
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self))
+        return copied
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        copied = memo[id(self)] = copy.copy(self)
+        for name, value in vars(self).items():
+            if name not in ("result_", "_description") and not is_dask_collection(value):
+                setattr(copied, name, copy.deepcopy(value, memo))  # those above never change
+        return copied
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
@@ -236,6 +282,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self.cluster_centers_ = model.cluster_centers.copy()
         self._n_features_out, self.n_features_in_ = model.centers.shape
         self.labels_ = result.labels
+        if result.labels is None:
+            del self.labels_
         self.inertia_ = float(result.clusters.inertia)
         self.n_iter_, self.converged_ = int(result.fit.n_iter), result.fit.converged
         self.__dict__.pop("feature_names_in_", None)
@@ -275,7 +323,7 @@ def build_result(data: engine.Dataset, fit: Fit, settings: Settings, started: fl
 
 
 def _sample_rows(source: Source, k: int) -> int:
-    return min(sample_size(k, source.n_features), 1 + _SAMPLE_BYTES // (8 * source.n_features))
+    return plot_rows(k, source.n_features, _SAMPLE_BYTES)
 
 
 def _seed(random_state: Any) -> int:

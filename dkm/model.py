@@ -83,6 +83,24 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class PlotData:
+    """What the plots draw of a sample. It holds no rows."""
+
+    labels: np.ndarray  # (m,)
+    points: np.ndarray  # (m, 2) on the principal components, or on one or two features; rounded
+    centers: np.ndarray  # (k, 2) on the same axes
+    shares: np.ndarray  # (2,) of the variance, for principal components
+    silhouettes: np.ndarray  # (m,)
+    mean_silhouette: float
+    simplified: bool  # with too few rows in each cluster, silhouettes use the centres
+    image_side: int | None  # if the features vary like the pixels of a square image
+
+    @property
+    def has_silhouettes(self) -> bool:
+        return bool(self.labels.min() < self.labels.max())
+
+
+@dataclass(frozen=True)
 class Progress:
     """One finished step of a fit. With several runs, the figures are the longest-running one's."""
 

@@ -3,8 +3,8 @@
 import dataclasses
 import os
 import time
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,10 +12,12 @@ from dkm import engine, values
 from dkm.errors import InputError
 from dkm.estimator import KMeans, compile_notice, from_result, open_for_fit
 from dkm.jobs.identity import settings_record
+from dkm.jobs.pickling import axes_of, label_values
 from dkm.jobs.starts import load_start
 from dkm.jobs.summary import describe_fit, describe_input, describe_run, describe_sweep
 from dkm.selection import SWEEP_TOL, sample_size
 from dkm.selection.choice import Candidates, gather
+from dkm.selection.plot_data import with_plot_data
 from dkm.settings import Settings, checked
 from dkm.storage.result import Result
 from dkm.storage.source import Source
@@ -47,6 +49,8 @@ class Sweep:
         self._candidates = candidates
         self._source = source
         self._settings = settings
+        self._description = source.description
+        self._labels: dict[int, Any] = {}  # those that a pickle keeps
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -78,16 +82,20 @@ class Sweep:
 
     def model(self, k: int | None = None) -> KMeans:
         """The fitted estimator for `k`, by default the best. Its `labels_` are found now."""
-        result = self._results.get(self.best_k if k is None else k)
-        if result is None:
+        k = self.best_k if k is None else k
+        if k not in self._results:
             raise InputError(
                 f"There is no model for k={k}, only for {', '.join(map(str, self.ks))}."
             )
-        labels = engine.predict(self._source, result.fit.model, self._settings)
-        description = self._source.description
-        return from_result(
-            dataclasses.replace(result, labels=labels, dims=description.dims), description
-        )
+        labels = self._labels_for(k)
+        labels = None if labels is None else labels.astype(np.int32, copy=k in self._labels)
+        result = dataclasses.replace(self._results[k], labels=labels, dims=self._description.dims)
+        return from_result(result, self._description)
+
+    def _labels_for(self, k: int) -> Any:
+        if k in self._labels:
+            return self._labels[k]
+        return engine.predict(self._source, self._results[k].fit.model, self._settings)
 
     @property
     def result_(self) -> Result:
@@ -105,6 +113,29 @@ class Sweep:
         from dkm.report import write_report
 
         write_report(self, path, overwrite=overwrite)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The vote, the plots' data and each model's labels, in place of the input."""
+        self._results = dict(zip(self.ks, with_plot_data(*self._results.values()), strict=True))
+        labels = dict.fromkeys(self.ks)
+        for k, result in self._results.items():
+            labels[k] = label_values(partial(self._labels_for, k), result)
+            if labels[k] is None:
+                break
+            if isinstance(labels[k], np.ndarray):
+                labels[k] = labels[k].astype(np.min_scalar_type(-k))
+            self._labels[k] = labels[k]
+        dims = self._description.dims
+        axes = axes_of(dataclasses.replace(result, dims=dims), self._description)
+        kept = {"ks": self.ks, "summary": self.summary, "_results": self._results}
+        return kept | {"_labels": labels, "_description": axes}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A sweep never changes, and unlike a pickle, a copy keeps its input."""
+        return self
+
+    def __copy__(self) -> Self:
+        return self
 
     def __repr__(self) -> str:
         figures = f"best_k={self.best_k}, has_clusters={self.has_clusters}"

@@ -186,8 +186,9 @@ def test_many_clusters_get_the_silhouette_of_the_two_nearest_centres(metric):
     drawn = rows[model.result_.sample.index]
     sample = Portrait(model.result_).sample
     own, other = np.sort(model.transform(drawn))[:, :2].T
-    np.testing.assert_array_equal(sample.labels, model.predict(drawn))
-    np.testing.assert_allclose(sample.silhouettes, 1 - own / other, atol=1e-7)
+    found = sorted(zip(sample.labels, sample.silhouettes, strict=True))
+    expected = sorted(zip(model.predict(drawn), 1 - own / other, strict=True))
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-7)
 
 
 def test_only_pixels_are_drawn_as_images():

@@ -1,6 +1,7 @@
 """The work of a stored fit: resume or start, label, write a draft, publish it."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -14,7 +15,8 @@ from dkm.jobs.job import Monitor
 from dkm.jobs.output import Output, check_written
 from dkm.jobs.starts import drift, starts_from_result
 from dkm.model import Clusters, Fit, Model, Progress, Sample
-from dkm.selection import sample_size
+from dkm.selection import plot_rows
+from dkm.selection.plot_data import with_plot_data
 from dkm.settings import Settings
 from dkm.storage.checkpoints import Checkpointer, load_checkpoint
 from dkm.storage.labels import LabelSink
@@ -26,6 +28,7 @@ from dkm.storage.result_writer import create_sink, stored_ids, write_result
 @dataclass
 class Run:
     command: ClassVar[str] = "fit"
+    sample_rows: ClassVar[Callable[[int, int], int]] = staticmethod(plot_rows)
 
     output: Output
     data: engine.Dataset
@@ -69,7 +72,7 @@ class Run:
 
     @cached_property
     def _sample(self) -> Sample:
-        size = sample_size(max(self.output.job.ks), self.data.source.n_features)
+        size = self.sample_rows(max(self.output.job.ks), self.data.source.n_features)
         return engine.sample(self.data, size)
 
     def _fit(self) -> list[Fit]:
@@ -115,7 +118,7 @@ class Run:
             if starts_from_result(given.init):
                 figures["drift"] = drift(self.settings.init, fit.model)
             results.append(Result(fit, found, figures, settings_record(given), self._sample))
-        return results
+        return with_plot_data(*results)
 
     def _write(self, group: zarr.Group, result: Result, attributes: dict[str, Any]) -> None:
         ids = stored_ids(self._root, result.clusters.exemplars)

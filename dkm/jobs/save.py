@@ -8,6 +8,7 @@ import zarr
 
 from dkm.errors import InputError
 from dkm.jobs.output import RESULT_KINDS, check_written
+from dkm.selection.plot_data import with_plot_data
 from dkm.storage.location import overlaps
 from dkm.storage.place import Place
 from dkm.storage.result import Result
@@ -33,12 +34,13 @@ def save_result(
             )
         draft = workspace.temporary("draft")
         group = draft.open_group("w-")
-        if description is None:
+        if result.labels is not None and description is None:
             _copy_labels(result, draft, group)
-        else:
+        elif result.labels is not None and description is not None:
             _write_labels(result, description, draft, group)
             ids = stored_ids(group, result.clusters.exemplars)
             result = dataclasses.replace(result, exemplar_ids=ids)
+        (result,) = with_plot_data(result)
         write_result(group, result, {"kind": "fit", "job": {"command": "KMeans.save"}})
         workspace.publish(draft, "fit")
         workspace.forget()

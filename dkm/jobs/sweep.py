@@ -10,6 +10,7 @@ from dkm.jobs.job import Job, Monitor
 from dkm.jobs.run import Run
 from dkm.jobs.summary import describe_sweep
 from dkm.model import Fit
+from dkm.selection import sample_size
 from dkm.selection.choice import gather
 from dkm.storage.result import Result, subgroup_name
 
@@ -20,6 +21,7 @@ def run_sweep(job: Job, monitor: Monitor) -> dict[str, Any]:
 
 class SweepRun(Run):
     command = "sweep"
+    sample_rows = staticmethod(sample_size)
 
     def _create_parts(self) -> dict[int, zarr.Group]:
         return {k: self._root.create_group(subgroup_name(k)) for k in self.output.job.ks}
@@ -32,8 +34,7 @@ class SweepRun(Run):
         self._copy_labels_to_root(parts[choice["best_k"]])
         results = dict(zip(parts, self._results(fits, clusters), strict=True))
         for k, result in results.items():
-            # The root holds the sample for all.
-            self._write(parts[k], replace(result, sample=None), {"kind": "part"})
+            self._write(parts[k], result, {"kind": "part"})
         whole = describe_sweep(choice, [result.summary for result in results.values()])
         return replace(results[choice["best_k"]], summary=whole)
 

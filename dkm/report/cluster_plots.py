@@ -114,7 +114,7 @@ def _write_values(axes: Axes, portrait: Portrait, features: np.ndarray, dark: np
 
 
 def images(portrait: Portrait) -> Panel | None:
-    side = _image_side(portrait)
+    side = portrait.sample.image_side if portrait.sample else None
     if side is None:
         return None
     clusters = portrait.largest(MOST_CLUSTERS)
@@ -130,17 +130,3 @@ def images(portrait: Portrait) -> Panel | None:
     if len(clusters) < portrait.k:
         caption += f" These are the {len(clusters)} largest clusters."
     return Panel("Centres as images", figure, caption)
-
-
-def _image_side(portrait: Portrait) -> int | None:
-    """The side of a square in which each feature resembles the one below it, as pixels do."""
-    side = math.isqrt(portrait.n_features)
-    if side < 8 or side**2 != portrait.n_features or portrait.sample is None:
-        return None
-    centred = portrait.sample.rows - portrait.sample.rows.mean(axis=0)
-    alone, below, across = (
-        np.einsum("ij,ij->", centred[:, lag:], centred[:, : side**2 - lag])
-        for lag in (0, side, side // 2)
-    )
-    # In a spectrum, features half a side apart would be the more alike.
-    return side if below > max(0.4 * alone, across) else None

@@ -4,7 +4,8 @@ from functools import cached_property
 
 import numpy as np
 
-from dkm.report.sampled import SampledRows
+from dkm.model import PlotData
+from dkm.selection.plot_data import with_plot_data
 from dkm.selection.pooling import pooled
 from dkm.storage.result import Result
 
@@ -50,8 +51,9 @@ class Portrait:
         return (self.clusters.means - self.whole.means) / deviations
 
     @cached_property
-    def sample(self) -> SampledRows | None:
-        stored = self.result.sample
-        if stored is None or len(stored.rows) < 2:
-            return None
-        return SampledRows(stored, self.model, self.clusters.counts.sum())
+    def sample(self) -> PlotData | None:
+        return with_plot_data(self.result)[0].plot_data
+
+    def sample_wording(self, sample: PlotData) -> str:
+        count = len(sample.labels)
+        return f"{'all' if count >= self.clusters.counts.sum() else 'a sample of'} {count:,} rows"

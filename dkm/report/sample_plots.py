@@ -5,11 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
+from dkm.model import PlotData
 from dkm.report import drawing
 from dkm.report.drawing import Panel
 from dkm.report.portrait import Portrait
-from dkm.report.sampled import SampledRows
-from dkm.selection.geometry import project
 
 MOST_NUMBERED = 50
 MOST_BANDS = 30
@@ -32,12 +31,12 @@ def projection(portrait: Portrait) -> Panel | None:
     plane = view(portrait, sample)
     colours = drawing.cluster_colours(portrait)
     figure, axes = drawing.chart(*plane.axis_names, height=4.4)
-    area = 18 if len(sample) < 500 else 7
+    area = 18 if len(sample.labels) < 500 else 7
     x, y = plane.points.T
     axes.scatter(x, y, s=area, c=colours[sample.labels], lw=0, rasterized=True)
     if portrait.n_features == 1:
         axes.locator_params(axis="y", integer=True)
-    caption = f"{sample.wording.capitalize()}, {plane.wording}."
+    caption = f"{portrait.sample_wording(sample).capitalize()}, {plane.wording}."
     if portrait.k > drawing.DISTINCT_COLOURS:
         caption += " Nearby centres have alike colours."
     if portrait.k <= MOST_NUMBERED:
@@ -46,30 +45,26 @@ def projection(portrait: Portrait) -> Panel | None:
     return Panel("Projection", figure, caption)
 
 
-def _along_the_feature(portrait: Portrait, sample: SampledRows) -> _Plane:
-    model = portrait.model
-    heights = sample.labels + np.random.default_rng(0).uniform(-0.3, 0.3, len(sample))
-    points = np.column_stack([model.space.to_data_units(sample.rows), heights])
-    centers = np.column_stack([model.cluster_centers, np.arange(portrait.k)])
+def _along_the_feature(portrait: Portrait, sample: PlotData) -> _Plane:
+    heights = sample.labels + np.random.default_rng(0).uniform(-0.3, 0.3, len(sample.labels))
+    points = np.column_stack([sample.points, heights])
+    centers = np.column_stack([sample.centers, np.arange(portrait.k)])
     name = drawing.literal(portrait.feature_name(0))
     return _Plane(points, centers, (name, "cluster"), "along the one feature")
 
 
-def _on_the_features(portrait: Portrait, sample: SampledRows) -> _Plane:
-    model = portrait.model
-    points = model.space.to_data_units(sample.rows)
+def _on_the_features(portrait: Portrait, sample: PlotData) -> _Plane:
     first, second = (drawing.literal(portrait.feature_name(feature)) for feature in (0, 1))
-    return _Plane(points, model.cluster_centers, (first, second), "on the two features")
+    return _Plane(sample.points, sample.centers, (first, second), "on the two features")
 
 
-def _on_components(portrait: Portrait, sample: SampledRows) -> _Plane:
-    points, centers = project(sample.rows, portrait.model.centers, count=2)
-    first, second = points.var(axis=0) / (sample.rows.var(axis=0).sum() or 1)
+def _on_components(portrait: Portrait, sample: PlotData) -> _Plane:
+    first, second = sample.shares
     names = f"component 1 ({first:.0%} of variance)", f"component 2 ({second:.0%})"
     wording = "on the first two principal components"
     if first + second < 0.8:
         wording += ". Clusters that overlap here may be apart in other directions"
-    return _Plane(points, centers, names, wording)
+    return _Plane(sample.points, sample.centers, names, wording)
 
 
 def _number_centers(axes: Axes, centers: np.ndarray, colours: np.ndarray) -> None:
@@ -85,7 +80,7 @@ def silhouette(portrait: Portrait) -> Panel | None:
     if sample is None or not sample.has_silhouettes:
         return None
     widths, mean = sample.silhouettes, sample.mean_silhouette
-    name = "simplified silhouette" if sample.is_thin else "silhouette"
+    name = "simplified silhouette" if sample.simplified else "silhouette"
     figure, axes = drawing.chart(name, "cluster", height=4.4)
     if portrait.k <= MOST_BANDS:
         _stack_bands(axes, widths, sample.labels, drawing.cluster_colours(portrait))
@@ -97,9 +92,9 @@ def silhouette(portrait: Portrait) -> Panel | None:
 
     caption = (
         "Near 1, a row is far closer to its own cluster than to the next; near 0, it lies between "
-        f"two. The dashed line is the mean of {sample.wording}, {mean:.2f}."
+        f"two. The dashed line is the mean of {portrait.sample_wording(sample)}, {mean:.2f}."
     )
-    if sample.is_thin:
+    if sample.simplified:
         caption += " The sample has few rows in each cluster, so distances are to the centres."
     return Panel("Silhouettes", figure, caption)
 

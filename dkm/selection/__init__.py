@@ -8,6 +8,11 @@ SWEEP_TOL = 1e-4
 
 
 def sample_size(k: int, n_features: int) -> int:
-    """The rows that sampled indices and reports use: ten for each cluster, within bounds."""
+    """The rows that sampled indices use: ten for each cluster, within bounds."""
     wanted = min(max(2_000, 10 * k), 3_000)
     return max(min(wanted, MAX_SAMPLE_BYTES // (8 * n_features)), 20)
+
+
+def plot_rows(k: int, n_features: int, most_bytes: int = 2**23) -> int:
+    """The rows that the plots use. Every stored fit pays for their pairs, so wide ones are few."""
+    return min(sample_size(k, n_features), 1 + most_bytes // (8 * n_features))

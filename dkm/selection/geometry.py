@@ -1,11 +1,10 @@
 """Distances and principal axes of a sample, with the same bits for any number of threads."""
 
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import cache, cached_property
 
 import numpy as np
-from scipy.spatial.distance import cdist, pdist, squareform
+import scipy  # its subpackages load on first use
 from threadpoolctl import ThreadpoolController
 
 from dkm.kernels.pairs import products_to_squares
@@ -40,7 +39,9 @@ class Cloud:
     def pair_distances(self) -> np.ndarray:
         """The (rows, rows) distances under the metric."""
         if self.metric == "manhattan":
-            return squareform(pdist(self.rows, "cityblock"))
+            return scipy.spatial.distance.squareform(
+                scipy.spatial.distance.pdist(self.rows, "cityblock")
+            )
         squares = self.squares_to(self.rows)
         if self.metric == "euclidean":
             return np.sqrt(squares, out=squares)
@@ -50,23 +51,21 @@ class Cloud:
         """Each row's nearest centre."""
         labels = np.zeros(len(self), np.intp)
         least = np.full(len(self), np.inf)
-        for first, costs in self.costs_in_blocks(centers):
+        for first in range(0, len(centers), _BLOCK):
+            block = centers[first : first + _BLOCK]
+            if self.metric == "manhattan":
+                costs = scipy.spatial.distance.cdist(block, self.rows, "cityblock")
+            else:
+                costs = self.squares_to(block)
             lowest = costs.min(axis=0)
             labels = np.where(lowest < least, first + costs.argmin(axis=0), labels)
             least = np.minimum(lowest, least)
         return labels
 
-    def costs_in_blocks(self, centers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Each block's first centre, and its (centres, rows) L1 or squared Euclidean distances."""
-        for first in range(0, len(centers), _BLOCK):
-            block = centers[first : first + _BLOCK]
-            l1 = self.metric == "manhattan"
-            yield first, cdist(block, self.rows, "cityblock") if l1 else self.squares_to(block)
-
     def squares_to(self, points: np.ndarray) -> np.ndarray:
         """The (points, rows) squared Euclidean distances."""
         if self.rows.shape[1] <= _FEW_FEATURES:
-            return cdist(points, self.rows, "sqeuclidean")
+            return scipy.spatial.distance.cdist(points, self.rows, "sqeuclidean")
         middle, centred, norms = self._centred
         # BLAS does half the work for the product of an array with itself.
         shifted = centred if points is self.rows else points - middle
@@ -91,7 +90,7 @@ def _squared_lengths(rows: np.ndarray) -> np.ndarray:
 def principal_axes(centred: np.ndarray, count: int) -> np.ndarray:
     """The (d, at most count) directions of greatest variance; approximate for wide rows."""
     with serial_blas():
-        basis = _leading_subspace(centred, count + 16)
+        basis = _leading_subspace(centred, min(count + 16, max(count, len(centred))))
         reduced = centred @ basis
         axes = basis @ np.linalg.eigh(reduced.T @ reduced)[1][:, ::-1][:, :count]
     largest = axes[np.abs(axes).argmax(axis=0), np.arange(axes.shape[1])]

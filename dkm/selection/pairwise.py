@@ -42,13 +42,15 @@ class Tally:
         return np.square(weights).sum() - np.square(self.weights).sum()
 
 
-def silhouettes(tally: Tally) -> np.ndarray:
-    """Each row's (b - a) / max(a, b); 0 for a row alone in its cluster."""
-    means = tally.sums / tally.sizes[:, None]
-    means[tally.labels, np.arange(len(tally.labels))] = np.inf
+def silhouettes(
+    sums: np.ndarray, sizes: np.ndarray, labels: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """(b - a) / max(a, b) for some rows of a `Tally`; 0 for a row alone in its cluster."""
+    means, own_cluster = sums / sizes[:, None], (labels, np.arange(len(labels)))
+    means[own_cluster] = np.inf
     other = means.min(axis=0)
     with np.errstate(all="ignore"):
-        own = tally.own_sums / (tally.sizes[tally.labels] - tally.weights)
+        own = sums[own_cluster] / (sizes[labels] - weights)
         return np.nan_to_num((other - own) / np.maximum(own, other))
 
 
@@ -76,7 +78,8 @@ def _spread(distances: np.ndarray, weights: np.ndarray) -> float:
 
 
 def _figures(tally: Tally, spread: float) -> dict[str, float]:
-    weights, widths = tally.weights, silhouettes(tally)
+    weights = tally.weights
+    widths = silhouettes(tally.sums, tally.sizes, tally.labels, weights)
     shares = weights / weights.sum()
     m = len(weights)
     silhouette = (shares * widths).sum()

@@ -10,7 +10,7 @@ import numpy as np
 import zarr
 
 from dkm.errors import InputError
-from dkm.model import Clusters, Fit, Model, Sample, Space
+from dkm.model import Clusters, Fit, Model, PlotData, Sample, Space
 from dkm.storage.arrays import get_array, read_array
 from dkm.storage.place import UNFINISHED, Place
 
@@ -24,7 +24,7 @@ class Result:
     clusters: Clusters
     summary: dict[str, Any]  # what `--json` prints
     settings: dict[str, Any]  # the Method and Data options, as JSON
-    sample: Sample | None = None
+    sample: Sample | None = None  # never stored or pickled: `with_plot_data` replaces it
     exemplar_ids: np.ndarray | None = None  # (k, m) text, empty where `exemplars` is -1
     labels: Any = None  # a NumPy or Dask array
     dims: tuple[str, ...] = ("row",)  # of `labels`
@@ -32,6 +32,11 @@ class Result:
     sweep: dict[str, Any] | None = None  # a sweep's summary, if no single k was asked for
     seen: np.ndarray | None = None  # (k,) the weight of all batches so far, after `partial_fit`
     place: Place | None = None  # where `group` is
+    plot_data: PlotData | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without all that holds rows, IDs or credentials, or leads to them."""
+        return vars(self) | dict.fromkeys(("sample", "exemplar_ids", "labels", "group", "place"))
 
 
 def subgroup_name(k: int) -> str:
@@ -56,12 +61,14 @@ def read_result(path: str | os.PathLike[str], k: int | None = None) -> Result:
         details = _group(group, DETAILS)
         history = read_array(details, "history")
         ids = _read_optional(group, "exemplar_ids")
+        plot_data = _plot_data(details)
         result = Result(
             Fit(_model(group), summary["n_iter"], summary["stop_reason"], history),
             Clusters(summary["inertia"], **_read_fields(details, Clusters, "cluster")),
             summary,
             attributes["settings"],
-            sample=_sample(_sample_holder(place, group)),
+            sample=None if plot_data else _sample(place, group),
+            plot_data=plot_data,
             exemplar_ids=None if ids is None else ids.astype(object),
             group=group,
             sweep=sweep,
@@ -139,19 +146,20 @@ def _model(group: zarr.Group) -> Model:
     return Model(Space(settings["metric"], offset, scale), centers, names)
 
 
-def _sample_holder(place: Place, group: zarr.Group) -> zarr.Group:
-    """The parts of a sweep share the sample in its root."""
+def _plot_data(details: zarr.Group) -> PlotData | None:
+    scalars: Any = details.attrs.get("plot")
+    return scalars and PlotData(**_read_fields(details, PlotData, "plot"), **scalars)
+
+
+def _sample(place: Place, group: zarr.Group) -> Sample | None:
+    """Version 0.1.0 stored rows for the plots. The parts of a sweep share those in its root."""
     if group.attrs["kind"] == "part" and (place.parent / DETAILS).exists():
-        return place.parent.open_group()
-    return group
-
-
-def _sample(group: zarr.Group) -> Sample | None:
+        group = place.parent.open_group()
     details = _group(group, DETAILS)
     return Sample(**_read_fields(details, Sample, "sample")) if "sample_rows" in details else None
 
 
-def _read_fields(details: zarr.Group, record: type, prefix: str) -> dict[str, np.ndarray]:
+def _read_fields(details: zarr.Group, record: type, prefix: str) -> dict[str, Any]:
     return {name: read_array(details, f"{prefix}_{name}") for name in array_fields(record)}
 
 

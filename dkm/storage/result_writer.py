@@ -10,7 +10,7 @@ import numpy as np
 import zarr
 
 import dkm
-from dkm.model import Clusters, Model, Sample
+from dkm.model import Clusters, Model
 from dkm.storage.arrays import create_array, get_array
 from dkm.storage.coordinates import array_name, write_coordinates
 from dkm.storage.labels import LabelSink
@@ -23,6 +23,13 @@ Arrays = dict[str, tuple[tuple[str, ...], np.ndarray]]
 _CLUSTER = ("cluster",)
 _CLUSTER_FEATURE = ("cluster", "feature")
 _CLUSTER_RANK = ("cluster", "rank")
+_PLOT_DIMS = {
+    "labels": ("drawn",),
+    "points": ("drawn", "axis"),
+    "centers": ("cluster", "axis"),
+    "shares": ("axis",),
+    "silhouettes": ("drawn",),
+}
 OWN_NAMES = {
     *("labels", "distances", "centers", "counts", "wcss", "spread", "exemplars", "exemplar_ids"),
     *("cluster", "feature", "rank", DETAILS),
@@ -61,7 +68,7 @@ def write_result(group: zarr.Group, result: Result, attributes: dict[str, Any]) 
     if result.exemplar_ids is not None:
         arrays["exemplar_ids"] = (_CLUSTER_RANK, result.exemplar_ids)
     _write_arrays(group, arrays)
-    _write_arrays(group.create_group(DETAILS), _details(result))
+    _write_details(group, result)
     write_attributes(group, {"settings": result.settings, "summary": result.summary} | attributes)
 
 
@@ -109,7 +116,7 @@ def _model_arrays(model: Model, counts: np.ndarray) -> Arrays:
     return arrays
 
 
-def _details(result: Result) -> Arrays:
+def _write_details(group: zarr.Group, result: Result) -> None:
     model = result.fit.model
     arrays: Arrays = {"history": (("iteration",), result.fit.objectives)}
     if result.seen is not None:
@@ -123,11 +130,11 @@ def _details(result: Result) -> Arrays:
         values = getattr(result.clusters, name)
         dims = _CLUSTER_RANK if name.startswith("exemplar") else _CLUSTER_FEATURE
         arrays[f"cluster_{name}"] = (dims[: values.ndim], values)
-    if result.sample is not None:
-        for name in array_fields(Sample):
-            values = getattr(result.sample, name)
-            arrays[f"sample_{name}"] = (("drawn", "feature")[: values.ndim], values)
-    return arrays
+    attributes = {}
+    if result.plot_data is not None:
+        plot = attributes["plot"] = dict(vars(result.plot_data))
+        arrays |= {f"plot_{name}": (dims, plot.pop(name)) for name, dims in _PLOT_DIMS.items()}
+    _write_arrays(group.create_group(DETAILS, attributes=attributes), arrays)
 
 
 def _write_arrays(group: zarr.Group, arrays: Arrays) -> None:

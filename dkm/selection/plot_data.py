@@ -1,0 +1,125 @@
+"""Reduce a sample of rows to what the plots draw, so that a result need not keep the rows."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from dkm.kernels.base.arrays import padded
+from dkm.kernels.base.rows import as_rows
+from dkm.kernels.tables import tabulate
+from dkm.model import Model, PlotData, Space
+from dkm.selection import ROWS_PER_CLUSTER, plot_rows
+from dkm.selection.geometry import project
+from dkm.selection.pairwise import silhouettes
+from dkm.storage.result import Result
+
+_BLOCK = 128  # points measured at a time, so that memory grows with neither k nor the pairs
+_CELLS = 256  # along each axis of the projection: a cell is smaller than a drawn point
+
+
+def with_plot_data(*results: Result) -> list[Result]:
+    """Results of one run, with plot data in place of the sample that they share."""
+    sample, models = results[0].sample, [result.fit.model for result in results]
+    if sample is None or len(sample.rows) < 2:
+        return [replace(result, sample=None) for result in results]
+    count = max(2, plot_rows(max(len(model.centers) for model in models), sample.rows.shape[1]))
+    rows, weights = sample.rows[:count], sample.weights[:count]
+    points, shares, centers = _projected(rows, models)
+    order = np.lexsort(points.T)  # the order of the draw would tell which row each point is
+    points, rows, weights = points[order], rows[order], weights[order]
+
+    labels, widths = map(list, zip(*(_by_centers(rows, model) for model in models), strict=True))
+    whole = len(rows) >= results[0].clusters.counts.sum()
+    thin = [not whole and len(rows) < ROWS_PER_CLUSTER * len(model.centers) for model in models]
+    exact = [n for n, one in enumerate(labels) if not thin[n] and one.min() < one.max()]
+    found = _by_pairs(rows, weights, models[0].space, [labels[n] for n in exact])
+    for n, one in zip(exact, found, strict=True):
+        widths[n] = one
+    side = _image_side(rows)
+    data = [
+        PlotData(own, points, at, shares, width, float(np.average(width, 0, weights)), few, side)
+        for own, at, width, few in zip(labels, centers, widths, thin, strict=True)
+    ]
+    pairs = zip(results, data, strict=True)
+    return [replace(result, sample=None, plot_data=one) for result, one in pairs]
+
+
+def _projected(
+    rows: np.ndarray, models: list[Model]
+) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+    """The rows on a plane, each axis's share of the variance, and each model's centres there."""
+    if rows.shape[1] <= 2:
+        centers = [model.cluster_centers for model in models]
+        return _coarse(models[0].space.to_data_units(rows)), np.ones(rows.shape[1]), centers
+    blocks = [block for model in models for block in _blocks(model.centers)]
+    points, *parts = project(rows, *blocks, count=2)
+    shares = points.var(axis=0) / (rows.var(axis=0).sum() or 1)
+    ends = np.cumsum([len(model.centers) for model in models])
+    return _coarse(points), shares, np.split(np.concatenate(parts), ends[:-1])
+
+
+def _coarse(points: np.ndarray) -> np.ndarray:
+    """The middle of each point's cell. Exact points would give away rows that lie in a plane."""
+    steps = np.ptp(points, axis=0) / _CELLS
+    with np.errstate(all="ignore"):
+        return np.where(steps > 0, (np.floor(points / steps) + 0.5) * steps, points)
+
+
+def _blocks(points: np.ndarray) -> list[np.ndarray]:
+    return np.split(points, range(_BLOCK, len(points), _BLOCK))
+
+
+def _distances(rows: np.ndarray, points: np.ndarray, space: Space) -> Iterator[np.ndarray]:
+    """From every row to each block of the points. All are scaled already."""
+    measured = as_rows(rows, None, Space("cosine" if space.spherical else "euclidean"))
+    for block in _blocks(points):
+        distances = np.empty((len(rows), len(block)))
+        tabulate(measured, padded(block), space.metric == "manhattan", distances)
+        yield distances
+
+
+def _by_centers(rows: np.ndarray, model: Model) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's nearest centre, and its simplified silhouette."""
+    labels, least = np.zeros(len(rows), np.int32), np.full((len(rows), 2), np.inf)
+    for number, distances in enumerate(_distances(rows, model.centers, model.space)):
+        nearer = distances.min(axis=1) < least[:, 0]
+        labels[nearer] = number * _BLOCK + distances.argmin(axis=1)[nearer]
+        least = np.partition(np.hstack([least, distances]), 1, axis=1)[:, :2]
+    own, other = least.T
+    return labels, 1 - own / np.where(other > 0, other, np.inf)
+
+
+def _by_pairs(
+    rows: np.ndarray, weights: np.ndarray, space: Space, labellings: list[np.ndarray]
+) -> np.ndarray:
+    """Each row's silhouette under each labelling."""
+    widths = np.empty((len(labellings), len(rows)))
+    groups = []
+    for labels in labellings:
+        order = np.argsort(labels, kind="stable")
+        own = np.unique(labels, return_inverse=True)[1]
+        starts = np.flatnonzero(np.diff(own[order], prepend=-1))
+        groups.append((order, starts, own, np.bincount(own, weights)))
+    for number, distances in enumerate(_distances(rows, rows, space) if groups else ()):
+        here = slice(number * _BLOCK, (number + 1) * _BLOCK)
+        distances *= weights[:, None]
+        for width, (order, starts, own, sizes) in zip(widths, groups, strict=True):
+            sums = np.add.reduceat(distances[order], starts)
+            width[here] = silhouettes(sums, sizes, own[here], weights[here])
+    return widths
+
+
+def _image_side(rows: np.ndarray) -> int | None:
+    """The side of a square in which each feature resembles the one below it, as pixels do."""
+    side = math.isqrt(rows.shape[1])
+    if side < 8 or side**2 != rows.shape[1]:
+        return None
+    centred = rows - rows.mean(axis=0)
+    alone, below, across = (
+        np.einsum("ij,ij->", centred[:, lag:], centred[:, : side**2 - lag])
+        for lag in (0, side, side // 2)
+    )
+    # In a spectrum, features half a side apart would be the more alike.
+    return side if below > max(0.4 * alone, across) else None
