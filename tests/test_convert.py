@@ -101,3 +101,13 @@ def test_no_two_names_differ_only_by_case(tmp_path):
     assert again.feature_names == tuple("rgbn")
     assert_reads(again, X)
     assert xr.open_zarr(tmp_path, consolidated=False).x.values.tolist() == list(range(100))
+
+
+def test_no_two_names_in_a_result_differ_only_by_case(tmp_path):
+    coordinates = {"T": ("t", np.ones(50)), "t": np.arange(50), "Counts": ("t", np.ones(50))}
+    cube = xr.DataArray(X.T.reshape(4, 50, 100), coordinates, ("band", "t", "x"), name="v")
+    cube.to_netcdf(tmp_path / "a.nc")
+    dkm("fit", tmp_path / "a.nc", "-k", 2, "-o", tmp_path / "out.zarr")
+    names = [path.name.casefold() for path in (tmp_path / "out.zarr").iterdir()]
+    assert len(set(names)) == len(names)
+    assert {"t", "input_t", "counts", "input_counts"} <= set(names)

@@ -1,6 +1,5 @@
 """Write a result as a Zarr group that xarray opens too. docs/results.md describes the layout."""
 
-import dataclasses
 import platform
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
@@ -14,6 +13,7 @@ from dkm.model import Clusters, Model
 from dkm.storage.arrays import create_array, get_array
 from dkm.storage.coordinates import array_name, write_coordinates
 from dkm.storage.labels import LabelSink
+from dkm.storage.names import distinct_names
 from dkm.storage.result import DETAILS, FORMAT_VERSION, Result, array_fields
 from dkm.storage.source import Description
 
@@ -44,7 +44,7 @@ def create_sink(
     distances: bool,
 ) -> LabelSink:
     """Write the input's coordinates, and make room for labels along them."""
-    stored = _avoid_taken_names(description)
+    stored = distinct_names(description, OWN_NAMES)  # an input may have a column `cluster`
     arrays = [array_name(n) if n in stored.coordinates else None for n in key_names(stored)]
     keys = dict(zip(key_names(description), arrays, strict=True))
     group.attrs["row_keys"] = {"ids": stored.id_name is not None, "columns": list(keys.items())}
@@ -144,27 +144,3 @@ def _write_arrays(group: zarr.Group, arrays: Arrays) -> None:
 
     with ThreadPoolExecutor(len(arrays)) as pool:  # an object store answers slowly
         list(pool.map(write, arrays))
-
-
-def _avoid_taken_names(description: Description) -> Description:
-    """An input may well have a column called `cluster`, or a dimension called `feature`."""
-    used = {*description.dims, *description.coordinates}
-
-    def free(name: Any) -> Any:
-        if name not in OWN_NAMES:
-            return name
-        while (name := f"input_{name}") in used:
-            continue
-        return name
-
-    coordinates = {
-        free(name): dataclasses.replace(coordinate, dims=tuple(map(free, coordinate.dims)))
-        for name, coordinate in description.coordinates.items()
-    }
-    return dataclasses.replace(
-        description,
-        dims=tuple(map(free, description.dims)),
-        coordinates=coordinates,
-        grid_mapping=free(description.grid_mapping),
-        id_name=free(description.id_name),
-    )
