@@ -74,6 +74,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     result_ : the per-cluster figures and the summary, which `save` stores
     """
 
+    result_: Result
+    _description: Description | None
+
     def __init__(
         self,
         n_clusters: int = 8,
@@ -226,7 +229,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def __copy__(self) -> Self:
         """Unlike a pickle, a copy stays in this process, and keeps its input."""
         copied = object.__new__(type(self))
-        vars(copied).update(vars(self))
+        copied.__dict__.update(self.__dict__)
         return copied
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

@@ -117,18 +117,17 @@ class Sweep:
     def __getstate__(self) -> dict[str, Any]:
         """The vote, the plots' data and each model's labels, in place of the input."""
         self._results = dict(zip(self.ks, with_plot_data(*self._results.values()), strict=True))
-        labels = dict.fromkeys(self.ks)
         for k, result in self._results.items():
-            labels[k] = label_values(partial(self._labels_for, k), result)
-            if labels[k] is None:
-                break
-            if isinstance(labels[k], np.ndarray):
-                labels[k] = labels[k].astype(np.min_scalar_type(-k))
-            self._labels[k] = labels[k]
+            if k not in self._labels:
+                labels = label_values(partial(self._labels_for, k), result)
+                if labels is None:
+                    break
+                is_numpy = isinstance(labels, np.ndarray)
+                self._labels[k] = labels.astype(np.min_scalar_type(-k)) if is_numpy else labels
         dims = self._description.dims
         axes = axes_of(dataclasses.replace(result, dims=dims), self._description)
         kept = {"ks": self.ks, "summary": self.summary, "_results": self._results}
-        return kept | {"_labels": labels, "_description": axes}
+        return kept | {"_labels": dict.fromkeys(self.ks) | self._labels, "_description": axes}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A sweep never changes, and unlike a pickle, a copy keeps its input."""

@@ -35,7 +35,7 @@ def label_values(find: Callable[[], Any], result: Result) -> Any:
             return dask.array.from_array(values, labels.chunks).astype(labels.dtype)
         reason = f"The input has over {MOST_VALUES:,} values. save() stores any number."
     except Exception as error:  # the model is worth keeping, whatever became of its input
-        reason = redact(str(error))
+        reason = f"This process cannot compute them: {redact(str(error))}"
     logging.getLogger("dkm").warning("The fit's labels are left out of the pickle. %s", reason)
     return None
 

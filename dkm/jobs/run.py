@@ -1,7 +1,6 @@
 """The work of a stored fit: resume or start, label, write a draft, publish it."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -28,7 +27,6 @@ from dkm.storage.result_writer import create_sink, stored_ids, write_result
 @dataclass
 class Run:
     command: ClassVar[str] = "fit"
-    sample_rows: ClassVar[Callable[[int, int], int]] = staticmethod(plot_rows)
 
     output: Output
     data: engine.Dataset
@@ -72,8 +70,11 @@ class Run:
 
     @cached_property
     def _sample(self) -> Sample:
-        size = self.sample_rows(max(self.output.job.ks), self.data.source.n_features)
-        return engine.sample(self.data, size)
+        count = self._sample_rows(max(self.output.job.ks), self.data.source.n_features)
+        return engine.sample(self.data, count)
+
+    def _sample_rows(self, k: int, n_features: int) -> int:
+        return plot_rows(k, n_features)
 
     def _fit(self) -> list[Fit]:
         self.output.adopt(self.identity)

@@ -21,7 +21,9 @@ def run_sweep(job: Job, monitor: Monitor) -> dict[str, Any]:
 
 class SweepRun(Run):
     command = "sweep"
-    sample_rows = staticmethod(sample_size)
+
+    def _sample_rows(self, k: int, n_features: int) -> int:
+        return sample_size(k, n_features)
 
     def _create_parts(self) -> dict[int, zarr.Group]:
         return {k: self._root.create_group(subgroup_name(k)) for k in self.output.job.ks}
