@@ -55,7 +55,8 @@ def test_an_old_sweep_gains_outputs_and_can_be_replaced():
     dkm(*words, "--distances", "--table", "labels.csv")
     assert digest("sweep.zarr") == before and Path("sweep.zarr/k4/distances").is_dir()
     assert load_model("sweep.zarr", k=4).plot("silhouette").axes
-    assert len(summary_of(*words, "-k", "2:3", "--overwrite")["results"]) == 2
+    fewer = ["2:3" if word == "2:4" else word for word in words]
+    assert len(summary_of(*fewer, "--overwrite")["results"]) == 2
 
 
 @pytest.mark.parametrize("name", UNFINISHED)

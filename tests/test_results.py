@@ -104,7 +104,7 @@ def test_a_table_never_replaces_other_data(tmp_path):
     before = snapshot(".")
     for table in ("people.csv", "truth.csv", "out.zarr/labels.csv"):
         assert "Choose another" in refusal(*fit, table, "--overwrite")
-    assert "--overwrite" in refusal(*fit, "labels.csv", "-k", 2, "-o", "other.zarr")
+    assert "--overwrite" in refusal(*fit[:3], 2, "-o", "other.zarr", *fit[6:], "labels.csv")
     assert snapshot(".") == before
     with (tmp_path / "labels.csv").open("a") as file:
         file.write('"added by hand",0\n')
