@@ -8,6 +8,17 @@ class InputError(ValueError):
     """Bad data or settings. The message names the cause and is shown without a traceback."""
 
 
+class RowError(InputError):
+    """A row that cannot be clustered. Workers know its number, and the client its file and ID."""
+
+    def __init__(self, message: str, row: int) -> None:
+        super().__init__(message, row)
+        self.row = row
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class RunError(RuntimeError):
     """A sound job failed for a known reason, such as a cluster that never started."""
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from dkm import engine
 from dkm.runtime import budget, cache
-from dkm.runtime.plan import Demand, Machines, make_plan
+from dkm.runtime.plan import Demand, Machines, Stage, make_plan
 from dkm.settings import Settings
 from dkm.storage.sources import open_source
 
@@ -94,7 +94,7 @@ def test_blocks_cover_each_row_once_and_split_no_chunk(axes, workers, runs):
         (chunk,) * (size // chunk) + (size % chunk,) * (size % chunk > 0) for size, chunk in axes
     )
     blocks = make_plan(
-        Demand(shape, chunks, 8, False, 1, 1), Machines(workers, 2, 10**9, True)
+        Demand(shape, chunks, 8, False, (Stage(1, 1),), 1), Machines(workers, 2, 10**9, True)
     ).blocks
     seen = Counter()
     for run in blocks.runs(runs):
@@ -112,11 +112,12 @@ def test_the_default_budget_honours_cgroups_and_slurm(monkeypatch, tmp_path):
     (tmp_path / "job" / "step").mkdir(parents=True)
     (tmp_path / "job" / "memory.max").write_text("1500000000\n")
     (tmp_path / "job" / "step" / "memory.max").write_text("max\n")
+    (tmp_path / "job" / "step" / "memory.high").write_text("1400000000\n")
     (tmp_path / "membership").write_text("0::/job/step\n")
     monkeypatch.setattr(budget, "_CGROUPS", tmp_path)
     monkeypatch.setattr(budget, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(budget, "_local_budget_during", budget._local_budget_during.__wrapped__)
-    assert budget.cgroup_limits() == [1_500_000_000]
+    assert budget.cgroup_limits() == [1_400_000_000, 1_500_000_000]
     assert budget.local_budget() < 1_000_000_000
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "250")
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", "2")

@@ -14,7 +14,10 @@ from fitting import bits, blobs, fit
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from dkm.kernels.base.jit import CPU_FEATURES
+from dkm.kernels.base.jit import CHECKS_BOUNDS, CPU_FEATURES
+from dkm.kernels.base.rows import as_rows
+from dkm.kernels.sums.exact import make_grid, regrid
+from dkm.kernels.sums.measures import costs_of, count_labels, rounded
 
 SHAPES = {
     "blobs": lambda random, n, d: blobs(n, d, 7, random.integers(100)),
@@ -196,3 +199,42 @@ def test_blocks_of_sorted_rows_that_the_centres_leave_behind(tmp_path, d, memory
     centers, labels = oracle.lloyd(rows, start, 40)
     assert np.array_equal(model.cluster_centers_, centers)
     assert np.array_equal(np.asarray(model.labels_), labels)
+
+
+@pytest.mark.parametrize("outlier", [1e125, 1e149, 1e-300, 5e-324])
+def test_one_extreme_row_blurs_no_other_cluster(outlier):
+    groups = np.array([[10.0, 10], [20, 20], [30, 10]])
+    rows = np.vstack([np.repeat(groups, 50, axis=0) + blobs(150, 2, 1, spread=0), [[outlier] * 2]])
+    start = rows[[0, 50, 100, 150]]
+    model, (centers, labels) = fit(rows, init=start), oracle.lloyd(rows, start)
+    assert np.array_equal(model.cluster_centers_, centers)
+    within = model.result_.summary["sums_of_squares"]["within"]
+    assert within == pytest.approx(((rows - centers[labels]) ** 2).sum())
+
+
+@pytest.mark.parametrize("scale", ["center", "standardize"])
+def test_opposite_outliers_blur_no_scaled_cluster(scale):
+    rows = np.vstack([np.repeat([[10.0], [20], [31]], 50, axis=0), [[1e100], [-1e100]]])
+    start = rows[[0, 50, 100, 150, 151]]
+    assert fit(rows, init=start, scale=scale).cluster_centers_ == pytest.approx(start)
+
+
+def test_medians_of_signed_zeros_have_the_same_bits_for_any_cut():
+    rows = np.round(blobs(3000, 3, 4, spread=0.4) * 0.6)
+    fits = [fit(rows, 4, metric="manhattan", block_rows=size) for size in (7, 100, 1001, 3000)]
+    assert len({model.cluster_centers_.tobytes() for model in fits}) == 1
+    assert not np.signbit(fits[0].cluster_centers_[fits[0].cluster_centers_ == 0]).any()
+
+
+def test_sums_keep_their_value_on_a_finer_grid():
+    coarse, fine = (make_grid(np.full(8, 10), np.full(8, low), 1000) for low in (-60, -200))
+    sums = regrid(np.random.default_rng(0).integers(2**50, size=(3, 1, 8)) / 2**40, coarse)
+    assert np.array_equal(rounded(regrid(sums, fine), fine), rounded(sums, coarse))
+
+
+@pytest.mark.skipif(not CHECKS_BOUNDS, reason="needs DKM_BOUNDSCHECK=1")
+def test_the_bounds_check_catches_a_label_out_of_range():
+    with pytest.raises(IndexError):
+        count_labels(np.array([0, 3], np.int32), 3)
+    with pytest.raises(IndexError):
+        costs_of(as_rows(np.ones((4, 3)))._replace(n=5), np.zeros(5, np.int32), np.ones((1, 8)))

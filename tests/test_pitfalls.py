@@ -195,3 +195,8 @@ def test_the_first_pass_notices_a_faulty_value_anywhere(form, row, value, cause)
     rows[row, 23] = value
     with pytest.raises(ValueError, match=f"Row {row} .*{cause}"):
         fit(form(rows), 3)
+
+
+def test_a_sample_smaller_than_k_is_blamed_on_the_sample():
+    with pytest.raises(ValueError, match="Raise sample"):
+        fit(np.random.default_rng(0).random((1000, 2)), 500, sample=2)

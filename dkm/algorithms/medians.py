@@ -73,7 +73,7 @@ class Medians:
         for round_ in count(1):
             search, found = _narrow(search, bins)
             known = search.take(wanted & found)
-            medians.flat[known.places] = (known.low + known.high) / 2
+            medians.flat[known.places] = (known.low + known.high) / 2 + 0.0  # never -0.0
             search = search.take(wanted & ~found)
             if not len(search.places):
                 break

@@ -15,6 +15,7 @@ from dkm.algorithms.memberships import Memberships
 from dkm.algorithms.stopping import TRUSTED, Course, Step
 from dkm.algorithms.sweeps import Sweeper
 from dkm.kernels.sums.bins import to_float
+from dkm.kernels.sums.exact import regrid
 from dkm.kernels.sums.totals import tally_of
 from dkm.passes.assign import Assign
 from dkm.passes.base import Run, label_type
@@ -36,7 +37,8 @@ def _sweep_until_still(data: Dataset, course: Course, hartigan: bool) -> Run[Non
         return
     journal = course.journal
     if len(course.objectives):
-        tally = tally_of(data.grid, journal.get("sums").copy(), journal.get("counts").copy())
+        sums = regrid(journal.get("sums"), data.grid)  # an earlier version may have saved them
+        tally = tally_of(data.grid, sums, journal.get("counts").copy())
         memberships = Memberships.copy_of(journal.get("labels"))
         sweeper = Sweeper(data, hartigan, course.centers.copy(), tally, memberships)
         objective, measured = course.objectives[-1], journal.get("measured")

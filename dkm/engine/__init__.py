@@ -1,6 +1,6 @@
 """The one engine behind every front: open a dataset, fit it, describe the clusters, label rows."""
 
-from dkm.engine.applying import Labelled, describe_with_labels, label, predict, transform
+from dkm.engine.applying import Labelled, describe_with_labels, label, labeller, predict, transform
 from dkm.engine.describing import describe, sample
 from dkm.engine.fitting import fit
 from dkm.engine.opening import open_dataset, plan
@@ -19,6 +19,7 @@ __all__ = [
     "describe_with_labels",
     "fit",
     "label",
+    "labeller",
     "on_compile",
     "open_dataset",
     "partial_fit",

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from dkm.engine import memory
 from dkm.engine.describing import describe
 from dkm.engine.lazy import lazily
 from dkm.engine.outputs import Output, distances_to, labels_by, unchecked_labels_by
@@ -19,9 +21,9 @@ from dkm.passes.dataset import Dataset, format_fingerprint
 from dkm.passes.filling import ArraySink, Fill
 from dkm.passes.labelling import Label, Sink
 from dkm.passes.reading import Reading, on_trust, reading_for
-from dkm.passes.runner import Runner, demand_of
+from dkm.passes.runner import Runner
 from dkm.runtime.executors import active_client, find_machines
-from dkm.runtime.plan import Demand, make_plan
+from dkm.runtime.plan import Demand, Plan, make_plan
 from dkm.settings import Settings
 from dkm.storage.source import Source
 
@@ -40,7 +42,7 @@ def _demand(source: Source, model: Model) -> Demand:
     k, d = model.centers.shape
     if source.n_features != d:
         raise InputError(f"The data has {source.n_features} features, but the model has {d}.")
-    return demand_of(source, [k], sample_size=0)
+    return memory.to_label(source, k)
 
 
 def label(
@@ -65,11 +67,22 @@ def label(
     )
 
 
+def labeller(data: Dataset) -> Callable[[Model], Any]:
+    """Labels these very rows later on, or raises if they have changed by then."""
+    return partial(_label_again, data.source, data.runner.plan, data.reading, data.runner.checksums)
+
+
+def _label_again(
+    source: Source, plan: Plan, reading: Reading, checksums: np.ndarray | None, model: Model
+) -> Any:
+    labels = lazily(source, plan, reading, labels_by(model), checksums)
+    return labels.compute(scheduler="threads") if source.in_memory else labels
+
+
 def describe_with_labels(data: Dataset, model: Model) -> tuple[Clusters, Any]:
     """Labels are a NumPy array for data in memory, and a lazy Dask array for other data."""
     if not data.source.in_memory:
-        clusters = describe(data, [model])[0]
-        return clusters, lazily(data.source, data.runner.plan, data.reading, labels_by(model))
+        return describe(data, [model])[0], labeller(data)(model)
     if active_client() is not None:
         settings = Settings(missing="skip", memory=data.runner.plan.budget)
         return describe(data, [model])[0], predict(data.source, model, settings)

@@ -41,8 +41,10 @@ def _describing(data: Dataset, model: Model, sink: Sink | None) -> Describe:
     about = np.zeros_like(centers) if data.source.sparse else centers
     count = min(_PROBES, sample_size(data.source, len(centers)))
     some = data.sample.take(slice(count)).rows(data.space)
-    differences = embed(some) - centers[nearest_in(data.space, some, centers)]
-    grid = profile_grid(data.facts, data.space, about, differences)
+    squares = embed(some)
+    for row, label in zip(squares, nearest_in(data.space, some, centers), strict=True):
+        row[:] = (row - centers[label]) ** 2
+    grid = profile_grid(data.facts, data.space, about, squares)
     return Describe(centers, sink, data.grid, grid, about)
 
 

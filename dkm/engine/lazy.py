@@ -15,19 +15,26 @@ def _compute_box(
     source: Source,
     box: Box,
     reading: Reading,
+    checksum: int | None,
     output: Output,
     keys: tuple[Any, ...],
     *results: Any,
 ) -> np.ndarray:
     if keys:
         source = source.resolve(dict(zip(keys, results, strict=True)))
-    block = read_block(source, box, reading)
+    block = read_block(source, box, reading, checksum)
     out = np.empty((*(edge.stop - edge.start for edge in box), *output.shape), output.dtype)
     output(block, out.reshape(-1, *output.shape))
     return out
 
 
-def lazily(source: Source, plan: Plan, reading: Reading, output: Output) -> Any:
+def lazily(
+    source: Source,
+    plan: Plan,
+    reading: Reading,
+    output: Output,
+    checksums: np.ndarray | None = None,
+) -> Any:
     import dask.array
     from dask.task_spec import DataNode, Task
 
@@ -38,8 +45,17 @@ def lazily(source: Source, plan: Plan, reading: Reading, output: Output) -> Any:
         box, key = blocks.box(number), (name, *place, *[0] * len(output.shape))
         part = source.restrict(box)
         needs = part.dependencies()
+        checksum = None if checksums is None else int(checksums[number])
         graph[key] = Task(
-            key, _compute_box, part, box, reading, shared.ref(), tuple(needs), *needs.values()
+            key,
+            _compute_box,
+            part,
+            box,
+            reading,
+            checksum,
+            shared.ref(),
+            tuple(needs),
+            *needs.values(),
         )
     chunks = [
         tuple(np.diff([*starts, size]).tolist())

@@ -3,14 +3,16 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from dkm.engine import memory
 from dkm.errors import InputError
 from dkm.model import Space
 from dkm.passes.dataset import Dataset
 from dkm.passes.reading import Reading, by_survey, reading_for
-from dkm.passes.runner import Runner, demand_of
+from dkm.passes.runner import Runner
 from dkm.passes.statistics import Facts, Statistics
 from dkm.runtime.budget import local_budget, worker_budget
 from dkm.runtime.executors import active_client, find_machines
@@ -63,8 +65,8 @@ def plan(
         budget = worker_budget(worker_memory, settings.memory) if worker_memory else settings.memory
         machines = Machines(workers, threads or 1, budget or local_budget() // workers, remote=True)
     size = _drawn(source, settings, max(ks), None)
-    demand = demand_of(source, _runs(source, settings, ks), size)
-    return make_plan(demand, machines)
+    runs, pieces = _runs(source, settings, ks), memory.usual_pieces(source, settings)
+    return make_plan(memory.to_fit(source, settings, runs, size, pieces), machines)
 
 
 @contextmanager
@@ -89,10 +91,15 @@ def open_dataset(
     if searches(settings) and settings.sample is None:
         reading = replace(reading, stash=LARGEST_SHARE)
     drawn = _drawn(source, settings, max(ks), sample_rows)
-    with closing(Runner(source, demand_of(source, runs, drawn), settings.memory)) as runner:
+    demand = partial(memory.to_fit, source, settings, runs, drawn)
+    pieces = memory.usual_pieces(source, settings)
+    with closing(Runner(source, demand(pieces), settings.memory)) as runner:
         reading, facts = _survey(runner, settings, Statistics(reading, drawn, with_fingerprint))
         usable = facts.n_rows / source.n_rows
-        yield Dataset(runner, replace(reading, check=usable < 1, usable=usable), facts)
+        data = Dataset(runner, replace(reading, check=usable < 1, usable=usable), facts)
+        if len(data.grid) > pieces:
+            runner.replan(demand(len(data.grid)))
+        yield data
 
 
 def _survey(runner: Runner, settings: Settings, statistics: Statistics) -> tuple[Reading, Facts]:

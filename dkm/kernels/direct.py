@@ -136,7 +136,7 @@ def closest(panels: Panels, values: np.ndarray, i: int) -> int:
             ):
                 holder = challenger
             near &= near - 1
-    return holder[0]
+    return max(holder[0], 0)  # no centre wins a row of NaN
 
 
 @kernel

@@ -5,10 +5,19 @@ import numpy as np
 from dkm.kernels.base import simd
 from dkm.kernels.base.chance import GOLDEN, MIX_1, MIX_2, Numbers, mix, number_of
 from dkm.kernels.base.jit import kernel
-from dkm.kernels.base.rows import Batch, Rows, keeps_zeros, load_run, new_batch, stored_value
+from dkm.kernels.base.rows import (
+    Batch,
+    Rows,
+    bytes_of,
+    keeps_zeros,
+    load_run,
+    new_batch,
+    stored_value,
+)
 from dkm.kernels.base.simd import LANES, item, load, put
 
 _LANE_SEEDS = np.arange(1, LANES + 1) * GOLDEN
+_STRIDE = 16 * LANES  # bytes
 
 
 @kernel
@@ -52,4 +61,27 @@ def fingerprint(hashes: np.ndarray, numbers: Numbers) -> int:
     total = 0
     for i in range(len(hashes)):
         total += mix(item(hashes, i) + number_of(numbers, i) * GOLDEN)
+    return total
+
+
+@kernel
+def _checksum(data: np.ndarray, total: int) -> int:
+    # Each step can be undone, so a change to one word always shows.
+    first = second = load(_LANE_SEEDS, 0) + total
+    whole = len(data) & -_STRIDE
+    for at in range(0, whole, _STRIDE):
+        first = (first ^ (first >> 32) ^ simd.load_words(data, at)) * MIX_1
+        second = (second ^ (second >> 32) ^ simd.load_words(data, at + _STRIDE // 2)) * MIX_2
+    total = simd.sum_lanes((first ^ (first >> 32)) * MIX_2 + (second ^ (second >> 32)) * MIX_1)
+    for at in range(whole, len(data)):
+        total = mix(total + item(data, at))
+    return mix(total + len(data))
+
+
+def checksum(*arrays: np.ndarray | None) -> int:
+    """Of the arrays' bytes. The CRC-32C library would hold the GIL meanwhile."""
+    total = 0
+    for array in arrays:
+        if array is not None:
+            total = _checksum(bytes_of(array), total)
     return total

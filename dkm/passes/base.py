@@ -72,7 +72,8 @@ class BlockPass(Pass[Summary]):
 
 
 # An algorithm yields passes and is sent their summaries, so that many can share each read.
-Run = Generator[Pass[Any], Any, Result]
+# The caller holds a summary until the next yield: yielding None frees it before a long step.
+Run = Generator[Pass[Any] | None, Any, Result]
 
 
 def nearest_in(space: Space, rows: Rows, centers: np.ndarray) -> np.ndarray:

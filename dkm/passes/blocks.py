@@ -11,7 +11,7 @@ import numpy as np
 from dkm.kernels.base.arrays import NO_INDEX
 from dkm.kernels.base.chance import Numbers
 from dkm.kernels.base.rows import Rows, as_rows
-from dkm.kernels.hashes import fingerprint, hash_rows
+from dkm.kernels.hashes import checksum, fingerprint, hash_rows
 from dkm.kernels.inspection import Ranges, survey
 from dkm.model import Space
 from dkm.storage.source import Box
@@ -88,6 +88,13 @@ class Block:
         if self.weights is not None:
             hashes ^= hash_rows(as_rows(self.weights[:, None])) * 3
         return int(fingerprint(hashes, self.numbers()))
+
+    def checksum(self) -> int:
+        """Of the stored bytes. Far cheaper than `fingerprint`, but only for this very box."""
+        values = self.values
+        dense = isinstance(values, np.ndarray)
+        arrays = (values,) if dense else (values.data, values.indices, values.indptr)
+        return checksum(*arrays, self.weights, self.places)
 
     def take(self, chosen: np.ndarray | slice) -> "Block":
         """Some of the rows, by position."""

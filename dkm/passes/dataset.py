@@ -103,7 +103,7 @@ class Dataset:
         while summaries:
             for number in list(summaries):
                 try:
-                    asked[number] = runs[number].send(summaries.pop(number))
+                    asked[number] = runs[number].send(summaries.pop(number)) or next(runs[number])
                 except StopIteration as end:
                     results[number] = end.value
             after_round()
@@ -111,6 +111,7 @@ class Dataset:
             ready = [number for number, each in asked.items() if not each.reads] or list(asked)
             passes = {number: asked.pop(number) for number in ready}
             summaries = self.runner.run(self.reading, passes, tuple(asked)) if passes else {}
+            del passes
         return [results[number] for number in range(len(runs))]
 
 

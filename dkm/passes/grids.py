@@ -8,21 +8,22 @@ from dkm.kernels.sums.exact import make_grid, piece_bits
 from dkm.model import Space
 from dkm.passes.statistics import Facts, exponents
 
-# Bits below a feature's largest value. Sums are exact for stored values, up to the first figure.
-_MOST_BITS = 400
-_DERIVED_BITS = 87  # for scaled or normalised values, which are rounded already
+# Stored values are added up exactly. Scaled or normalised ones are rounded already, and keep this
+# many bits below a feature's largest value, and below a usual one.
+_BITS_BELOW_LARGEST, _BITS_BELOW_USUAL = 87, 60
 _SQUARE_BITS = 34  # kept of a small square
+_PROBES = 6  # every sample has so many rows, whatever k is
 
 
 def _value_exponents(facts: Facts, space: Space) -> tuple[np.ndarray, np.ndarray]:
     top, low = exponents(facts.ranges)
     if space.spherical:
-        top = np.ones_like(top)
-    elif space.offset is not None:
-        top = np.frexp(np.abs(value_range(facts, space)).max(axis=0))[1]
-    else:
-        return top, np.maximum(low, top - _MOST_BITS)
-    return top, top - _DERIVED_BITS
+        return np.ones_like(top), np.ones_like(top) - _BITS_BELOW_LARGEST
+    if space.offset is None:
+        return top, low
+    top = np.frexp(np.abs(value_range(facts, space)).max(axis=0))[1]
+    usual = _low_exponents(np.abs(facts.sample.take(slice(_PROBES)).as_centers(space)), 2, top)
+    return top, np.minimum(top - _BITS_BELOW_LARGEST, usual - _BITS_BELOW_USUAL)
 
 
 def value_range(facts: Facts, space: Space) -> np.ndarray:
@@ -35,7 +36,7 @@ def value_range(facts: Facts, space: Space) -> np.ndarray:
 
 def _weight_exponents(facts: Facts) -> tuple[int, int]:
     top, low = exponents(facts.weight_ranges)
-    return int(top[0]), int(max(low[0], top[0] - _MOST_BITS))
+    return int(top[0]), int(low[0])
 
 
 def sum_grid(facts: Facts, space: Space, weighted: bool) -> np.ndarray:
@@ -53,25 +54,24 @@ def weight_grid(facts: Facts) -> np.ndarray:
     return make_grid(np.array([top]), np.array([low]), facts.n_rows).ravel()
 
 
-def _small_square_exponents(differences: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
-    """For each feature, that of a low quantile of the squares that are not zero."""
-    squares = np.sort(np.where(differences**2 > 0, differences**2, np.inf), axis=0)
-    small = np.take_along_axis(squares, np.isfinite(squares).sum(axis=0, keepdims=True) // 8, 0)[0]
-    return np.where(np.isfinite(small), np.frexp(small)[1], otherwise)
+def _low_exponents(sizes: np.ndarray, one_in: int, otherwise: np.ndarray) -> np.ndarray:
+    """For each feature, the exponent of the 1 / `one_in` quantile of the sizes that are not 0."""
+    sizes[sizes == 0] = np.inf
+    sizes.sort(axis=0)
+    low = np.take_along_axis(sizes, np.isfinite(sizes).sum(axis=0, keepdims=True) // one_in, 0)[0]
+    return np.where(np.isfinite(low), np.frexp(low)[1], otherwise)
 
 
-def profile_grid(
-    facts: Facts, space: Space, about: np.ndarray, differences: np.ndarray
-) -> np.ndarray:
-    """For a `Profile`, judging by a few rows' `differences` from their centres.
+def profile_grid(facts: Facts, space: Space, about: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    """For a `Profile`, judging by a few rows' `squares` about their centres.
 
     Squares are rounded already, so the grid need only reach well below the small ones.
     """
     least, greatest = (-1.0, 1.0) if space.spherical else value_range(facts, space)
     reach = np.maximum(greatest - about.min(axis=0), about.max(axis=0) - least)
     top = 2 * np.frexp(reach)[1]
-    small = _small_square_exponents(differences, otherwise=top - _SQUARE_BITS * (reach > 0))
-    bits = int(np.clip((top - small).max() + _SQUARE_BITS, 52, _MOST_BITS))
+    small = _low_exponents(squares, 8, otherwise=top - _SQUARE_BITS * (reach > 0))
+    bits = max(52, int((top - small).max()) + _SQUARE_BITS)
     if space.metric == "manhattan":
         top = np.append(top, np.full(LANES, np.frexp(2 * reach.sum())[1]))
     weight_top, weight_low = _weight_exponents(facts)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from dkm.passes.base import Memo, Pass
 from dkm.passes.blocks import Block, span_of
 from dkm.passes.reader import Partition, Reader
@@ -17,12 +19,14 @@ class Round:
     reading: Reading
     passes: dict[int, Pass[Any]]  # by the number of the run that asks
     waiting: tuple[int, ...] = ()  # runs that sit this round out
+    checksums: np.ndarray | None = None  # of each block, once it has been read
 
 
 @dataclass(frozen=True)
 class Answers:
     summaries: dict[int, Any]  # a run is absent where the partition has no rows for it
     rows_read: int
+    checksums: dict[int, int]  # of the blocks that were read for the first time
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,9 @@ class Merger:
         summaries = left.summaries | right.summaries
         for run in left.summaries.keys() & right.summaries.keys():
             summaries[run] = self.merges[run](left.summaries[run], right.summaries[run])
-        return Answers(summaries, left.rows_read + right.rows_read)
+        return Answers(
+            summaries, left.rows_read + right.rows_read, left.checksums | right.checksums
+        )
 
 
 def _forget_outdated(cache: Cache, reading: Reading) -> None:
@@ -80,7 +86,7 @@ def answer(
 ) -> Answers:
     reading, passes, shape = request.reading, request.passes, partition.source.shape
     _forget_outdated(cache, reading)
-    reader = Reader(partition, cache, reading, cancelled)
+    reader = Reader(partition, cache, reading, request.checksums, cancelled)
     resident = reader.settle(allowance) if allowance else None
     runs = [*passes, *request.waiting]
     blank = Memo((allowance - reader.held_bytes) // len(runs), reader.n_rows, resident)
@@ -107,4 +113,4 @@ def answer(
         reader.tidy(allowance)
     summaries = {run: summary for run, summary in recalled.items() if run not in spans}
     summaries |= {run: passes[run].finish(memos[run], state) for run, state in states.items()}
-    return Answers(summaries, reader.rows_read)
+    return Answers(summaries, reader.rows_read, reader.new_checksums)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dkm.passes.blocks import Block, size_of
-from dkm.passes.reading import Reading, read_block, take_share
+from dkm.passes.reading import Reading, read_block, read_first_time, take_share
 from dkm.runtime.allocator import return_free_memory
 from dkm.runtime.cache import Cache
 from dkm.runtime.plan import Blocks
@@ -47,8 +47,15 @@ class Reader:
     """The rows of a partition, from its cache where they are and from the store where not."""
 
     def __init__(
-        self, partition: Partition, cache: Cache, reading: Reading, cancelled: Callable[[], bool]
+        self,
+        partition: Partition,
+        cache: Cache,
+        reading: Reading,
+        checksums: np.ndarray | None,
+        cancelled: Callable[[], bool],
     ) -> None:
+        self._checksums = checksums
+        self.new_checksums: dict[int, int] = {}
         self.partition, self.reading, self._cancelled = partition, reading, cancelled
         self._cache = cache
         self._resident: dict[float, Resident] = cache.setdefault("resident", {})
@@ -148,4 +155,8 @@ class Reader:
         if self._cancelled():
             raise CancelledError
         self.rows_read += size_of(box)
-        return read_block(self.partition.source, box, self.reading)
+        source, number = self.partition.source, self.partition.blocks.number(box)
+        if self._checksums is not None:
+            return read_block(source, box, self.reading, int(self._checksums[number]))
+        block, self.new_checksums[number] = read_first_time(source, box, self.reading)
+        return block

@@ -1,11 +1,12 @@
 """How stored values become a block: which rows are usable, and which are refused."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from dkm.errors import InputError
+from dkm.errors import InputError, RowError
 from dkm.kernels.base.chance import stream, uniform
 from dkm.kernels.inspection import (
     HAS_NAN,
@@ -17,9 +18,13 @@ from dkm.kernels.inspection import (
     flag_rows,
 )
 from dkm.model import Space
-from dkm.passes.blocks import Block
+from dkm.passes.blocks import Block, span_of
 from dkm.settings import Settings
-from dkm.storage.source import Box, Source
+from dkm.storage.source import Box, Source, Values
+
+RETRY_SECONDS = 0.1, 0.5, 2.5
+_HOLDS_NAN = "holds NaN, a missing value."
+_CHANGED = "The input changed after it was first read"
 
 
 def by_scanning(block: Block) -> bool:
@@ -57,29 +62,29 @@ def _refuse_first(block: Block, faulty: np.ndarray, fault: str) -> None:
         number = int(block.index()[faulty.argmax()])
         cell = tuple(map(int, np.unravel_index(number, block.shape)))
         name = f"Row {number}" if len(cell) == 1 else f"The cell at {cell}"
-        raise InputError(f"{name} (counting from 0) {fault}")
+        raise RowError(f"{name} (counting from 0) {fault}", number)
 
 
-def _drop_unusable(block: Block, nodata: np.ndarray | None, reading: Reading) -> Block:
-    missing = np.zeros(len(block), bool) if nodata is None else nodata
-    advice = 'Set missing to "skip" to leave such rows out.'
+def _without(block: Block, missing: np.ndarray, reading: Reading, fault: str) -> Block:
+    if not reading.skip_missing:
+        _refuse_first(block, missing, f'{fault} Set missing to "skip" to leave such rows out.')
+    return block.take(np.flatnonzero(~missing)) if missing.any() else block
+
+
+def _drop_unusable(block: Block, reading: Reading) -> Block:
     if not reading.is_ordinary(block):
         flags = flag_rows(block.stored_rows)
-        too_large = (flags & TOO_LARGE > 0) & ~missing
-        _refuse_first(block, too_large, f"holds infinity, or a value too large (over {LARGEST:g}).")
-        missing = missing | (flags & HAS_NAN > 0)
-    if not reading.skip_missing:
-        _refuse_first(block, missing, f"holds NaN, a missing value. {advice}")
+        fault = f"holds infinity, or a value too large (over {LARGEST:g})."
+        _refuse_first(block, flags & TOO_LARGE > 0, fault)
+        block = _without(block, flags & HAS_NAN > 0, reading, _HOLDS_NAN)
     if reading.needs_direction:
-        missing = missing | (flag_rows(block.rows) & NOT_ZERO == 0)
-        if not reading.skip_missing:
-            kind = "all zeros" if block.space.metric == "cosine" else "constant"
-            fault = f"is {kind}, so it has no direction and counts as missing."
-            _refuse_first(block, missing, f"{fault} {advice}")
+        kind = "all zeros" if block.space.metric == "cosine" else "constant"
+        fault = f"is {kind}, so it has no direction and counts as missing."
+        block = _without(block, flag_rows(block.rows) & NOT_ZERO == 0, reading, fault)
     if block.weights is not None:
-        bad = ~((block.weights >= 0) & (block.weights <= 1e50) | missing)
+        bad = ~((block.weights >= 0) & (block.weights <= 1e50))
         _refuse_first(block, bad, "has a weight that is negative, missing, infinite or over 1e50.")
-    return block.take(np.flatnonzero(~missing)) if missing.any() else block
+    return block
 
 
 def take_share(block: Block, reading: Reading) -> Block:
@@ -88,12 +93,49 @@ def take_share(block: Block, reading: Reading) -> Block:
     return block.take(np.flatnonzero(reading.sampling_keys(block) < reading.share))
 
 
-def read_block(source: Source, box: Box, reading: Reading) -> Block:
-    stored = source.read(box)
+def _read_with_retries(source: Source, box: Box) -> Values:
+    for seconds in RETRY_SECONDS:
+        try:
+            return source.read(box)
+        except (InputError, MemoryError):
+            raise
+        except Exception:  # each library has errors of its own for a fault that may pass
+            time.sleep(seconds)
+    return source.read(box)
+
+
+def _read_stored(source: Source, box: Box, reading: Reading) -> Block:
+    stored = _read_with_retries(source, box)
     block = Block(box, source.shape, reading.space, stored.rows, stored.weights)
-    if reading.check:
-        block = _drop_unusable(block, stored.nodata, reading)
-    return take_share(block, reading)
+    return block if stored.nodata is None else _without(block, stored.nodata, reading, _HOLDS_NAN)
+
+
+def read_block(source: Source, box: Box, reading: Reading, checksum: int | None = None) -> Block:
+    """A block that was checked before must still have its `checksum`."""
+    if checksum is None:
+        block = _read_stored(source, box, reading)
+    else:
+        try:
+            block = _read_stored(source, box, reading)
+        except InputError as error:
+            raise InputError(f"{_CHANGED}: {error}") from None
+        if block.checksum() != checksum:
+            rows = span_of(box, source.shape)
+            raise InputError(
+                f"{_CHANGED}, somewhere in rows {rows.start:,} to {rows.stop - 1:,}. Fit again "
+                "once nothing writes to it."
+            )
+    return usable_rows(block, reading)
+
+
+def read_first_time(source: Source, box: Box, reading: Reading) -> tuple[Block, int]:
+    """A block, and the checksum for later reads."""
+    block = _read_stored(source, box, reading)
+    return usable_rows(block, reading), block.checksum()
+
+
+def usable_rows(block: Block, reading: Reading) -> Block:
+    return take_share(_drop_unusable(block, reading) if reading.check else block, reading)
 
 
 def reading_for(source: Source, settings: Settings, space: Space) -> Reading:

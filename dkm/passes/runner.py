@@ -1,45 +1,27 @@
 """Plan the work on a source, and run passes over it."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from dkm.errors import InputError
-from dkm.kernels.base.arrays import padded_width
-from dkm.kernels.nearest.lattice import MAX_FEATURES
+import numpy as np
+
+from dkm.errors import InputError, RowError
 from dkm.passes.base import Pass
 from dkm.passes.partition import Merger, Round, answer
 from dkm.passes.reader import Partition
 from dkm.passes.reading import Reading
+from dkm.runtime.allocator import return_free_memory
 from dkm.runtime.executors import Cluster, Threads, active_client, find_machines
-from dkm.runtime.plan import Demand, make_plan
+from dkm.runtime.plan import Demand, Plan, make_plan
 from dkm.storage.source import Source
 
-MAX_CLUSTERS = 1 << 24
-# Per centre and feature: sums in pieces and their merge, centres, anchors and lattice copies.
-_MODEL_BYTES = 64
+_UNTIDY_BYTES = 64_000_000  # a smaller model leaves too little behind to be worth handing back
 
 
-def demand_of(source: Source, ks: Sequence[int], sample_size: int) -> Demand:
-    """The size of a fit; with no sample, of labelling alone."""
-    d = source.n_features
-    if d > MAX_FEATURES or max(ks) > MAX_CLUSTERS:
-        raise InputError(
-            f"dkm takes up to {MAX_FEATURES:,} features and {MAX_CLUSTERS:,} clusters, "
-            f"not {d:,} and {max(ks):,}."
-        )
-    model_bytes = sum(ks) * padded_width(d) * (_MODEL_BYTES if sample_size else _MODEL_BYTES // 4)
-    sample_bytes = min(sample_size, source.n_rows) * (source.row_bytes + 24)
-    cycles = sum(10 + d / 2 + k * (d + 8) / 64 for k in ks)
-    return Demand(
-        source.shape,
-        source.chunks,
-        source.row_bytes,
-        source.in_memory,
-        int(max(model_bytes, sample_bytes)),
-        cycles,
-        passes_again=sample_size > 0,
-    )
+def _whereabouts(source: Source, row: int) -> str:
+    location, ids = source.description.location, source.description.ids
+    place = f" It is in {location}." if location else ""
+    return place if ids is None else f"{place} Its ID is {ids[row : row + 1][0]}."
 
 
 class Runner:
@@ -48,13 +30,26 @@ class Runner:
     def __init__(
         self, source: Source, demand: Demand, memory: int | None, *, local: bool = False
     ) -> None:
-        client = None if local else active_client()
-        self.source, self.plan = source, make_plan(demand, find_machines(client, memory))
-        plan = self.plan if demand.passes_again else replace(self.plan, cache_bytes=0)
+        self.source, self._client = source, None if local else active_client()
+        self._machines = find_machines(self._client, memory)
+        self._start(make_plan(demand, self._machines), demand)
+        self._rows_read = 0
+        self.checksums: np.ndarray | None = None  # of each block, from the first pass
+
+    def _start(self, plan: Plan, demand: Demand) -> None:
+        self.plan, self._is_large = plan, demand.model_bytes(1) > plan.budget / 4 + _UNTIDY_BYTES
+        plan = plan if demand.passes_again else replace(plan, cache_bytes=0)
+        client = self._client
         self._executor = (
             Threads(plan, self._split) if client is None else Cluster(plan, self._split, client)
         )
-        self._rows_read = 0
+
+    def replan(self, demand: Demand) -> None:
+        """Make room for a job that turns out larger, at the cost of what has been cached."""
+        plan = make_plan(demand, self._machines, self.plan)
+        if plan.threads < self.plan.threads or plan.cache_bytes < 0.95 * self.plan.cache_bytes:
+            self.close()
+            self._start(plan, demand)
 
     def _split(self, count: int) -> list[Partition]:
         blocks = self.plan.blocks
@@ -71,7 +66,16 @@ class Runner:
         self, reading: Reading, passes: dict[int, Pass[Any]], waiting: tuple[int, ...] = ()
     ) -> dict[int, Any]:
         merger = Merger({number: each.merge for number, each in passes.items()})
-        answers = self._executor.map_reduce(answer, Round(reading, passes, waiting), merger)
+        request = Round(reading, passes, waiting, self.checksums)
+        try:
+            answers = self._executor.map_reduce(answer, request, merger)
+        except RowError as error:
+            raise InputError(f"{error}{_whereabouts(self.source, error.row)}") from None
+        if self.checksums is None:
+            self.checksums = np.zeros(self.plan.n_blocks, np.int64)
+            self.checksums[list(answers.checksums)] = list(answers.checksums.values())
+        if self._is_large:
+            return_free_memory()
         self._rows_read += answers.rows_read
         return {number: answers.summaries.get(number) for number in passes}
 

@@ -1,14 +1,17 @@
 """How much memory a process may use for data when the user has not said."""
 
 import os
+import resource
 import time
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 import psutil
+from dask.system import CPU_COUNT
 
 INTERPRETER = 350_000_000  # Python, its libraries, compiled kernels and small buffers
 _SMALLEST_DEFAULT = 32_000_000
+_ADDRESSES_PER_THREAD = 150_000_000  # a stack and a heap, for it and for its reader
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -21,7 +24,7 @@ def cgroup_limits() -> list[int]:
         group = PurePosixPath(path.lstrip("/"))
         for folder in (group, *group.parents):
             if not controllers:
-                files.append(_CGROUPS / folder / "memory.max")
+                files += [_CGROUPS / folder / "memory.max", _CGROUPS / folder / "memory.high"]
             elif "memory" in controllers.split(","):
                 files.append(_CGROUPS / "memory" / folder / "memory.limit_in_bytes")
     texts = (file.read_text().strip() for file in files if os.access(file, os.R_OK))
@@ -36,6 +39,17 @@ def slurm_limits() -> list[int]:
     return [megabytes << 20] if megabytes else []
 
 
+def ulimit_rooms() -> list[int]:
+    """What is left under `ulimit -v` and `-d`. They count addresses, whether in use or not."""
+    memory = psutil.Process().memory_info()
+    used = {
+        resource.RLIMIT_AS: memory.vms + INTERPRETER + CPU_COUNT * _ADDRESSES_PER_THREAD,
+        resource.RLIMIT_DATA: getattr(memory, "data", memory.rss) + INTERPRETER,
+    }
+    limits = {kind: resource.getrlimit(kind)[0] for kind in used}
+    return [limits[kind] - used[kind] for kind in used if limits[kind] != resource.RLIM_INFINITY]
+
+
 def local_budget() -> int:
     """A share of what this process can still get, leaving room for the allocator's slack."""
     return _local_budget_during(int(time.monotonic()))
@@ -45,7 +59,7 @@ def local_budget() -> int:
 def _local_budget_during(second: int) -> int:
     """Asking the system takes a tenth of a small fit, so the answer stands for a second."""
     used = max(psutil.Process().memory_info().rss, INTERPRETER)
-    rooms = [limit - used for limit in (*cgroup_limits(), *slurm_limits())]
+    rooms = [limit - used for limit in (*cgroup_limits(), *slurm_limits())] + ulimit_rooms()
     return max(int(0.7 * min([psutil.virtual_memory().available, *rooms])), _SMALLEST_DEFAULT)
 
 

@@ -38,15 +38,17 @@ class Home:
             cache = self._shelf.pop()
         except IndexError:
             cache = {}
+        if not self._closed.is_set():
+            _living.add(self)  # again, if this is a retry
         # All partitions in a process share its budget, those of other fits included.
         allowance = self._cache_bytes // max(1, len(_living))
         try:
             result = work(self.partition, cache, allowance, self._closed.is_set, argument)
         except BaseException as error:
-            # The fit is over, but a worker holds the traceback until it next collects garbage.
+            # The fit may be over, but a worker holds the traceback until it next collects garbage.
             traceback.clear_frames(error.__traceback__)
             cache.clear()
-            self.close()
+            _living.discard(self)
             raise
         self._shelf[:] = [] if self._closed.is_set() else [cache]
         return result

@@ -13,6 +13,7 @@ import dask.threaded
 from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
 
+from dkm.errors import RunError
 from dkm.runtime.allocator import reusing_memory
 from dkm.runtime.budget import local_budget, worker_budget
 from dkm.runtime.cache import Home
@@ -20,6 +21,10 @@ from dkm.runtime.plan import Machines, Plan
 
 FAN_IN = 8
 _ROLL_CALL_SECONDS = 0.5
+_PAUSE_SECONDS = 20.0
+_MOST_LOSSES = 5  # of workers, while partitions are being placed
+_ADVICE = "Give each worker more memory: Python and its libraries alone take about 350MB."
+_WORKERS_DIE = f"Workers die again and again, probably for lack of memory. {_ADVICE}"
 
 Merge = Callable[[Any, Any], Any]
 
@@ -119,10 +124,13 @@ class Cluster:
         self._partitions = split(plan.n_partitions)
         self._homes: dict[int, tuple[str | None, Any]] = {}
         self._workers: set[str] = set()
+        self._paused: dict[str, float] = {}  # since when
         self._split_for = plan.workers
         self._last_roll_call = -_ROLL_CALL_SECONDS
 
     def map_reduce(self, work: Callable[..., Any], argument: Any, merge: Merge) -> Any:
+        from distributed import KilledWorker
+
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             self._follow_workers()
@@ -135,7 +143,40 @@ class Cluster:
             graph, keys = _tree(name, leaves, merge)
             if spread:
                 graph[shared.key] = shared
-            return reduce(merge, self._client.get(graph, keys))
+            futures = self._client.get(graph, keys, sync=False)
+            try:
+                while not self._await(futures):
+                    continue
+                return reduce(merge, self._client.gather(futures))
+            except KilledWorker:
+                raise RunError(_WORKERS_DIE) from None
+            finally:
+                for future in futures:
+                    future.release()
+
+    def _await(self, futures: list[Any]) -> bool:
+        """Whether the futures end, or one fails, in a moment. Dask waits for a paused worker."""
+        from distributed import wait
+
+        try:
+            wait(futures, timeout=_ROLL_CALL_SECONDS)
+        except TimeoutError:
+            self._refuse_paused_workers()
+            return any(future.status == "error" for future in futures)
+        self._paused.clear()
+        return True
+
+    def _refuse_paused_workers(self) -> None:
+        workers, now = self._client.scheduler_info(n_workers=-1)["workers"], time.monotonic()
+        paused = [address for address, worker in workers.items() if worker["status"] == "paused"]
+        self._paused = {address: self._paused.get(address, now) for address in paused}
+        for address, since in self._paused.items():
+            stuck = len(paused) == len(workers) or workers[address]["metrics"]["task_counts"]
+            if now - since > _PAUSE_SECONDS and stuck:
+                raise RunError(
+                    f"The worker {address} has paused for {_PAUSE_SECONDS:g} s, as it is near its "
+                    f"memory limit of {workers[address]['memory_limit'] / 1e6:,.0f}MB. {_ADVICE}"
+                )
 
     def _follow_workers(self) -> None:
         if time.monotonic() < self._last_roll_call + _ROLL_CALL_SECONDS:
@@ -150,7 +191,7 @@ class Cluster:
             self._partitions = self._split(len(workers) * self._plan.threads)
         self._rehouse()
 
-    def _rehouse(self) -> None:
+    def _rehouse(self, losses: int = 0) -> None:
         """Leave each worker up to a fair share of its partitions; the least busy get the rest."""
         fair_share = -(-len(self._partitions) // max(1, len(self._workers)))
         loads = dict.fromkeys(sorted(self._workers), 0)
@@ -167,26 +208,22 @@ class Cluster:
             if number not in self._homes:
                 worker = next(places, None)
                 self._homes[number] = worker, self._submit(partition, worker)
-        self._unpin()
+        self._unpin(losses)
 
-    def _unpin(self) -> None:
+    def _unpin(self, losses: int) -> None:
         """Wait for the homes, then drop their preferences.
 
         A task that once found no running worker waits for the one it names, even if others are
         allowed and that one is dead.
         """
-        from distributed import wait
-
         homes = [home for _, home in self._homes.values()]
-        while True:
-            try:
-                wait(homes, timeout=_ROLL_CALL_SECONDS)
-                break
-            except TimeoutError:
-                if self._workers - (workers := set(self._client.nthreads())):
-                    self._workers = workers
-                    self._rehouse()
-                    return
+        while not self._await(homes):
+            if self._workers - (workers := set(self._client.nthreads())):
+                if losses == _MOST_LOSSES:
+                    raise RunError(_WORKERS_DIE)
+                self._workers = workers
+                self._rehouse(losses + 1)
+                return
         free: dict[Any, list[str]] = {home.key: [] for home in homes}
         self._client.sync(self._client.scheduler.set_restrictions, worker=free)
 

@@ -32,7 +32,10 @@ def cells_of_data(request: Request, sample: Picks, centers: np.ndarray, count: i
     usual = sample.take(slice(k, count - len(far)))
     seeds = np.vstack([centers, usual.as_centers(data.space), far.as_centers(data.space)])
     totals = yield Assign(standing(seeds), first_anchors(data, seeds), None, data.grid)
-    return _filled(request, means_of(data, totals, seeds), weights_of(data, totals))
+    means, weights = means_of(data, totals, seeds), weights_of(data, totals)
+    del totals, seeds  # each is several times as large as the centres
+    yield None
+    return _filled(request, means, weights)
 
 
 def cells_of_sample(request: Request, sample: Picks, centers: np.ndarray, count: int) -> Cells:

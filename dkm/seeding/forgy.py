@@ -27,10 +27,12 @@ def distinct_rows(request: Request, *, by_weight: bool = False) -> Run[Picks]:
     picks: Picks | None = yield Draw(k, request.stream("forgy"), distinct=True)
     found = len(picks or ())
     if picks is None or found < k:
-        rows = "rows" if data.reading.share == 1 else "sampled rows"
+        whole = data.reading.share == 1
         kind = "directions" if data.space.spherical else "rows"
+        place = "data" if whole else "sample"
         raise InputError(
-            f"k={k} is more than the {found} distinct {kind} in the data "
-            f"(n_samples={data.n_rows} usable {rows}). Ask for fewer clusters."
+            f"k={k} is more than the {found} distinct {kind} in the {place} "
+            f"(n_samples={data.n_rows} usable rows). "
+            + ("Ask for fewer clusters." if whole else "Raise sample, or leave it out.")
         )
     return picks

@@ -16,6 +16,8 @@ from dkm.kernels.base.llvm import (
     I32,
     I64,
     call,
+    check_access,
+    emit_load,
     emit_prefetch,
     emit_store,
     intrinsic,
@@ -77,7 +79,9 @@ def read(builder: Any, start: Any, dtype: np.dtype, at: Any, vector: Any, count:
     raw = ir.VectorType(ir.IntType(8 * dtype.itemsize), lanes)
     pointer = builder.bitcast(_element(builder, start, dtype, at), raw.as_pointer())
     if count is None:
-        return _convert(builder, dtype, builder.load(pointer, align=1), vector)
+        return _convert(builder, dtype, emit_load(builder, pointer, I64(0)), vector)
+    taken = builder.select(builder.icmp_signed("<", count, I64(lanes)), count, I64(lanes))
+    check_access(builder, pointer, builder.mul(taken, I64(dtype.itemsize)))
     numbers = ir.VectorType(I32, lanes)(list(range(lanes)))
     mask = builder.icmp_signed("<", numbers, splat(builder, builder.trunc(count, I32), lanes))
     name = f"llvm.masked.load.v{lanes}i{raw.element.width}.p0"
@@ -116,7 +120,7 @@ def walk_rows(
     last = builder.mul(whole, step)
 
     def start_of(place: Any) -> Any:
-        number = builder.load(builder.gep(walk.picks, [place]))
+        number = emit_load(builder, walk.picks, place)
         return _element(builder, walk.data, dtype, builder.mul(number, walk.d))
 
     def walk_row(row: Any, narrow: bool) -> None:

@@ -1,5 +1,6 @@
 """How kernels are compiled."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,8 +14,11 @@ from dkm.kernels.base.code_cache import CodeCache
 
 CPU_NAME = config.CPU_NAME or binding.get_host_cpu_name()
 CPU_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+# For tests: an access outside an array then raises IndexError, at several times the cost.
+CHECKS_BOUNDS = os.environ.get("DKM_BOUNDSCHECK") == "1"
 
 _OPTIONS: dict[str, Any] = {
+    "boundscheck": CHECKS_BOUNDS,
     "nogil": True,
     "error_model": "numpy",
     "no_cfunc_wrapper": True,
@@ -26,7 +30,7 @@ _OPTIONS: dict[str, Any] = {
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls. Its code is kept on disk."""
     compiled = numba.njit(function, **_OPTIONS)
-    compiled._cache = CodeCache(function, f"{CPU_NAME} {CPU_FEATURES}")
+    compiled._cache = CodeCache(function, f"{CPU_NAME} {CPU_FEATURES} {CHECKS_BOUNDS}")
     return compiled
 
 

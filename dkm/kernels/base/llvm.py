@@ -8,6 +8,8 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
+from dkm.kernels.base.jit import CHECKS_BOUNDS
+
 I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 # Kernels call an intrinsic with values, whereas its definition takes their types.
 intrinsic: Any = extending.intrinsic
@@ -23,21 +25,40 @@ def splat(builder: Any, value: Any, lanes: int) -> Any:
     return shuffle(builder, first, first, [0] * lanes)
 
 
-def address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:
-    return builder.gep(context.make_array(array_type)(context, builder, array).data, [offset])
-
-
 def plain_values(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
     """An intrinsic's arguments, with a pointer in place of each array."""
-    return [
-        address(context, builder, given, value, I64(0)) if isinstance(given, types.Array) else value
-        for given, value in zip(signature.args, values, strict=True)
-    ]
+    builder.context, builder.arrays, plain = context, [], []  # for `check_access`
+    for given, value in zip(signature.args, values, strict=True):
+        if isinstance(given, types.Array):
+            builder.arrays.append(context.make_array(given)(context, builder, value))
+            value = builder.arrays[-1].data
+        plain.append(value)
+    return plain
 
 
-def emit_store(builder: Any, start: Any, at: Any, vector: Any) -> None:
-    pointer = builder.bitcast(builder.gep(start, [at]), vector.type.as_pointer())
-    builder.store(vector, pointer, align=1)
+def check_access(builder: Any, pointer: Any, size: Any = None) -> Any:
+    """Returns a pointer, whose target or `size` bytes must lie in an array of the intrinsic."""
+    if CHECKS_BOUNDS:
+        if size is None:
+            size = I64(builder.context.get_abi_sizeof(pointer.type.pointee))
+        first, inside = builder.ptrtoint(pointer, I64), builder.icmp_signed("<=", size, I64(0))
+        for array in builder.arrays:
+            offset = builder.sub(first, builder.ptrtoint(array.data, I64))
+            room = builder.sub(builder.mul(array.nitems, array.itemsize), size)
+            ends = (
+                builder.icmp_signed(">=", offset, I64(0)),
+                builder.icmp_signed("<=", offset, room),
+            )
+            inside = builder.or_(inside, builder.and_(*ends))
+        with cgutils.if_unlikely(builder, builder.not_(inside)):
+            message = f"access outside an array in {builder.function.name}"
+            builder.context.call_conv.return_user_exc(builder, IndexError, (message,))
+    return pointer
+
+
+def emit_store(builder: Any, start: Any, at: Any, value: Any) -> None:
+    pointer = builder.bitcast(builder.gep(start, [at]), value.type.as_pointer())
+    builder.store(value, check_access(builder, pointer), align=1)
 
 
 def emit_prefetch(builder: Any, pointer: Any) -> None:
@@ -70,8 +91,12 @@ def joined(builder: Any, halves: Sequence[Any]) -> Any:
     return shuffle(builder, halves[0], halves[1], range(2 * halves[0].type.count))
 
 
-def emit_load(builder: Any, start: Any, at: Any) -> Any:
-    return builder.load(builder.gep(start, [at]), align=1)
+def emit_load(builder: Any, start: Any, at: Any, vector: Any = None) -> Any:
+    """The element at `at`, or a `vector` that starts there."""
+    pointer = builder.gep(start, [at])
+    if vector is not None:
+        pointer = builder.bitcast(pointer, vector.as_pointer())
+    return builder.load(check_access(builder, pointer), align=1)
 
 
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:

@@ -47,14 +47,18 @@ class Batch(NamedTuple):
     size: int
 
 
+def bytes_of(array: np.ndarray) -> np.ndarray:
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    data.flags.writeable = False  # one type for Numba, whatever the caller's array allows
+    return data
+
+
 def as_rows(values: Any, weights: np.ndarray | None = None, space: Space = Space()) -> Rows:  # noqa: B008
     """Describe a C-contiguous array or a CSR array. Nothing large is copied."""
     n, d = values.shape
     dense = isinstance(values, np.ndarray)
-    data = np.ascontiguousarray(values if dense else values.data).reshape(-1).view(np.uint8)
-    data.flags.writeable = False  # one type for Numba, whatever the caller's array allows
     return Rows(
-        data,
+        bytes_of(values if dense else values.data),
         DTYPES.index(values.dtype),
         values.dtype.itemsize,
         n,

@@ -2,7 +2,7 @@
 
 Floating-point work always uses `LANES` lanes and no fast-math, so every CPU gives the same bits.
 Only the integer screen, whose arithmetic is exact, follows the width of the CPU.
-Offsets count elements from the start of a C-contiguous array, and are not checked.
+Offsets count elements from the start of a C-contiguous array, and are checked only in tests.
 """
 
 import operator
@@ -18,10 +18,8 @@ from dkm.kernels.base.jit import CPU_FEATURES
 from dkm.kernels.base.llvm import (
     I32,
     I64,
-    address,
     emit_load,
     emit_math,
-    emit_prefetch,
     emit_store,
     intrinsic,
     plain_values,
@@ -202,14 +200,24 @@ def strip_lanes(itemsize: int) -> int:
 
 def _loader(lanes: Callable[[int], int]) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        pointer = address(context, builder, signature.args[0], *values)
         vector = context.get_value_type(signature.return_type)
-        return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=1)
+        return emit_load(builder, *plain_values(context, builder, signature, values), vector)
 
     def define(_: Any, array: Any, at: Any) -> Any:
         return Vector(array.dtype, lanes(array.dtype.bitwidth // 8))(array, types.intp), generate
 
     return intrinsic(define)
+
+
+@intrinsic
+def load_words(_: Any, data: Any, at: Any) -> Any:
+    """The 8 * LANES bytes from `at` on, as int64."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        words = ir.VectorType(I64, LANES)
+        return emit_load(builder, *plain_values(context, builder, signature, values), words)
+
+    return Vector(types.int64, LANES)(data, types.intp), generate
 
 
 def _filler(element: Any, lanes: int) -> Any:
@@ -257,17 +265,9 @@ def put(_: Any, array: Any, at: Any, value: Any) -> Any:
     """`array.flat[at] = value`, likewise."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[2], address(context, builder, array, *values[:2]))
+        emit_store(builder, *plain_values(context, builder, signature, values))
 
     return types.none(array, types.intp, array.dtype), generate
-
-
-@intrinsic
-def prefetch(_: Any, array: Any, at: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        emit_prefetch(builder, address(context, builder, array, *values))
-
-    return types.none(array, types.intp), generate
 
 
 @intrinsic

@@ -97,10 +97,11 @@ def decide(
                         batch.values[i], centers, rows.d, False, doubts.stack, challenger, holder
                     ):
                         holder = challenger
-            place = item(doubts.places, first + i)
-            if moves.rows.size and item(labels, place) != holder[0]:
+            # No centre wins a row that its owner has meanwhile set to NaN.
+            place, label = item(doubts.places, first + i), max(holder[0], 0)
+            if moves.rows.size and item(labels, place) != label:
                 moved = record_move(
-                    moves, moved, item(listed, first + i), item(labels, place), holder[0]
+                    moves, moved, item(listed, first + i), item(labels, place), label
                 )
-            put(labels, place, holder[0])
+            put(labels, place, label)
     return moved

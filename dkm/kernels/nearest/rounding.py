@@ -18,7 +18,6 @@ from dkm.kernels.base.llvm import (
     I16,
     I32,
     I64,
-    address,
     call,
     emit_load,
     emit_math,
@@ -122,7 +121,8 @@ def turn_sideways(_: Any, words: Any, at: Any) -> Any:
         return call(builder, f"llvm.umin.v{REGISTER}i32", register, norms, cap)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        start = address(context, builder, words, *values)
+        array, at = plain_values(context, builder, signature, values)
+        start = builder.gep(array, [at])
         both = builder.bitcast(start, ir.VectorType(I32, size).as_pointer())
         low, high = (emit_load(builder, both, I64(half)) for half in range(2))
         middle = builder.gep(start, [I64(REGISTER)])

@@ -103,7 +103,7 @@ def _screen(
         start = end = np.int64(item(doubts.ends, queued))
         for j in range(groups.number):
             put(doubts.suspects, end, j)
-            end += item(scores, j) <= limit
+            end += not item(scores, j) > limit  # NaN rules no centre out
         if end > start + 1:
             doubts.places[queued], doubts.rows[queued], doubts.ends[queued + 1] = row, row, end
             queued += 1

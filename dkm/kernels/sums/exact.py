@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dkm.kernels.base import simd
-from dkm.kernels.base.arrays import aligned_empty
+from dkm.kernels.base.arrays import aligned_empty, aligned_zeros
 from dkm.kernels.base.jit import inline
 from dkm.kernels.base.simd import floats, load, store
 
@@ -32,6 +32,19 @@ def make_grid(top: np.ndarray, low: np.ndarray, n_terms: int) -> np.ndarray:
     grid = aligned_empty(pieces, len(low))
     grid[:] = rounders_for(low + bits * np.arange(pieces - 1, -1, -1)[:, None])
     return grid
+
+
+def regrid(sums: np.ndarray, grid: np.ndarray) -> np.ndarray:
+    """A copy of sums in pieces, (k, pieces, columns), on a grid that is at least as fine."""
+    out = aligned_zeros(len(sums), *grid.shape)
+    if sums.shape == out.shape:
+        out[:] = sums
+        return out
+    for rest in sums.transpose(1, 0, 2):
+        for p, rounder in enumerate(grid):
+            piece = (rest + rounder) - rounder
+            out[:, p], rest = out[:, p] + piece, rest - piece
+    return out
 
 
 @inline
