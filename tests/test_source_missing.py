@@ -16,6 +16,7 @@ from rasterio.enums import ColorInterp
 from reading import assert_reads
 from test_source_cubes import as_labels, write_tiff
 
+from dkm import load_model
 from dkm.errors import InputError
 from dkm.settings import Settings
 from dkm.storage.sources import open_source
@@ -135,6 +136,7 @@ def test_the_fill_value_of_zarr_v2_is_named_and_can_be_ignored(tmp_path):
     assert (summary["n_skipped"], summary["notes"]) == (0, [])
     again = summary_of("predict", tmp_path / "all.zarr", path, "-o", tmp_path / "again.zarr")
     assert again["counts"] == summary["counts"]
+    assert load_model(tmp_path / "all.zarr").predict(path).min() == 0
 
 
 @pytest.mark.parametrize("inside", ["", "scale0", "scale0/image"])

@@ -32,7 +32,7 @@ def settings_record(settings: Settings, groups: tuple[str, ...] = (METHOD, DATA)
 def restored(record: dict[str, Any]) -> dict[str, Any]:
     """A `settings_record` with a nodata value that JSON cannot hold, such as NaN, as a number."""
     nodata = record["nodata"]
-    return record | {"nodata": float(nodata) if isinstance(nodata, str) else nodata}
+    return record | {"nodata": OPTIONS["nodata"].check(nodata, "nodata")}
 
 
 def identify(command: str, record: dict[str, Any], source: Source) -> Identity:

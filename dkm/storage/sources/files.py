@@ -47,9 +47,9 @@ def _open(location: str, request: Request) -> LayeredSource:
 
         return cube.open_array(cube.Variable(open_npy(location)), request)
     if name.endswith((".tif", ".tiff", ".vrt", ".jp2")):
-        from dkm.storage.sources.cubes.labelled import open_geotiff
+        from dkm.storage.sources.cubes.raster import open_raster
 
-        return open_geotiff(location, request)
+        return open_raster(location, request)
     if (found := _CONTAINER.fullmatch(location)) and not _is_folder(found[1]):
         return _open_container(found[1], found[3] or "", request)
     return _open_folder(location, request)
@@ -85,4 +85,5 @@ def _open_folder(location: str, request: Request) -> LayeredSource:
 
 def _is_folder(location: str) -> bool:
     filesystem, path = open_filesystem(location)
-    return filesystem.isdir(path)
+    # To fsspec, every URL that a web server answers is a folder.
+    return "http" not in filesystem.protocol and filesystem.isdir(path)

@@ -119,12 +119,6 @@ def open_netcdf(location: str, request: Request, inside: str = "") -> LayeredSou
     )
 
 
-def open_geotiff(location: str, request: Request) -> LayeredSource:
-    from dkm.storage.sources.cubes.raster import open_raster
-
-    return open_raster(location, request)
-
-
 def coordinates_of(data: xarray.DataArray | xarray.Dataset, request: Request) -> Variables:
     indexes = {dim: i for dim, i in data.indexes.items() if i.nlevels > 1 and dim in data.dims}
     levels = {level for index in indexes.values() for level in index.names}
