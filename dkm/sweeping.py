@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import time
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -15,12 +16,13 @@ from dkm.jobs.identity import settings_record
 from dkm.jobs.pickling import axes_of, label_values
 from dkm.jobs.starts import load_start
 from dkm.jobs.summary import describe_fit, describe_input, describe_run, describe_sweep
+from dkm.model import Model
 from dkm.selection import SWEEP_TOL, sample_size
 from dkm.selection.choice import Candidates, gather
 from dkm.selection.plot_data import with_plot_data
-from dkm.settings import Settings, checked
+from dkm.settings import checked
 from dkm.storage.result import Result
-from dkm.storage.source import Source
+from dkm.storage.source import Description
 
 MOST_INDEX_ROWS = 10_000
 
@@ -42,14 +44,17 @@ class Sweep:
     """
 
     def __init__(
-        self, results: list[Result], candidates: Candidates, source: Source, settings: Settings
+        self,
+        results: list[Result],
+        candidates: Candidates,
+        description: Description,
+        label: Callable[[Model], Any],
     ) -> None:
         self.ks = tuple(candidates.ks)
         self._results = dict(zip(self.ks, results, strict=True))
         self._candidates = candidates
-        self._source = source
-        self._settings = settings
-        self._description = source.description
+        self._label = label
+        self._description = description
         self._labels: dict[int, Any] = {}  # those that a pickle keeps
 
     @cached_property
@@ -95,7 +100,7 @@ class Sweep:
     def _labels_for(self, k: int) -> Any:
         if k in self._labels:
             return self._labels[k]
-        return engine.predict(self._source, self._results[k].fit.model, self._settings)
+        return self._label(self._results[k].fit.model)
 
     @property
     def result_(self) -> Result:
@@ -186,7 +191,7 @@ def sweep(
         Result(fit, found, describe_fit(fit, found, data.n_skipped) | shared, record, sample)
         for fit, found in zip(fits, clusters, strict=True)
     ]
-    return Sweep(results, candidates, source, settings)
+    return Sweep(results, candidates, source.description, engine.labeller(data))
 
 
 def _checked_rows(rows: int | None, memory: int | None) -> int | None:

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from dkm import InputError, KMeans
+from dkm import InputError, KMeans, sweep
 from dkm.cli.progress import Display
 from dkm.kernels.base.rows import as_rows
 from dkm.kernels.direct import nearest_by_manhattan
@@ -125,3 +125,15 @@ def test_the_error_for_infinity_names_the_file_and_the_id(tmp_path):
     job = "fit", tmp_path / "t.parquet", "-k", 2, "--id-column", "name", "-o", tmp_path / "r.zarr"
     message = refusal(*job)
     assert "Row 2" in message and "t.parquet" in message and "Its ID is c." in message
+
+
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_a_sweep_notices_a_change_before_it_labels(tmp_path, in_memory):
+    rows, path = ROWS.copy(), stored(tmp_path, shift)
+    swept = sweep(rows if in_memory else path, [2, 3], max_iter=2)
+    counts = swept.model(3).result_.summary["counts"]
+    assert np.bincount(np.asarray(swept.model(3).labels_)).tolist() == counts
+    rows[7] += 1
+    shift(path)
+    with pytest.raises(InputError, match="The input changed"):
+        np.asarray(swept.model(3).labels_)

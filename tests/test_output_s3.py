@@ -131,10 +131,12 @@ def test_a_store_that_cannot_be_reached_is_worth_a_retry(bucket, tmp_path, monke
     local, remote = store(tmp_path / "data.zarr", blobs()), f"{bucket.url}/x.zarr"
     for words in (
         ("fit", local, "-k", 3, "-o", remote),
+        ("fit", remote, "-k", 3, "-o", tmp_path / "out.zarr"),
+        ("fit", f"{os.environ['AWS_ENDPOINT_URL']}/x.npy", "-k", 3, "-o", tmp_path / "out.zarr"),
         ("predict", remote, local, "-o", tmp_path / "out.zarr"),
     ):
         _, err = dkm(*words, status=1)
-        assert "Could not connect" in err and "Traceback" not in err
+        assert "not connect" in err and "Traceback" not in err
 
 
 def test_a_lock_whose_request_lands_but_is_sent_again_is_held(bucket):

@@ -55,6 +55,9 @@ def test_every_kind_of_file(s3, tmp_path):
     anndata.AnnData(X).write_h5ad(tmp_path / "x.h5ad")
     for path in sorted(tmp_path.iterdir()):
         assert_reads(open_source(s3.upload(path, path.name)), X)
+    s3.may_list = False
+    for name in ("x.npy", "x.csv.gz", "parts/0.parquet", "x.tif", "x.nc", "x.h5ad"):
+        np.testing.assert_array_equal(read_all(open_source(f"{s3.url}/{name}"))[0][:10], X[:10])
 
 
 def test_refusals_name_the_cause_and_no_credentials(s3):

@@ -103,7 +103,7 @@ class Dataset:
         while summaries:
             for number in list(summaries):
                 try:
-                    asked[number] = runs[number].send(summaries.pop(number)) or next(runs[number])
+                    asked[number] = _next_pass(runs[number], summaries, number)
                 except StopIteration as end:
                     results[number] = end.value
             after_round()
@@ -113,6 +113,13 @@ class Dataset:
             summaries = self.runner.run(self.reading, passes, tuple(asked)) if passes else {}
             del passes
         return [results[number] for number in range(len(runs))]
+
+
+def _next_pass(run: Run[Any], summaries: dict[int, Any], number: int) -> Pass[Any]:
+    step = run.send(summaries.pop(number))
+    while step is None:
+        step = next(run)
+    return step
 
 
 def format_fingerprint(source: Source, total: int) -> str:

@@ -130,6 +130,8 @@ def open_filesystem(location: Location) -> tuple[Any, str]:
 
 def is_folder(location: Location) -> bool:
     filesystem, path = open_filesystem(location)
+    if "http" in filesystem.protocol:  # to fsspec, every URL that a server answers is a folder
+        return False
     try:
         return bool(filesystem.isdir(path))
     except PermissionError:  # a bucket may allow reading but not listing

@@ -201,7 +201,8 @@ def strip_lanes(itemsize: int) -> int:
 def _loader(lanes: Callable[[int], int]) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vector = context.get_value_type(signature.return_type)
-        return emit_load(builder, *plain_values(context, builder, signature, values), vector)
+        start, at = plain_values(context, builder, signature, values)
+        return emit_load(builder, start, at, vector)
 
     def define(_: Any, array: Any, at: Any) -> Any:
         return Vector(array.dtype, lanes(array.dtype.bitwidth // 8))(array, types.intp), generate
@@ -214,8 +215,8 @@ def load_words(_: Any, data: Any, at: Any) -> Any:
     """The 8 * LANES bytes from `at` on, as int64."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        words = ir.VectorType(I64, LANES)
-        return emit_load(builder, *plain_values(context, builder, signature, values), words)
+        start, at = plain_values(context, builder, signature, values)
+        return emit_load(builder, start, at, ir.VectorType(I64, LANES))
 
     return Vector(types.int64, LANES)(data, types.intp), generate
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from dkm.errors import InputError
-from dkm.storage.location import is_transient, open_filesystem, reaching, redact
+from dkm.storage.location import is_folder, is_transient, reaching, redact
 from dkm.storage.sources.cubes import cube
 from dkm.storage.sources.request import Request
 from dkm.storage.sources.rows.layered import LayeredSource
@@ -22,7 +22,7 @@ def open_location(location: str, request: Request) -> LayeredSource:
         try:
             return _open(location, request)
         except FileNotFoundError as error:
-            if is_transient(error):  # fsspec reports any failure of a web server this way
+            if is_transient(error):  # to fsspec, a web server that is down has no such file
                 raise
             raise InputError(f"{request.name} does not exist.") from None
         except ModuleNotFoundError as error:
@@ -50,7 +50,7 @@ def _open(location: str, request: Request) -> LayeredSource:
         from dkm.storage.sources.cubes.raster import open_raster
 
         return open_raster(location, request)
-    if (found := _CONTAINER.fullmatch(location)) and not _is_folder(found[1]):
+    if (found := _CONTAINER.fullmatch(location)) and not is_folder(found[1]):
         return _open_container(found[1], found[3] or "", request)
     return _open_folder(location, request)
 
@@ -74,16 +74,10 @@ def _open_folder(location: str, request: Request) -> LayeredSource:
 
     if (node := find_node(location)) is not None:
         return open_zarr(node, request)
-    if ".zarr" not in location and _is_folder(location):
+    if ".zarr" not in location and is_folder(location):
         from dkm.storage.sources.tables.parquet import open_parquet
         from dkm.storage.sources.tables.parquet_files import find_files
 
         if files := find_files(location):
             return open_parquet(location, files, request)
     raise InputError(why_not_zarr(location))
-
-
-def _is_folder(location: str) -> bool:
-    filesystem, path = open_filesystem(location)
-    # To fsspec, every URL that a web server answers is a folder.
-    return "http" not in filesystem.protocol and filesystem.isdir(path)

@@ -29,6 +29,8 @@ def as_grid(array: Any, request: Request) -> Grid:
         from dkm.storage.sources.grids.raw_file import from_memmap
 
         return from_memmap(array)
+    if isinstance(array, np.memmap):
+        array = np.array(array)  # its file could change, or end, under the kernels
     if _is_sparse(array):
         from dkm.storage.sources.rows.sparse import MemoryCsr
 

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from dkm.errors import InputError
-from dkm.storage.location import is_url, open_filesystem, redact
+from dkm.storage.location import is_folder, is_url, open_filesystem, redact
 from dkm.storage.sources.request import listing
 
 _PARQUET = re.compile(r"(?i)\.(parquet|parq|pq)$")
@@ -27,7 +27,7 @@ def find_files(location: str) -> list[str]:
     """The Parquet files in a folder or matching a pattern, with part.2 before part.10."""
     filesystem, path = open_filesystem(location)
     is_pattern = "*" in path and not filesystem.exists(path)
-    if not is_pattern and not filesystem.isdir(path):
+    if not is_pattern and not is_folder(location):
         return [location]
     root = _root(path) if is_pattern else path
     if is_url(location):
