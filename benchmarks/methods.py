@@ -21,8 +21,8 @@ import numpy as np
 from benchmarks.measure import print_header, print_row, run_sections, section_parser, timed, wcss
 from benchmarks.workloads import TABLE, WORKLOADS, forgy_start
 from dkm import KMeans, engine
+from dkm.readers import open_source
 from dkm.settings import SEEDINGS, Settings
-from dkm.storage.sources import open_source
 
 N_ROWS, K = 1_000_000, 64
 FAISS_ROWS_PER_CENTER = 256

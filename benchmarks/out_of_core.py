@@ -92,8 +92,8 @@ def command_line_fit(store: Store, budget: int, iterations: int | None = None) -
 def iteration_costs(store: Store, budget: int, iterations: int) -> np.ndarray:
     """The seconds and the store reads of each iteration."""
     from dkm import engine
+    from dkm.readers import open_source
     from dkm.settings import Settings
-    from dkm.storage.sources import open_source
 
     settings = Settings(init="forgy", max_iter=iterations, tol=0, memory=budget)
     marks = []

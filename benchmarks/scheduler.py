@@ -22,8 +22,8 @@ from benchmarks import measure
 from benchmarks.measure import print_header, print_row, timed
 from benchmarks.workloads import WORKLOADS, forgy_start
 from dkm import engine
+from dkm.readers import open_source
 from dkm.settings import Settings
-from dkm.storage.sources import open_source
 
 TCP_BYTES = "120x QQ"  # tcpi_bytes_acked and tcpi_bytes_received of tcp_info
 

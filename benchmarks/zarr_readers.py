@@ -30,7 +30,7 @@ LAYOUTS: dict[str, Any] = {
 
 def open_reader(reader: str, path: Path) -> Any:
     if reader == "dkm":
-        from dkm.storage.sources import open_source
+        from dkm.readers import open_source
 
         source = open_source(path)
         return lambda rows: source.read((rows,))

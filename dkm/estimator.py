@@ -30,13 +30,13 @@ from dkm.jobs.new_data import open_for_model
 from dkm.jobs.pickling import axes_of, label_values
 from dkm.jobs.starts import drift, load_start, starts_from_result
 from dkm.model import Fit
+from dkm.readers import open_source
 from dkm.selection import plot_rows
 from dkm.selection.plot_data import with_plot_data
 from dkm.settings import SEEDINGS, Settings, checked
+from dkm.source import Description, Source
 from dkm.storage.location import is_url, redact
 from dkm.storage.result import Result, read_result
-from dkm.storage.source import Description, Source
-from dkm.storage.sources import open_source
 
 _SAMPLE_BYTES = 2**21  # kept in memory until the plots need it
 _PARAMETERS = [name for name in Settings.names() if name not in ("seed", "weights")]

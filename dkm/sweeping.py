@@ -21,8 +21,8 @@ from dkm.selection import SWEEP_TOL, sample_size
 from dkm.selection.choice import Candidates, gather
 from dkm.selection.plot_data import with_plot_data
 from dkm.settings import checked
+from dkm.source import Description
 from dkm.storage.result import Result
-from dkm.storage.source import Description
 
 MOST_INDEX_ROWS = 10_000
 

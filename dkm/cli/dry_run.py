@@ -9,7 +9,7 @@ from dkm.jobs.fit import check_job
 from dkm.jobs.job import Job
 from dkm.jobs.summary import describe_input
 from dkm.settings import Settings
-from dkm.storage.source import Source
+from dkm.source import Source
 
 
 def run(request: Request) -> None:

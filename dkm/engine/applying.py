@@ -25,7 +25,7 @@ from dkm.passes.runner import Runner
 from dkm.runtime.executors import active_client, find_machines
 from dkm.runtime.plan import Demand, Plan, make_plan
 from dkm.settings import Settings
-from dkm.storage.source import Source
+from dkm.source import Source
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 from dkm.engine.outputs import Output
 from dkm.passes.reading import Reading, read_block
 from dkm.runtime.plan import Plan
-from dkm.storage.source import Box, Source
+from dkm.source import Box, Source
 
 
 def _compute_box(

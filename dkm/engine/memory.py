@@ -10,7 +10,7 @@ from dkm.kernels.base.arrays import padded_width
 from dkm.kernels.nearest.lattice import MAX_FEATURES
 from dkm.runtime.plan import Demand, Stage
 from dkm.settings import Settings
-from dkm.storage.source import Source
+from dkm.source import Source
 
 MAX_CLUSTERS = 1 << 24
 _BUFFER_ROWS = 20  # in each task and beside them: a tile, decoded rows and the features' ranges

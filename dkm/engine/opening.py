@@ -20,7 +20,7 @@ from dkm.runtime.plan import Machines, Plan, make_plan
 from dkm.seeding.request import sample_size
 from dkm.seeding.search import LARGEST_SHARE
 from dkm.settings import Settings
-from dkm.storage.source import Source
+from dkm.source import Source
 
 
 def _runs(source: Source, settings: Settings, ks: Sequence[int]) -> list[int]:

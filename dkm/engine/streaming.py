@@ -9,7 +9,7 @@ from dkm.errors import InputError
 from dkm.kernels.base.rows import as_rows, embed
 from dkm.model import Clusters, Model, Space
 from dkm.settings import Settings
-from dkm.storage.source import Source
+from dkm.source import Source
 
 
 def masses_of(clusters: Clusters, space: Space) -> np.ndarray:

@@ -6,9 +6,9 @@ from dkm.jobs.identity import identify, settings_record
 from dkm.jobs.job import Job, Monitor
 from dkm.jobs.output import Output
 from dkm.jobs.summary import describe_input
+from dkm.readers import open_source
 from dkm.settings import DATA
 from dkm.storage.convert import write_source
-from dkm.storage.sources import open_source
 
 
 def run_convert(job: Job, monitor: Monitor) -> dict[str, Any]:

@@ -11,10 +11,10 @@ from dkm.jobs.job import COMPILING, Job, Monitor
 from dkm.jobs.output import Output
 from dkm.jobs.run import Run
 from dkm.jobs.starts import load_start
+from dkm.readers import open_source
 from dkm.runtime.clusters import connect
 from dkm.settings import Settings
-from dkm.storage.source import Source
-from dkm.storage.sources import open_source
+from dkm.source import Source
 
 
 def run_job(job: Job, monitor: Monitor, kind: type[Run] = Run) -> dict[str, Any]:

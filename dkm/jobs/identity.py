@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from dkm.settings import DATA, METHOD, OPTIONS, Settings
+from dkm.source import Description, Source
 from dkm.storage.coordinates import cells_per_read
 from dkm.storage.location import redact
-from dkm.storage.source import Description, Source
 
 Identity = dict[str, Any]
 

@@ -5,11 +5,11 @@ from itertools import combinations
 from typing import Any
 
 from dkm.errors import InputError
+from dkm.readers import open_source
+from dkm.readers.request import FeatureError
 from dkm.settings import Settings
+from dkm.source import Source
 from dkm.storage.result import Result
-from dkm.storage.source import Source
-from dkm.storage.sources import open_source
-from dkm.storage.sources.request import FeatureError
 
 
 def open_for_model(data: Any, settings: Settings, trained: Result, **options: Any) -> Source:

@@ -11,12 +11,12 @@ from dkm.errors import InputError, RunError
 from dkm.jobs.identity import Identity, differences
 from dkm.jobs.job import Job
 from dkm.settings import SEEDINGS
+from dkm.source import Source
 from dkm.storage.labels import lacks_labels
 from dkm.storage.location import absolute, overlaps, redact
 from dkm.storage.place import Place
 from dkm.storage.result import read_result
 from dkm.storage.result_writer import key_names
-from dkm.storage.source import Source
 from dkm.storage.workspace import Workspace
 
 RESULT_KINDS = ("fit", "sweep", "labels")

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from dkm.boxes import whole
+from dkm.source import Coordinate, Description
 from dkm.storage.attributes import decode_fill
-from dkm.storage.boxes import whole
 from dkm.storage.location import redact
 from dkm.storage.result import Result
 from dkm.storage.result_writer import OWN_NAMES
-from dkm.storage.source import Coordinate, Description
 
 MOST_VALUES = 100_000_000  # that a pickle reads from the input for its labels
 

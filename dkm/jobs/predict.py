@@ -13,11 +13,11 @@ from dkm.jobs.new_data import open_for_model
 from dkm.jobs.output import Output, check_written
 from dkm.model import Model
 from dkm.settings import DATA
+from dkm.source import Source
 from dkm.storage.location import absolute, reaching, redact
 from dkm.storage.place import Place
 from dkm.storage.result import Result, read_result
 from dkm.storage.result_writer import create_sink, write_attributes, write_counts
-from dkm.storage.source import Source
 
 
 def run_predict(job: Job, model_path: str, k: int | None, monitor: Monitor) -> dict[str, Any]:

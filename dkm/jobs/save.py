@@ -9,11 +9,11 @@ import zarr
 from dkm.errors import InputError
 from dkm.jobs.output import RESULT_KINDS, check_written
 from dkm.selection.plot_data import with_plot_data
+from dkm.source import Description
 from dkm.storage.location import overlaps
 from dkm.storage.place import Place
 from dkm.storage.result import Result
 from dkm.storage.result_writer import OWN_NAMES, create_sink, stored_ids, write_result
-from dkm.storage.source import Description
 from dkm.storage.workspace import Workspace
 
 _CHUNK_BYTES = "4MiB"

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from dkm.boxes import whole
 from dkm.errors import InputError, suggestion
 from dkm.model import Model
+from dkm.readers import open_source
+from dkm.readers.cubes.packing import as_names
+from dkm.readers.objects import is_instance
+from dkm.readers.request import Request, listing
 from dkm.settings import SEEDINGS, Settings
-from dkm.storage.boxes import whole
+from dkm.source import Source
 from dkm.storage.place import UNFINISHED, Place
 from dkm.storage.result import read_model
-from dkm.storage.source import Source
-from dkm.storage.sources import open_source
-from dkm.storage.sources.cubes.packing import as_names
-from dkm.storage.sources.objects import is_instance
-from dkm.storage.sources.request import Request, listing
 
 
 def names_a_file(init: Any) -> bool:

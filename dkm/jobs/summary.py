@@ -4,7 +4,7 @@ from typing import Any
 
 from dkm.model import Clusters, Fit
 from dkm.selection.pooling import scatter_between
-from dkm.storage.source import Source
+from dkm.source import Source
 
 
 def describe_input(source: Source) -> dict[str, Any]:

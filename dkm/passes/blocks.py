@@ -14,7 +14,7 @@ from dkm.kernels.base.rows import Rows, as_rows
 from dkm.kernels.hashes import checksum, fingerprint, hash_rows
 from dkm.kernels.inspection import Ranges, survey
 from dkm.model import Space
-from dkm.storage.source import Box
+from dkm.source import Box
 
 
 def size_of(box: Box) -> int:

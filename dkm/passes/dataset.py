@@ -14,7 +14,7 @@ from dkm.passes.picks import Picks
 from dkm.passes.reading import Reading
 from dkm.passes.runner import Runner
 from dkm.passes.statistics import Facts
-from dkm.storage.source import Source
+from dkm.source import Source
 
 Result = TypeVar("Result")
 

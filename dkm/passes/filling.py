@@ -7,7 +7,7 @@ import numpy as np
 
 from dkm.passes.base import BlockPass
 from dkm.passes.blocks import Block
-from dkm.storage.source import Box
+from dkm.source import Box
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from dkm.model import Space
 from dkm.passes.base import Memo, Pass, Summary, costs
 from dkm.passes.blocks import Block
 from dkm.passes.ledger import Ledger, labels_under
-from dkm.storage.source import Box
+from dkm.source import Box
 
 EXEMPLARS = 5
 

@@ -11,7 +11,7 @@ from dkm.passes.blocks import Block, span_of
 from dkm.passes.reader import Partition, Reader
 from dkm.passes.reading import Reading
 from dkm.runtime.cache import Cache
-from dkm.storage.source import Box
+from dkm.source import Box
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from dkm.passes.reading import Reading, read_block, read_first_time, take_share
 from dkm.runtime.allocator import return_free_memory
 from dkm.runtime.cache import Cache
 from dkm.runtime.plan import Blocks
-from dkm.storage.source import Box, Source
+from dkm.source import Box, Source
 
 _TIDY_BYTES = 32_000_000
 

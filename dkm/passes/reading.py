@@ -20,7 +20,7 @@ from dkm.kernels.inspection import (
 from dkm.model import Space
 from dkm.passes.blocks import Block, span_of
 from dkm.settings import Settings
-from dkm.storage.source import Box, Source, Values
+from dkm.source import Box, Source, Values
 
 RETRY_SECONDS = 0.1, 0.5, 2.5
 _HOLDS_NAN = "holds NaN, a missing value."

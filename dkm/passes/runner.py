@@ -13,7 +13,7 @@ from dkm.passes.reading import Reading
 from dkm.runtime.allocator import return_free_memory
 from dkm.runtime.executors import Cluster, Threads, active_client, find_machines
 from dkm.runtime.plan import Demand, Plan, make_plan
-from dkm.storage.source import Source
+from dkm.source import Source
 
 _UNTIDY_BYTES = 64_000_000  # a smaller model leaves too little behind to be worth handing back
 

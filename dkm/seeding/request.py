@@ -8,7 +8,7 @@ from dkm.algorithms.journal import Journal
 from dkm.kernels.base.chance import stream
 from dkm.passes.dataset import Dataset
 from dkm.passes.picks import Picks
-from dkm.storage.source import Source
+from dkm.source import Source
 
 ROWS_PER_CLUSTER = 6
 # (rows, values): the more rows a search is to hold, the narrower they must be.

@@ -10,7 +10,7 @@ from zarr.buffer import cpu
 from zarr.codecs import BloscCodec, Crc32cCodec, ZstdCodec
 from zarr.core.sync import sync
 
-from dkm.storage.boxes import Box, extent, pieces, regular_starts, whole, within
+from dkm.boxes import Box, extent, pieces, regular_starts, whole, within
 
 # Shuffled, the bytes that all labels or values share lie in runs, which even LZ4 finds.
 _BLOSC: dict[str, Any] = {"cname": "lz4", "clevel": 5}

@@ -8,14 +8,14 @@ import numpy as np
 import zarr
 from dask.system import CPU_COUNT
 
+from dkm.boxes import Box, extent, pieces, regular_starts, tiles, whole
 from dkm.errors import InputError
 from dkm.settings import Settings
+from dkm.source import Coordinate, Source
 from dkm.storage.arrays import create_array, write_chunks
 from dkm.storage.attributes import encode_fill
-from dkm.storage.boxes import Box, extent, pieces, regular_starts, tiles, whole
 from dkm.storage.coordinates import array_name, write_coordinate, write_coordinates
 from dkm.storage.names import distinct_names
-from dkm.storage.source import Coordinate, Source
 
 _CHUNK_BYTES = 2**23
 _BUFFERS = 64_000_000  # working space that counts as the interpreter's own

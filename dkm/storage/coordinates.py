@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import zarr
 
+from dkm.boxes import regular_starts, tiles, whole
+from dkm.source import Coordinate, Description
 from dkm.storage.arrays import create_array
 from dkm.storage.attributes import as_json
-from dkm.storage.boxes import regular_starts, tiles, whole
-from dkm.storage.source import Coordinate, Description
 
 _CELLS_PER_READ = 2**18
 _BYTES_PER_READ = 2**23

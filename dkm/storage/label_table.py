@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import zarr
 
+from dkm.boxes import extent, runs
 from dkm.errors import InputError
 from dkm.storage.arrays import get_array
 from dkm.storage.attributes import decode_times
-from dkm.storage.boxes import extent, runs
 from dkm.storage.location import is_transient
 from dkm.storage.place import Place
 

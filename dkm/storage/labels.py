@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import zarr
 
+from dkm.boxes import Box
 from dkm.storage.arrays import create_array, get_array, write_chunks
-from dkm.storage.boxes import Box
 from dkm.storage.place import Place
 
 

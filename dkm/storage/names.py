@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from dkm.source import Description
 from dkm.storage.coordinates import array_name
-from dkm.storage.source import Description
 
 
 def distinct_names(description: Description, reserved: Collection[str] = ()) -> Description:

@@ -10,12 +10,12 @@ import zarr
 
 import dkm
 from dkm.model import Clusters, Model
+from dkm.source import Description
 from dkm.storage.arrays import create_array, get_array
 from dkm.storage.coordinates import array_name, write_coordinates
 from dkm.storage.labels import LabelSink
 from dkm.storage.names import distinct_names
 from dkm.storage.result import DETAILS, FORMAT_VERSION, Result, array_fields
-from dkm.storage.source import Description
 
 # Each array's dimensions and values, by name.
 Arrays = dict[str, tuple[tuple[str, ...], np.ndarray]]

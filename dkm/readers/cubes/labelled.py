@@ -1,0 +1,251 @@
+"""xarray objects, and NetCDF files, which xarray reads."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray
+
+from dkm.boxes import Box
+from dkm.errors import InputError
+from dkm.readers.cubes import cube, dataset, packing
+from dkm.readers.cubes.cube import Variable, Variables
+from dkm.readers.grids.grid import Grid, MemoryGrid, SlicedGrid
+from dkm.readers.objects import as_grid
+from dkm.readers.request import Request
+from dkm.readers.rows.layer import storable
+from dkm.readers.rows.layered import LayeredSource
+from dkm.storage.attributes import unpack
+
+_GDAL_CACHE_BYTES = 2**22  # its default is a twentieth of the machine's memory
+_NETCDF_SETTINGS = threading.Lock()  # the library reads on one thread at a time in any case
+_FROM_FILE = {"dtype", "source", "rasterio_dtype"}  # keys of an encoding
+_UNLIKELY = 999  # arithmetic does not hit a nodata value of this size by chance
+
+
+class LazyGrid(SlicedGrid):
+    """A variable that xarray has opened and not loaded."""
+
+    def __init__(self, variable: xarray.Variable, name: str) -> None:
+        stored = variable.encoding.get("preferred_chunks")
+        super().__init__(variable, stored and tuple(stored.get(dim, 1) for dim in variable.dims))
+        self.name = name
+        self.small_cache: Any = nullcontext
+        if "rasterio_dtype" in variable.encoding:
+            self.small_cache = small_gdal_cache
+        elif variable.encoding.get("chunksizes"):
+            self.small_cache = _no_netcdf_cache
+
+    def read(self, box: Box) -> np.ndarray:
+        try:
+            with self.small_cache():
+                return super().read(box)
+        except (OSError, RuntimeError) as error:
+            raise InputError(f"Cannot read {self.name}: {error.__cause__ or error}") from None
+
+
+def small_gdal_cache() -> Any:
+    import rasterio
+
+    return rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE_BYTES)
+
+
+@contextmanager
+def _no_netcdf_cache() -> Iterator[None]:
+    """A file opened in here keeps no chunks. By default each variable keeps up to 64 MB."""
+    if find_spec("netCDF4") is None:
+        yield
+        return
+    import netCDF4 as library
+
+    with _NETCDF_SETTINGS:
+        before = library.get_chunk_cache()
+        library.set_chunk_cache(0)
+        try:
+            yield
+        finally:
+            library.set_chunk_cache(*before)
+
+
+def open_xarray(
+    data: xarray.DataArray | xarray.Dataset, request: Request, beside: Variables | None = None
+) -> LayeredSource:
+    coordinates = coordinates_of(data, request)
+    if isinstance(data, xarray.DataArray):
+        if names := band_names(_descriptions(data), request):
+            coordinates["band"] = Variable(MemoryGrid(np.array(names, object)), ("band",))
+        return cube.open_array(_data_variable(data, request), request, coordinates, beside=beside)
+    variables = {str(name): _data_variable(array, request) for name, array in data.items()}
+    return dataset.open_dataset(variables | coordinates, set(coordinates), request)
+
+
+def open_netcdf(location: str, request: Request, inside: str = "") -> LayeredSource:
+    """`inside` is a variable or a group."""
+    from dkm.readers.grids.hdf5 import open_seekable
+
+    group, _, name = inside.rpartition("/")
+    # Values are unpacked a block at a time, and times stay as they are stored.
+    options: Any = {"mask_and_scale": False, "decode_times": False, "decode_timedelta": False}
+
+    def opened(group: str) -> xarray.Dataset:
+        file = open_seekable(location)
+        where: Any = {"group": group} if group else {}
+        try:
+            with _no_netcdf_cache():
+                data = xarray.open_dataset(file, cache=False, **options, **where)
+        except ValueError as error:
+            cause = str(error).partition(". ")[0]
+            message = f"{request.name} is not a NetCDF file that xarray can read: {cause}."
+            raise InputError(message) from None
+        for variable in data.variables.values():  # SciPy's reader leaves out this mark of NetCDF
+            variable.encoding["original_shape"] = variable.shape
+        return data
+
+    data = opened(group)
+    if name not in data:
+        return open_xarray(opened(inside) if name else data, request)
+    linked = dataset.linked_from(_variable(data[name].variable, request))
+    data = data.set_coords([other for other in linked if other in data and other != name])
+    roles = [
+        role for role in (request.settings.weights, request.settings.id_column) if role in data
+    ]
+    return open_xarray(
+        data[name], request, {str(r): _data_variable(data[r], request) for r in roles}
+    )
+
+
+def coordinates_of(data: xarray.DataArray | xarray.Dataset, request: Request) -> Variables:
+    indexes = {dim: i for dim, i in data.indexes.items() if i.nlevels > 1 and dim in data.dims}
+    levels = {level for index in indexes.values() for level in index.names}
+    return {
+        str(name): replace(_variable(_encoded(c.variable), request), is_level=name in levels)
+        for name, c in data.coords.items()
+        if name not in indexes
+    }
+
+
+def band_names(descriptions: Sequence[str], request: Request) -> list[str] | None:
+    """The bands' descriptions, unless bands are asked for in another way, such as by number."""
+    usable = all(descriptions) and len(set(descriptions)) > 1
+    return list(descriptions) if usable and set(request.wanted or ()) <= set(descriptions) else None
+
+
+def _descriptions(image: xarray.DataArray) -> Sequence[str]:
+    """rioxarray keeps those of the whole file, whichever of its bands were selected."""
+    names = image.attrs.get("long_name")
+    if not isinstance(names, tuple) or "band" not in image.dims:
+        return ()
+    if image["band"].dtype.kind in "OSTU":  # the caller's own names
+        return ()
+    numbers = image["band"].values.tolist()
+    in_order = names if len(names) == len(numbers) else ()
+    if "band" not in image.coords or not set(numbers) <= set(range(1, len(names) + 1)):
+        return in_order
+    if in_order and numbers != sorted(numbers) and _were_rewritten(names, image):
+        return in_order
+    return [names[int(number) - 1] for number in numbers]
+
+
+def _were_rewritten(descriptions: tuple[str, ...], image: xarray.DataArray) -> bool:
+    path = image.encoding.get("source", "")
+    if "rasterio_dtype" not in image.encoding or not Path(path).is_file():
+        return False
+    import rasterio
+
+    with rasterio.open(path) as file:
+        return descriptions != file.descriptions
+
+
+def _data_variable(array: xarray.DataArray, request: Request) -> Variable:
+    """With only those attributes for missing and packed values that still describe its values."""
+    variable, encoding = _variable(array.variable, request), array.encoding
+    if not encoding.keys() & _FROM_FILE:
+        return _not_from_file(variable, array)
+    attrs, origin = dict(variable.attrs), None
+    stored = np.dtype(encoding.get("dtype", array.dtype))
+    if "rasterio_dtype" in encoding:
+        attrs = {key: value for key, value in attrs.items() if key not in packing.RANGES}
+        for key in {"scales", "offsets"} & attrs.keys():
+            if "band" in array.coords and array["band"].isin(range(1, len(attrs[key]) + 1)).all():
+                attrs[key] = np.array(attrs[key])[array["band"].values.astype(int) - 1]
+        return replace(variable, attrs=attrs)
+    has_fill = array.attrs.get("_FillValue", encoding.get("_FillValue")) is not None
+    is_netcdf = "original_shape" in encoding and find_spec("netCDF4")
+    if is_netcdf and not has_fill and stored.kind in "iuf" and stored.itemsize > 1:
+        from netCDF4 import default_fillvals
+
+        attrs["_FillValue"], origin = default_fillvals[stored.str[1:]], "NetCDF's default fill"
+    if encoding.keys() & set(packing.PACKING):  # xarray has unpacked the values, but not these
+        attrs = _unpacked_attrs(attrs, stored, array)
+    return replace(variable, attrs=attrs, fill_origin=origin)
+
+
+def _unpacked_attrs(
+    attrs: dict[str, Any], stored: np.dtype, array: xarray.DataArray
+) -> dict[str, Any]:
+    how = {key: value for key, value in array.encoding.items() if key in packing.PACKING}
+
+    def unpacked(values: Sequence[Any]) -> np.ndarray:
+        return unpack(np.array(values).astype(stored), how, array.dtype)
+
+    kept = {key: value for key, value in attrs.items() if key not in packing.RANGES}
+    for key in packing.NODATA:
+        if values := storable(packing.declared(attrs, (key,)), stored):
+            kept[key] = unpacked(values)
+    keys = ("valid_min", "valid_max")[:: -1 if how.get("scale_factor", 1) < 0 else 1]
+    limits = zip(keys, packing.valid_range(attrs | how, stored), strict=True)
+    return kept | {key: unpacked([limit]) for key, limit in limits if limit is not None}
+
+
+def _not_from_file(variable: Variable, array: xarray.DataArray) -> Variable:
+    """Arithmetic keeps an array's attributes, which no longer hold, but drops its encoding."""
+    was_read = not array.encoding and any(
+        c.encoding.keys() & _FROM_FILE or "crs_wkt" in c.attrs for c in array.coords.values()
+    )
+    if array.dtype.kind in "iu" and not was_read:  # the caller has described raw counts
+        return variable
+    declared = [value for value in packing.declared(variable.attrs) if not np.isnan(value)]
+    computed = was_read or array.dtype.kind == "b"
+    kept = [v for v in declared if (abs(v) >= _UNLIKELY if computed else v != 0)]
+    stale = (*packing.NODATA, *packing.RANGES, *packing.PACKING)
+    attrs = {key: value for key, value in variable.attrs.items() if key not in stale}
+    if packing.declared(variable.attrs):  # NaN in their place is still missing
+        attrs["_FillValue"] = [*kept, np.nan]
+    ignored = [f"nodata {value}" for value in declared if value not in kept]
+    neutral = {"scale_factor": 1, "add_offset": 0}
+    ignored += [
+        key for key, value in neutral.items() if np.any(array.attrs.get(key, value) != value)
+    ]
+    remark = f"The array seems computed, so its attributes are ignored: {', '.join(ignored)}."
+    remarks = (remark,) if ignored else ()
+    return replace(variable, attrs=attrs, fill_origin="the array's nodata", remarks=remarks)
+
+
+def _variable(variable: xarray.Variable, request: Request) -> Variable:
+    # xarray moves the links that it has followed to the encoding.
+    links = {key: variable.encoding.get(key) for key in (*packing.DESCRIBING, "grid_mapping")}
+    attrs = dict(variable.attrs) | {key: link for key, link in links.items() if link}
+    if any(variable.encoding.get(key) is not None for key in ("_FillValue", "missing_value")):
+        attrs.setdefault("_FillValue", np.nan)  # xarray has already put NaN in their place
+    return Variable(_grid(variable, request), tuple(map(str, variable.dims)), attrs)
+
+
+def _grid(variable: xarray.Variable, request: Request) -> Grid:
+    if variable.chunks is None and not variable._in_memory:
+        return LazyGrid(variable, request.name)
+    if variable.chunks is None and variable.dtype.kind not in "biuf":
+        return MemoryGrid(variable.values)
+    return as_grid(variable.data, request)
+
+
+def _encoded(coordinate: xarray.Variable) -> xarray.Variable:
+    """Times and durations as numbers with units, which is how a store holds them."""
+    if coordinate.dtype.kind not in "MmO":
+        return coordinate
+    plain = xarray.Variable(coordinate.dims, coordinate.values, coordinate.attrs)
+    return xarray.coders.CFTimedeltaCoder().encode(xarray.coders.CFDatetimeCoder().encode(plain))

@@ -1,0 +1,164 @@
+"""GeoTIFF and other rasters. GDAL says which pixels are missing."""
+
+import threading
+import warnings
+from contextlib import suppress
+from pathlib import PurePosixPath
+from typing import Any
+
+import numpy as np
+import rasterio
+import rioxarray
+from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.windows import Window
+
+from dkm.boxes import Box, regular_starts
+from dkm.errors import InputError
+from dkm.readers.cubes import cube, labelled, packing
+from dkm.readers.cubes.cube import Variable
+from dkm.readers.grids.grid import Grid
+from dkm.readers.grids.spill import Folder
+from dkm.readers.request import Request
+from dkm.readers.rows.layer import storable
+from dkm.readers.rows.layered import LayeredSource
+from dkm.storage.location import is_url, open_filesystem
+
+
+class RasterGrid(Grid):
+    """The bands of a raster, with NaN where a pixel is missing.
+
+    Integers that have no mask and one nodata value stay integers, and `fill` is that value.
+    """
+
+    def __init__(self, file: Any, request: Request, download: Folder | None) -> None:
+        self.path, self.name, self.download = file.name, request.name, download
+        self.shape = (file.count, file.height, file.width)
+        self.starts = regular_starts(self.shape, (1, *file.block_shapes[0]))
+        self.local = threading.local()  # a GDAL handle serves one thread
+        alpha = [n for n, color in enumerate(file.colorinterp) if color == ColorInterp.alpha]
+        self.alpha = alpha if len(alpha) < file.count else []
+        # GDAL's mask of a band is only the first there is of: a mask, nodata, an alpha band.
+        flags = [set(band) for band in file.mask_flag_enums]
+        self.shared_mask = MaskFlags.per_dataset in flags[0] and MaskFlags.alpha not in flags[0]
+        self.own_masks = {n for n, band in enumerate(flags) if not band}
+        self.nodata = [None if request.ignores_declared else value for value in file.nodatavals]
+        stored = np.result_type(*(name.replace("complex_int16", "c8") for name in file.dtypes))
+        self.fill: float | None = self.nodata[0]
+        self.dtype = stored
+        has_masks = self.alpha or self.shared_mask or self.own_masks
+        if has_masks or len(set(self.nodata)) > 1 or (stored.kind == "f" and self.fill is not None):
+            self.dtype, self.fill = np.promote_types(stored, np.float32), np.nan
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "local": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, local=threading.local())
+
+    def read(self, box: Box) -> np.ndarray:
+        try:
+            with labelled.small_gdal_cache():
+                if not hasattr(self.local, "file"):
+                    self.local.file = _open(self.path)
+                bands = range(box[0].start, box[0].stop)
+                return self._read(self.local.file, bands, Window.from_slices(*box[1:]))
+        except OSError as error:
+            raise InputError(f"Cannot read {self.name}: {error.__cause__ or error}") from None
+
+    def _read(self, file: Any, bands: range, window: Window) -> np.ndarray:
+        if len(set(file.dtypes)) == 1:
+            stored = file.read([n + 1 for n in bands], window=window)
+        else:
+            stored = [file.read(n + 1, window=window) for n in bands]
+        values = np.asarray(stored, self.dtype)
+        if self.dtype.kind != "f":
+            return values
+        for n, band, out in zip(bands, stored, values, strict=True):
+            if (nodata := self.nodata[n]) is not None:
+                _blank_nodata(band, nodata, out)
+            if n in self.own_masks:
+                out[file.read_masks(n + 1, window=window) == 0] = np.nan
+        masks = [file.read(n + 1, window=window) for n in self.alpha]
+        masks += [file.read_masks(1, window=window)] if self.shared_mask else []
+        for mask in masks:
+            np.copyto(values, np.nan, where=mask == 0)
+        return values
+
+    def notes(self) -> list[str]:
+        declared = [value for value in self.nodata if value is not None]
+        return packing.note(declared, "the raster's nodata") if self.dtype.kind == "f" else []
+
+    def close(self) -> None:
+        if self.download:
+            self.download.close()
+
+
+def open_raster(location: str, request: Request) -> LayeredSource:
+    # Closing a file that GDAL reads through a Python opener can crash the process.
+    download = Folder(request.scratch) if is_url(location) else None
+    path = _fetch(location, download) if download else location
+    with _open(path) as file:
+        if file.subdatasets:
+            raise InputError(
+                f"{request.name} has {len(file.subdatasets)} pages, and dkm reads a TIFF of one. "
+                "Make the pages the bands of one image, or read them into an array."
+            )
+        grid = RasterGrid(file, request, download)
+        labels = [text or "alpha" * (n in grid.alpha) for n, text in enumerate(file.descriptions)]
+        attrs = {"scales": file.scales, "offsets": file.offsets, "_FillValue": grid.fill}
+    along, coordinates = _coordinates(path, request)
+    numbers = [str(n + 1) for n in range(len(labels))]
+    names = cube.names_along(along, coordinates, request) or numbers
+    if along == "band" and len(labels) > len(grid.alpha) + 1:
+        names = labelled.band_names(labels, request) or names
+    image = Variable(grid, (along, "y", "x"), attrs | {"feature_dim": along}, "the raster's nodata")
+    return cube.open_array(image, request, coordinates, names=names, spare=grid.alpha)
+
+
+def _open(path: str) -> Any:
+    with warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning):
+        return rasterio.open(path)
+
+
+def _fetch(location: str, download: Folder) -> str:
+    """Download a raster, and the files beside it that hold its mask, nodata or position."""
+    filesystem, path = open_filesystem(location)
+    plain, mark, query = path.partition("?")
+    name = PurePosixPath(plain)
+    filesystem.get_file(path, str(download.path / name.name))
+    for other in (f"{name.name}.msk", f"{name.name}.aux.xml", f"{name.stem}.tfw"):
+        beside = f"{plain.removesuffix(name.name)}{other}{mark}{query}"
+        with suppress(PermissionError):  # S3's answer for a missing key, without the right to list
+            if filesystem.exists(beside):
+                filesystem.get_file(beside, str(download.path / other))
+    return str(download.path / name.name)
+
+
+def _coordinates(path: str, request: Request) -> tuple[str, cube.Variables]:
+    """The dimension of the bands, which GDAL keeps from NetCDF, and the coordinates."""
+    options: Any = {"cache": False, "lock": False, "decode_times": False}
+    image: Any
+    with warnings.catch_warnings(action="ignore"):  # about values, which rioxarray does not read
+        try:
+            image = rioxarray.open_rasterio(path, **options)
+            along = str(image.dims[0])
+        except ValueError:  # the bands differ in type, or lie along several dimensions
+            image, along = rioxarray.open_rasterio(path, band_as_variable=True, **options), "band"
+    with image:
+        return along, labelled.coordinates_of(image, request)
+
+
+def _blank_nodata(band: np.ndarray, nodata: float, out: np.ndarray) -> None:
+    for value in storable([nodata], band.dtype):
+        out[band == value] = np.nan
+    if band.dtype.kind != "f" or not nodata or np.isnan(nodata):
+        return
+    # GDAL allows for rounding. Its mask costs half a read, so it is asked only about near misses.
+    with np.errstate(over="ignore"):
+        low, high = np.sort(np.array([0.99 * nodata, 1.01 * nodata], band.dtype))
+    if ((out > low) & (out < high)).any():
+        height, width = band.shape
+        layout = {"dtype": band.dtype, "nodata": nodata, "transform": rasterio.Affine.scale(2)}
+        with rasterio.open("", "w+", "MEM", width, height, 1, **layout) as copy:
+            copy.write(band, 1)
+            out[copy.read_masks(1) == 0] = np.nan

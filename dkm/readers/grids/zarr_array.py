@@ -1,0 +1,202 @@
+"""One Zarr array, of version 2 or 3, sharded or not."""
+
+import gzip
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import zarr
+
+from dkm.boxes import Box, extent, pieces, regular_starts, within
+from dkm.errors import InputError
+from dkm.readers.grids.grid import Grid
+from dkm.readers.grids.zarr_codecs import Decoder
+from dkm.readers.grids.zarr_objects import Objects, Span
+from dkm.storage.location import is_storage_error, redact
+
+_ABSENT = 2**64 - 1  # in a shard's index
+_SHORT_ROW_BYTES = 64
+_CHUNK_KEY = re.compile(r"(c[./]?)?(\d+([./]\d+)*)?")
+
+
+class Piece(NamedTuple):
+    """The part of a box that lies in one chunk."""
+
+    span: Span | None  # None if a shard lacks the chunk
+    part: Box
+
+
+class ZarrGrid(Grid):
+    starts: tuple[range, ...]
+
+    def __init__(self, array: zarr.Array) -> None:
+        self.objects = Objects(array.store_path)
+        self.name = redact(str(self.objects.folder or _remote_name(array)))
+        metadata: dict[str, Any] = array.metadata.to_dict()
+        if (grid := metadata.get("chunk_grid", {}).get("name", "regular")) != "regular":
+            raise InputError(
+                f"{self.name} has a {grid} chunk grid. Store it again with chunks of one size."
+            )
+        self.array, self.shape = array, array.shape
+        self.dtype = array.dtype.newbyteorder("=") if array.dtype.kind in "biuf" else array.dtype
+        self.chunk, self.shard = array.chunks, array.shards
+        self.starts = regular_starts(self.shape, self.chunk)  # type: ignore[assignment]
+        self.fill = array.fill_value if array.fill_value is not None else 0
+        self.decoder: Decoder | None = None
+        self.index_decoder: Decoder | None = None
+        if self.dtype.kind in "biuf" and array.ndim:
+            self._find_decoders(metadata)
+
+    def _find_decoders(self, metadata: dict[str, Any]) -> None:
+        if metadata["zarr_format"] == 2:
+            self.decoder = Decoder.of_version_2(self.array)
+        elif self.shard is None:
+            self.decoder = Decoder.of(metadata["codecs"], self.chunk, self.dtype)
+        else:
+            sharding = metadata["codecs"][0]["configuration"]
+            counts = tuple(a // b for a, b in zip(self.shard, self.chunk, strict=True))
+            self.decoder = Decoder.of(sharding["codecs"], self.chunk, self.dtype)
+            self.index_decoder = Decoder.of(sharding["index_codecs"], (*counts, 2), np.dtype("u8"))
+            self.index_first = sharding["index_location"] == "start"
+
+    def read(self, box: Box) -> np.ndarray:
+        out = np.empty(extent(box), self.dtype)
+        if self.decoder is None:
+            self._read_through_zarr(box, out)
+        else:
+            self._read_chunks(self.decoder, box, out)
+        return out
+
+    def _read_chunks(self, decoder: Decoder, box: Box, out: np.ndarray) -> None:
+        found = list(self._locate(box))
+        # Uncompressed local chunks go from the file to their place with no copy between.
+        direct = self.objects.folder is not None and not decoder.steps
+        fetched = self.objects.fetch(piece.span for piece in found if piece.span)
+        spare = cache(decoder.empty)  # for chunks that cannot be decoded in place
+        absent = False
+        for span, part in found:
+            target = out[within(part, box)]
+            chunk = target if decoder.fits(target) else spare()
+            raw = decoder.bytes_of(chunk) if direct else None
+            data = span and (self.objects.read_file(span, raw) if direct else next(fetched))
+            if span is None or data is None:
+                target[...] = self.fill
+                absent = True
+                continue
+            if data is not raw:
+                self._decode(decoder, span, data, chunk)
+            if chunk is not target:
+                _copy(chunk[self._within_chunk(part)], target)
+        if absent:
+            self._check_still_there()
+
+    def _within_chunk(self, part: Box) -> Box:
+        starts = (axis.start % size for axis, size in zip(part, self.chunk, strict=True))
+        return tuple(slice(a, a + n) for a, n in zip(starts, extent(part), strict=True))
+
+    def _locate(self, box: Box) -> Iterator[Piece]:
+        if self.shard is None:
+            for position, part in pieces(box, self.starts):
+                yield Piece(Span(self._key(position)), part)
+            return
+        shards = list(pieces(box, regular_starts(self.shape, self.shard)))
+        keys = [self._key(position) for position, _ in shards]
+        for key, index, (_, shard_part) in zip(keys, self._indexes(keys), shards, strict=True):
+            for position, part in pieces(shard_part, self.starts):
+                slot = tuple(p % n for p, n in zip(position, index.shape, strict=False))
+                start, size = index[slot].tolist()
+                yield Piece(None if start == size == _ABSENT else Span(key, start, size), part)
+
+    def _indexes(self, keys: list[str]) -> Iterator[np.ndarray]:
+        decoder = self.index_decoder
+        assert decoder is not None
+        size = 8 * math.prod(decoder.shape) + 4 * len(decoder.steps)  # steps can only be checksums
+        spans = [Span(key, 0 if self.index_first else -size, size) for key in keys]
+        for span, data in zip(spans, self.objects.fetch(spans), strict=True):
+            index = decoder.empty()
+            if data is None:
+                index[...] = _ABSENT
+            else:
+                self._decode(decoder, span, data, index)
+            yield index
+
+    def _decode(self, decoder: Decoder, span: Span, data: np.ndarray, out: np.ndarray) -> None:
+        with self._blaming(span.key):
+            if not data.size or data.size < (span.size or 0):
+                is_empty = not data.size and span.start <= 0
+                raise ValueError("it is empty" if is_empty else "it is cut short")
+            decoder.decode(data, out)
+
+    def _read_through_zarr(self, box: Box, out: np.ndarray) -> None:
+        stored = self.shard or self.chunk
+        for position, part in pieces(box, regular_starts(self.shape, stored)):
+            with self._blaming(key := self._key(position)):
+                # Zarr takes an empty shard for an absent one.
+                first = next(self.objects.fetch([Span(key, 0, 1)]))
+                if first is None:
+                    self._check_still_there()
+                elif not first.size:
+                    raise ValueError("it is empty")
+                out[within(part, box)] = self.array[part]
+
+    def _key(self, position: tuple[int, ...]) -> str:
+        return self.array.metadata.encode_chunk_key(position)
+
+    @contextmanager
+    def _blaming(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, InputError):
+            raise
+        except Exception as error:  # each codec has its own kinds
+            from_codec = type(error) in (OSError, gzip.BadGzipFile) and len(error.args) < 2
+            if is_storage_error(error) and not from_codec:
+                raise
+            kind = "Shard" if self.shard else "Chunk"
+            raise InputError(f"{kind} {key} of {self.name} is damaged: {error}") from None
+
+    def _check_still_there(self) -> None:
+        """To a worker that cannot see the store, every chunk would look like the fill value."""
+        key = "zarr.json" if self.array.metadata.zarr_format == 3 else ".zarray"
+        if next(self.objects.fetch([Span(key)])) is None:
+            raise InputError(
+                f"{self.name} is not there. Every worker must be able to read it at that path."
+            )
+
+    def notes(self) -> list[str]:
+        store = self.array.store
+        if not store.supports_listing or self.name.startswith("http"):
+            return []
+        expected = math.prod(map(len, regular_starts(self.shape, self.shard or self.chunk)))
+        try:
+            present = sum(1 for key in self.objects.listed() if _CHUNK_KEY.fullmatch(key))
+        except PermissionError:  # a bucket may allow reading but not listing
+            return [
+                f"{self.name} may not be listed, so any chunk that is absent or forbidden reads "
+                f"as its fill value, {self.fill}."
+            ]
+        if present >= expected:
+            return []
+        return [
+            f"{expected - present:,} of the {expected:,} {'shards' if self.shard else 'chunks'} of "
+            f"{self.name} are absent, and read as its fill value, {self.fill}."
+        ]
+
+
+def _copy(values: np.ndarray, out: np.ndarray) -> None:
+    """NumPy starts a loop for each row, which is slow for short ones. So a row goes as one item."""
+    if values.dtype == out.dtype and values.strides[-1] == out.strides[-1] == out.itemsize:
+        row = np.dtype((np.void, out.shape[-1] * out.itemsize))
+        if row.itemsize <= _SHORT_ROW_BYTES:
+            values, out = values.view(row), out.view(row)
+    out[...] = values
+
+
+def _remote_name(array: zarr.Array) -> str:
+    store: Any = array.store
+    root = store.fs.unstrip_protocol(store.path) if hasattr(store, "fs") else str(store)
+    return f"{root.removeprefix('zip://')}/{array.path}".rstrip("/")

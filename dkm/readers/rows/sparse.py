@@ -1,0 +1,178 @@
+"""Sparse matrices, in memory, in Dask or stored as three arrays. Rows are never made dense."""
+
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse
+
+from dkm.boxes import Box, within
+from dkm.errors import InputError
+from dkm.readers.grids.dask_array import DaskGrid
+from dkm.readers.grids.grid import Grid, MemoryGrid, changed
+from dkm.readers.grids.spill import Spill
+from dkm.readers.request import Request
+from dkm.readers.rows.layer import Layer, storable
+from dkm.readers.rows.layered import LayeredSource
+from dkm.source import Values
+
+_BYTES_TO_TRANSPOSE = 48  # per value: it is held as read, as rows, and on its way out
+
+
+class SparseSource(LayeredSource):
+    sparse = True
+
+    def __init__(self, grid: Any, chosen: list[int] | None, nodata: float | None) -> None:
+        self.layers = [Layer(grid, (0, None), slice(0, grid.shape[1]))]
+        self.shape, self.chosen = grid.shape[:1], chosen
+        self.n_features = len(chosen) if chosen else grid.shape[1]
+        self.dtype, self.in_memory = self.layers[0].dtype, grid.in_memory
+        self.per_row = grid.per_row
+        self.nodata = storable([nodata], self.dtype)
+
+    @property
+    def row_bytes(self) -> float:
+        return self.per_row * (self.dtype.itemsize + 4) + 8 + 8 * self.weighted
+
+    def read(self, box: Box) -> Values:
+        layer = self.layers[0]
+        rows: Any = layer.grid.read(layer.grid_box(box))
+        rows = (rows[:, self.chosen] if self.chosen else rows).astype(self.dtype, copy=False)
+        if not rows.has_canonical_format:
+            rows = rows.copy()
+            rows.sum_duplicates()
+        return Values(rows, self.read_weights(box), self._lacking(rows))
+
+    def _lacking(self, rows: Any) -> np.ndarray | None:
+        if not self.nodata:
+            return None
+        (value,) = self.nodata
+        hits = np.r_[0, np.cumsum(rows.data == value)][rows.indptr]
+        unstored = np.diff(rows.indptr) < self.n_features
+        return (np.diff(hits) > 0) | (unstored & (value == 0))
+
+
+class MemoryCsr(MemoryGrid):
+    sparse = True
+
+    def __init__(self, matrix: Any) -> None:
+        super().__init__(matrix.tocsr() if matrix.ndim == 2 else matrix)
+        self.per_row = matrix.nnz / max(1, self.shape[0])
+
+    def cut(self, box: Box) -> Any:
+        rows = within(box, self.held)[0]
+        ends = self.array.indptr[rows.start : rows.stop + 1]
+        values = slice(ends[0], ends[-1])
+        # The constructor would copy a view that is much smaller than its base.
+        cut = scipy.sparse.csr_array((len(ends) - 1, self.shape[1]), dtype=self.dtype)
+        cut.data, cut.indices = self.array.data[values], self.array.indices[values]
+        cut.indptr = ends - ends[0]
+        return cut
+
+
+class StoredCsr(Grid):
+    sparse = True
+
+    def __init__(self, data: Grid, indices: Grid, indptr: Grid, width: int, name: str) -> None:
+        self.parts, self.name = (data, indices, indptr), name
+        self.shape, self.dtype = (indptr.shape[0] - 1, width), data.dtype
+        self.per_row = data.shape[0] / max(1, self.shape[0])
+
+    def read(self, box: Box) -> Any:
+        data, indices, indptr = self.parts
+        ends = indptr[box[0].start : box[0].stop + 1].astype(np.int64)
+        span = slice(int(ends[0]), int(ends[-1]))
+        width = self.shape[1]
+        # The kernels trust these, and a chunk that is absent reads as zeros.
+        if (np.diff(ends) < 0).any() or not 0 <= span.start <= span.stop <= indices.shape[0]:
+            raise self._damaged("its index pointer decreases, or points outside its values")
+        columns, values = indices[span], data[span]
+        if columns.size and not 0 <= columns.min() <= columns.max() < width:
+            raise self._damaged("an index is outside its shape")
+        if values.dtype == np.float16:  # which SciPy cannot hold
+            values = values.astype(np.float32)
+        index = np.int32 if max(len(values), width) < 2**31 else np.int64
+        arrays = values, columns.astype(index, copy=False), (ends - ends[0]).astype(index)
+        return scipy.sparse.csr_array(arrays, shape=(len(ends) - 1, width))
+
+    def _damaged(self, fault: str) -> InputError:
+        return InputError(f"The sparse matrix {self.name} is damaged: {fault}.")
+
+    def restrict(self, box: Box) -> Self:
+        data, indices, indptr = self.parts
+        if not any(isinstance(part, MemoryGrid) for part in self.parts):
+            return self
+        rows = slice(box[0].start, box[0].stop + 1)
+        ends = indptr[rows]
+        values = (slice(int(ends[0]), int(ends[-1])),)
+        parts = data.restrict(values), indices.restrict(values), indptr.restrict((rows,))
+        return changed(self, parts=parts)
+
+    def notes(self) -> list[str]:
+        return [note for part in self.parts for note in part.notes()]
+
+    def close(self) -> None:
+        for part in self.parts:
+            part.close()
+
+
+class DaskCsr(DaskGrid):
+    sparse = True
+
+    @property
+    def per_row(self) -> float:
+        """Judged by the first, middle and last blocks."""
+        edges = [*self.starts[0], self.shape[0]]
+        picked = {0, (len(edges) - 1) // 2, len(edges) - 2}
+        blocks = (self.read((slice(*edges[n : n + 2]), slice(0, self.shape[1]))) for n in picked)
+        return max(block.nnz / block.shape[0] for block in blocks)
+
+    def _as_block(self, block: Any) -> Any:
+        return scipy.sparse.csr_array(block.tocsr() if hasattr(block, "tocsr") else block)
+
+    def read(self, box: Box) -> Any:
+        parts = [block for _, block in self.blocks(box)]
+        across = len(self.starts[1])
+        if len(parts) == 1:
+            return parts[0]
+        grid = [parts[n : n + across] for n in range(0, len(parts), across)]
+        return scipy.sparse.block_array(grid, format="csr")
+
+
+def transposed(columns: StoredCsr, request: Request) -> StoredCsr:
+    """The rows of a matrix stored by columns: turn a slab of columns at a time, then join them."""
+    width, height = columns.shape
+    most = max(1, request.allowance * 4 // _BYTES_TO_TRANSPOSE)
+    edges = _cuts(columns.parts[2][:], most, width)
+    counts = np.zeros(height, np.int64)
+    slabs = []
+    for first, last in pairwise(edges):
+        slab = columns.read((slice(first, last),)).T.tocsr()
+        counts += np.diff(slab.indptr)
+        slabs.append(_spilled([slab], last - first, columns, request, share=4 * len(edges)))
+    if len(slabs) == 1:
+        return slabs[0]
+    blocks = (
+        scipy.sparse.hstack([slab.read((slice(a, b),)) for slab in slabs], format="csr")
+        for a, b in pairwise(_cuts(np.cumsum(counts), most, height))
+    )
+    return _spilled(blocks, width, columns, request, share=4)
+
+
+def _cuts(totals: np.ndarray, most: int, stop: int) -> list[int]:
+    """From 0 to `stop`, where a running total has grown by about `most`."""
+    return np.unique(
+        [0, *np.searchsorted(totals, np.arange(most, totals[-1], most)), stop]
+    ).tolist()
+
+
+def _spilled(blocks: Any, width: int, like: StoredCsr, request: Request, share: int) -> StoredCsr:
+    data, indices, indptr = (
+        Spill(request, dtype, share=share) for dtype in (like.dtype, np.int32, np.int64)
+    )
+    indptr.append(np.zeros(1))
+    for block in blocks:
+        indptr.append(block.indptr[1:].astype(np.int64) + data.count)
+        data.append(block.data)
+        indices.append(block.indices)
+    return StoredCsr(data.finish(), indices.finish(), indptr.finish(), width, like.name)

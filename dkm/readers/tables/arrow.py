@@ -1,0 +1,124 @@
+"""Arrow tables, and Arrow's columns as NumPy rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dkm.errors import InputError
+from dkm.readers.request import Request
+from dkm.readers.tables import buffers, numerals
+from dkm.readers.tables.table import NUMBER, OTHER, VECTOR, Roles
+
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+def kind_of(column: pa.DataType) -> str:
+    if isinstance(column, pa.BaseExtensionType):  # such as a tensor
+        column = column.storage_type
+    if isinstance(column, _LISTS):
+        return VECTOR if kind_of(column.value_type) == NUMBER else OTHER
+    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
+    return NUMBER if any(test(column) for test in tests) else OTHER
+
+
+def is_text(column: pa.DataType) -> bool:
+    return pa.types.is_string(column) or pa.types.is_large_string(column)
+
+
+def may_hold_numbers(column: pa.DataType) -> bool:
+    """As text, or nested."""
+    return is_text(column) or pa.types.is_nested(getattr(column, "storage_type", column))
+
+
+def dtype_of(column: pa.DataType) -> np.dtype:
+    """The type that holds the numbers of a column of numbers or of lists."""
+    while isinstance(column, (pa.BaseExtensionType, *_LISTS)):
+        column = column.value_type if isinstance(column, _LISTS) else column.storage_type
+    if pa.types.is_decimal(column):
+        return np.dtype(np.float64)
+    return np.dtype(np.uint8 if pa.types.is_boolean(column) else column.to_pandas_dtype())
+
+
+def first_length(column: pa.Array) -> int | None:
+    """That of the first list that has any values."""
+    lengths = pc.list_value_length(getattr(column, "storage", column)).to_pylist()
+    return next(filter(None, lengths), None)
+
+
+def fill_columns(
+    out: np.ndarray, batch: pa.RecordBatch, columns: dict[str, int | None], first: int, name: str
+) -> None:
+    """`columns` gives the length of each list column. `first` numbers the batch's first row."""
+    for key, length in columns.items():
+        target, out = np.hsplit(out, [length or 1])
+        column = batch.column(key)
+        if length is None:
+            target[:, 0] = _numbers(column)
+            continue
+        column = getattr(column, "storage", column)
+        lengths = np.nan_to_num(_numbers(pc.list_value_length(column)))
+        full = lengths == length
+        is_gap = (lengths == 0) & (out.dtype.kind == "f")  # a null or empty list is a missing row
+        if (wrong := ~full & ~is_gap).any():
+            raise InputError(
+                f"In {name}, row {first + wrong.argmax()} (from 0) of column {key!r} has "
+                f"{lengths[wrong.argmax()]:.0f} values where the others have {length}."
+            )
+        values = _numbers(column.flatten()).reshape(-1, length)
+        if full.all():
+            target[...] = values
+        else:
+            target[full] = values
+            target[is_gap] = np.nan
+
+
+def _numbers(column: pa.Array) -> np.ndarray:
+    """NaN for a null."""
+    dtype = dtype_of(column.type)
+    if pa.types.is_decimal(column.type):
+        column = column.cast(pa.string())  # a direct cast is not correctly rounded
+    values = buffers.numbers(column, dtype)
+    if not column.null_count:
+        return values
+    return np.where(buffers.flags(column.is_null()), np.nan, values)
+
+
+def as_text(column: pa.Array) -> pa.Array:
+    """IDs as strings with no nulls."""
+    if is_text(column.type) and not column.null_count:
+        return column.cast(pa.string())
+    return buffers.strings("" if value is None else str(value) for value in column.to_pylist())
+
+
+def periods_as_text(column: pa.Array, dtype: str) -> pa.Array:
+    import pandas as pd
+
+    ordinals = getattr(column, "storage", column).fill_null(pd.NaT.value).to_numpy()
+    periods = pd.arrays.PeriodArray(ordinals, pd.api.types.pandas_dtype(dtype))
+    return buffers.strings("" if period is pd.NaT else str(period) for period in periods)
+
+
+def _stray_word(cells: pa.Array) -> int | None:
+    """In a column typed as text: the first sign that it was meant to hold measurements.
+
+    Whole numbers alone are no such sign, since they are how IDs and postcodes are written.
+    """
+    survey = numerals.Survey(cells, 1)
+    if not survey.numeric()[0]:
+        return None
+    odd = survey.word[0] if survey.word.any() else survey.where("[.,]")[0]
+    return int(odd.argmax()) if odd.any() else None
+
+
+def check_left_out(roles: Roles, texts: dict[int, Sequence[str | None]], request: Request) -> None:
+    """A stray word makes a writer type a whole column as text. Do not drop it in silence."""
+    for position, cells in texts.items():
+        row = _stray_word(buffers.strings(cell or "" for cell in cells))
+        if row is not None:
+            raise InputError(
+                f"{request.name} has numbers stored as text in column {roles.names[position]!r}: "
+                f"row {row} (from 0) is {cells[row]!r}. Convert the column, or pick the features "
+                "with --columns."
+            )

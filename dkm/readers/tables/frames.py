@@ -1,0 +1,225 @@
+"""pandas and Dask data frames, and frames that can pass for an Arrow table."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import infer_dtype
+
+from dkm.boxes import Box, pieces, whole, within
+from dkm.errors import InputError
+from dkm.readers.grids.grid import Grid, MemoryGrid
+from dkm.readers.grids.spill import LazySpill
+from dkm.readers.request import Request
+from dkm.readers.rows.dense import DenseSource
+from dkm.readers.rows.gather import gathered
+from dkm.readers.tables import table
+
+_NUMBERS = {"floating", "integer", "mixed-integer-float", "decimal", "boolean"}
+_IDS_PER_BATCH = 2**12
+
+
+class FrameGrid(MemoryGrid):
+    def __init__(
+        self,
+        frame: pd.DataFrame,
+        columns: dict[int, int | None],
+        dtype: np.dtype,
+        *,
+        flat: bool = False,
+    ) -> None:
+        super().__init__(frame, dtype)
+        self.columns = columns
+        self.held = (slice(0, len(frame)),)
+        width = table.width_of(columns)
+        self.shape = (len(frame),) if flat else (len(frame), width)
+
+    def cut(self, box: Box) -> pd.DataFrame:
+        return self.array.iloc[within(box[:1], self.held[:1])[0]]
+
+    def read(self, box: Box) -> np.ndarray:
+        rows = _as_rows(self.cut(box), self.columns, self.dtype)
+        return rows[:, 0] if len(box) == 1 else rows[:, box[1]]
+
+
+def open_pandas(frame: pd.DataFrame, request: Request) -> DenseSource:
+    roles, lengths, request = _plan(frame, request)
+    columns = {position: lengths.get(position) for position in roles.features}
+    rows = FrameGrid(frame, columns, _dtype(frame, roles.features, lengths))
+    ids = None if roles.id is None else MemoryGrid(_as_ids(frame, roles.id))
+    weights = None
+    if roles.weights is not None:
+        weights = FrameGrid(frame, {roles.weights: None}, np.dtype(np.float64), flat=True)
+    return table.table_source(roles, request, rows, lengths=lengths, ids=ids, weights=weights)
+
+
+def open_dask_frame(frame: Any, request: Request) -> DenseSource:
+    import dask
+    import dask.array as da
+
+    from dkm.readers.grids.dask_array import DaskGrid
+
+    sizes = tuple(frame.map_partitions(len).compute().tolist())
+    enough = int(np.searchsorted(np.cumsum(sizes), table.PEEKED_ROWS)) + 1
+    head = frame.head(min(table.PEEKED_ROWS, sum(sizes)), npartitions=min(enough, len(sizes)))
+    roles, lengths, request = _plan(head, request, index=frame.index.name is not None)
+    # Merged partitions, which the optimizer may make, would no longer match `sizes`.
+    partitions = frame.to_delayed(optimize_graph=False)
+
+    def grid(function: Any, shape: tuple[int, ...], dtype: np.dtype, *arguments: Any) -> Grid:
+        blocks = [
+            da.from_delayed(dask.delayed(function)(part, *arguments), (size, *shape), dtype)
+            for part, size in zip(partitions, sizes, strict=True)
+        ]
+        return DaskGrid(da.concatenate(blocks))
+
+    columns = {position: lengths.get(position) for position in roles.features}
+    dtype = _dtype(head, roles.features, lengths)
+    rows = grid(_as_rows, (table.width_of(columns),), dtype, columns, dtype)
+    ids = weights = None
+    if roles.id is not None:
+        lazy = grid(_as_ids, (), _as_ids(head, roles.id).dtype, roles.id)
+        ids = LazySpill(partial(_id_batches, lazy), sum(sizes), lazy.dtype, request)
+    if roles.weights is not None:
+        weights = grid(_as_weights, (), np.dtype(np.float64), roles.weights)
+    return table.table_source(roles, request, rows, lengths=lengths, ids=ids, weights=weights)
+
+
+def _id_batches(ids: Grid) -> Iterator[Any]:
+    """Each partition is computed once."""
+    from dkm.readers.tables.buffers import strings
+
+    for _, box in pieces(whole(ids.shape), ids.starts or ()):
+        values = ids[box]
+        for batch in np.array_split(values, len(values) // _IDS_PER_BATCH + 1):
+            yield strings(batch) if ids.dtype.kind == "O" else batch
+
+
+def _plan(
+    frame: pd.DataFrame, request: Request, *, index: bool = True
+) -> tuple[table.Roles, dict[int, int], Request]:
+    """The index, unless it only counts the rows, is one more column after the last."""
+    names = [str(name) for name in frame.columns]
+    request = replace(request, unnamed=table.are_positions(names))
+    kinds = [
+        table.NUMBER if dtype.kind in "biuf" else _kind(frame.iloc[:, n])
+        for n, dtype in enumerate(frame.dtypes)
+    ]
+    label = str(frame.index.name or "index")
+    labelled = index and label not in names and (frame.index.name or frame.index.dtype.kind != "i")
+    if labelled:
+        names, kinds = [*names, label], [*kinds, table.OTHER]
+    keys = [n for n, dtype in enumerate(frame.dtypes) if dtype.name == "category"]
+
+    def head(position: int, count: int) -> list[Any]:
+        return [None if _is_gap(cell) else cell for cell in frame.iloc[:count, position]]
+
+    labels = [len(names) - 1] if labelled else []
+    roles = table.assign_roles(names, kinds, request, head, labels, keys)
+    lengths = {n: len(_first(frame.iloc[:, n])) for n in roles.features if kinds[n] == table.VECTOR}
+    texts = [n for n in roles.left_out if n < frame.shape[1] and _is_text(frame.dtypes.iloc[n])]
+    if texts and not roles.chosen and not lengths:
+        _check_left_out(frame, texts, roles, request)
+    return roles, lengths, request
+
+
+def _check_left_out(
+    frame: pd.DataFrame, texts: list[int], roles: table.Roles, request: Request
+) -> None:
+    from dkm.readers.tables.arrow import check_left_out
+
+    for position in texts:
+        column = frame.iloc[:, position]
+        # The whole of a column is searched only if its start has a number.
+        if column.iloc[: table.PEEKED_ROWS].astype(str).str.fullmatch(r"[\d\s.,eE+-]+").any():
+            cells = [None if pd.isna(cell) is True else str(cell) for cell in column]
+            check_left_out(roles, {position: cells}, request)
+
+
+def _is_text(dtype: Any) -> bool:
+    return dtype.kind in "OU" and not isinstance(dtype, pd.CategoricalDtype | pd.PeriodDtype)
+
+
+def _kind(column: pd.Series) -> str:
+    if column.dtype.kind == "c":
+        raise InputError(f"Complex data not supported: column {column.name!r} is {column.dtype}.")
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return table.NUMBER if column.dtype.categories.dtype.kind in "biuf" else table.OTHER
+    if not _is_text(column.dtype):
+        return table.OTHER
+    if isinstance(first := _first(column), list | tuple | np.ndarray):
+        return (
+            table.VECTOR
+            if np.ndim(first) == 1 and np.asarray(first).dtype.kind in "biuf"
+            else table.OTHER
+        )
+    return table.NUMBER if infer_dtype(column) in _NUMBERS else table.OTHER
+
+
+def _first(column: pd.Series) -> Any:
+    return next((cell for cell in column if not _is_gap(cell)), None)
+
+
+def _is_gap(cell: Any) -> bool:
+    return not len(cell) if isinstance(cell, list | tuple | np.ndarray) else pd.isna(cell) is True
+
+
+def _dtype(frame: pd.DataFrame, features: list[int], lengths: dict[int, int]) -> np.dtype:
+    types = frame.dtypes.tolist()
+    found = {
+        np.asarray(_first(frame.iloc[:, n])).dtype if n in lengths else types[n] for n in features
+    }
+    plain = [dtype for dtype in found if isinstance(dtype, np.dtype) and dtype.kind != "O"]
+    # A list that starts with whole numbers may go on with fractions.
+    if len(plain) < len(found) or (lengths and any(dtype.kind != "f" for dtype in plain)):
+        return np.dtype(np.float64)
+    return table.common_dtype(plain, nullable=False)
+
+
+def _as_rows(frame: pd.DataFrame, columns: dict[int, int | None], dtype: np.dtype) -> np.ndarray:
+    if any(columns.values()):
+        parts = [
+            _stacked(frame.iloc[:, n], length, dtype)
+            if length
+            else _as_rows(frame, {n: None}, dtype)
+            for n, length in columns.items()
+        ]
+        return gathered(parts, np.empty((len(frame), table.width_of(columns)), dtype))
+    if list(columns) != list(range(frame.shape[1])):
+        frame = frame.iloc[:, list(columns)]
+    types = set(frame.dtypes)
+    if all(isinstance(found, np.dtype) and np.can_cast(found, dtype) for found in types):
+        return frame.to_numpy(dtype)
+    try:
+        plain = (c.astype(np.float64) if c.dtype == "category" else c for _, c in frame.items())
+        return np.column_stack([c.to_numpy(np.float64, na_value=np.nan) for c in plain])
+    except (TypeError, ValueError) as error:
+        raise InputError(f"A column of numbers holds something else: {error}") from None
+
+
+def _stacked(column: pd.Series, length: int, dtype: np.dtype) -> np.ndarray:
+    out = np.full((len(column), length), np.nan, dtype)
+    for row, cell in enumerate(column):
+        if _is_gap(cell):
+            continue
+        if np.shape(cell) != (length,):
+            raise InputError(
+                f"Row {column.index[row]!r} of column {column.name!r} has {np.size(cell)} values "
+                f"where the others have {length}."
+            )
+        out[row] = cell
+    return out
+
+
+def _as_weights(frame: pd.DataFrame, position: int) -> np.ndarray:
+    return _as_rows(frame, {position: None}, np.dtype(np.float64))[:, 0]
+
+
+def _as_ids(frame: pd.DataFrame, position: int) -> np.ndarray:
+    column = frame.index if position == frame.shape[1] else frame.iloc[:, position]
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iu":
+        return column.to_numpy()
+    return np.array(["" if _is_gap(cell) else str(cell) for cell in column], object)

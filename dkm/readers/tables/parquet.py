@@ -1,0 +1,368 @@
+"""Parquet files, alone or as a folder. Workers read their own row groups."""
+
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, chain, islice
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dkm.boxes import Box, extent, pieces, touched, within
+from dkm.errors import InputError
+from dkm.readers.grids.grid import Grid, changed
+from dkm.readers.grids.spill import LazySpill, Spill
+from dkm.readers.request import Request, listing
+from dkm.readers.rows.dense import DenseSource
+from dkm.readers.tables import arrow, buffers, table
+from dkm.readers.tables.parquet_files import partition_keys
+from dkm.storage.location import is_transient, is_url, open_filesystem, redact
+
+_BATCH_VALUES = 2**18
+_FEWEST_COLUMNS = 4
+_BUFFER_BYTES = 2**16  # with a buffer, a large column is not read into memory whole
+_ID_BATCH_BYTES = 2**22
+_ID_BATCH_ROWS = 2**13  # a dictionary's values are longer than their stored size suggests
+
+
+class RowGroup(NamedTuple):
+    location: str
+    number: int
+    first: int  # the number of its first row within its file
+    size: int
+    stored_bytes: int
+    # Columns that the file does not store, each with its type: a range, or one value for all rows.
+    implied: dict[str, tuple[pa.DataType, Any]]
+
+    def fill(self, out: np.ndarray, batch: Any, columns: dict[str, int | None], row: int) -> None:
+        arrow.fill_columns(out, batch, columns, self.first + row, redact(self.location))
+
+
+@dataclass(frozen=True)
+class Footer:
+    location: str
+    groups: list[RowGroup]  # those that have rows
+    types: dict[str, pa.DataType]
+    nullable: set[str]  # columns of integers that have nulls, or do not say
+    implied: dict[str, tuple[pa.DataType, Any]]  # shared with its groups
+    index: list[str]
+    pandas_types: dict[str, str]
+
+    def imply(self, name: str, column: pa.DataType, value: Any) -> None:
+        self.types[name], self.implied[name] = column, (column, value)
+        if value is None:
+            self.nullable.add(name)
+
+
+@contextmanager
+def _opened(location: str) -> Iterator[pq.ParquetFile]:
+    filesystem, path = open_filesystem(location)
+    try:
+        with (
+            filesystem.open(path, "rb") if is_url(location) else pa.OSFile(path) as raw,
+            pq.ParquetFile(
+                raw, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+            ) as file,
+        ):
+            yield file
+    except (pa.ArrowException, OSError) as error:
+        if is_transient(error):
+            raise
+        if isinstance(error, FileNotFoundError):
+            raise InputError(f"{redact(location)} does not exist.") from None
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+            raise
+        raise InputError(f"{redact(location)} is not sound Parquet: {error}") from None
+
+
+class Columns(Grid):
+    """Some columns of a run of row groups: rows of features, or one column of weights."""
+
+    starts: tuple[Any, ...]
+
+    def __init__(
+        self, footers: list[Footer], columns: dict[str, int | None], dtype: np.dtype, *, flat: bool
+    ) -> None:
+        self.groups = [group for footer in footers for group in footer.groups]
+        self.columns, self.dtype = columns, dtype
+        self.width = table.width_of(columns)
+        *starts, count = accumulate((group.size for group in self.groups), initial=0)
+        self.shape = (count,) if flat else (count, self.width)
+        self.starts = (starts,) if flat else (starts, [0])
+        self.longest = max(group.size for group in self.groups)
+
+        # The reader holds a few pages of each column that it reads, so it takes a few at a time.
+        step = max(_FEWEST_COLUMNS, _BATCH_VALUES // self.longest)
+        items = list(columns.items())
+        self.bundles = [dict(items[n : n + step]) for n in range(0, len(items), step)]
+
+    def read(self, box: Box) -> np.ndarray:
+        order: Any = "C" if any(self.columns.values()) else "F"
+        out = np.empty((extent(box)[0], self.width), self.dtype, order)
+        for (n,), (part,) in pieces(box[:1], self.starts[:1]):
+            first = self.starts[0][n]
+            wanted = range(part.start - first, part.stop - first)
+            self._read_group(self.groups[n], wanted, out[within((part,), box[:1])])
+        return out[:, 0] if len(box) == 1 else out[:, box[1]]
+
+    def _read_group(self, group: RowGroup, wanted: range, out: np.ndarray) -> None:
+        with _opened(group.location) as file:
+            for bundle in self.bundles:
+                target, out = np.hsplit(out, [table.width_of(bundle)])
+                for row, batch in _batches(file, group, bundle, wanted):
+                    group.fill(target[row - wanted.start :][: len(batch)], batch, bundle, row)
+
+    def spilled(self, request: Request) -> list[Grid]:
+        """A row group can only be read from its start, so one that is too large is copied."""
+        return [self._spill(bundle, request) for bundle in self.bundles]
+
+    def _spill(self, bundle: dict[str, int | None], request: Request) -> Grid:
+        width = table.width_of(bundle)
+        row_shape = () if len(self.shape) == 1 else (width,)
+        spill = Spill(request, self.dtype, row_shape, share=len(self.bundles))
+        for group in self.groups:
+            with _opened(group.location) as file:
+                for row, batch in _batches(file, group, bundle, range(group.size)):
+                    out = np.empty((len(batch), width), self.dtype)
+                    group.fill(out, batch, bundle, row)
+                    spill.append(out)
+        return spill.finish()
+
+    def restrict(self, box: Box) -> Self:
+        span = touched(self.starts[0], box[0])
+        kept = slice(span.start, span.stop)
+        return changed(
+            self, groups=self.groups[kept], starts=(self.starts[0][kept], *self.starts[1:])
+        )
+
+
+def _batches(
+    file: pq.ParquetFile,
+    group: RowGroup,
+    columns: dict[str, int | None],
+    wanted: range,
+    size: int | None = None,
+) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """The wanted rows of a row group, each batch with the number of its first."""
+    size = size or max(1, _BATCH_VALUES // table.width_of(columns))
+    stored = [name for name in columns if name not in group.implied]
+    row = 0
+    for batch in file.iter_batches(size, [group.number], stored, use_threads=False):
+        for name in columns.keys() & group.implied.keys():
+            column, value = group.implied[name]
+            if isinstance(value, range):
+                values = pa.array(value[group.first + row :][: len(batch)], column)
+            else:
+                values = pa.repeat(pa.scalar(value, column), len(batch))
+            batch = batch.append_column(name, values)
+        start = max(row, wanted.start)
+        if start < row + len(batch):
+            yield start, batch[start - row : wanted.stop - row]
+        row += len(batch)
+        if row >= wanted.stop:
+            return
+
+
+def _column(footers: list[Footer], name: str, most: int = _ID_BATCH_ROWS) -> Iterator[pa.Array]:
+    """A column from start to end, in batches of at most `most` rows and a few megabytes."""
+    for footer in footers:
+        with _opened(footer.location) as file:
+            for group in footer.groups:
+                size = min(most, _ID_BATCH_BYTES * group.size // max(1, group.stored_bytes) + 1)
+                for _, batch in _batches(file, group, {name: None}, range(group.size), size):
+                    yield batch.column(name)
+
+
+def open_parquet(location: str, files: list[str], request: Request) -> DenseSource:
+    if not files:
+        raise InputError(f"{request.name} holds no Parquet files.")
+    with ThreadPoolExecutor(16 if is_url(files[0]) else 1) as pool:
+        found = zip(pool.map(_read_footer, files), partition_keys(location, files), strict=True)
+        parts = [(footer, keys) for footer, keys in found if footer.groups]
+    if not parts:
+        raise InputError(f"{request.name} has no rows.")
+    footers = [footer for footer, _ in parts]
+    stored = [name for name in footers[0].types if name not in footers[0].implied]
+    request = replace(request, unnamed=table.are_positions(stored))
+    for footer, keys in parts:
+        for name, value in keys.items():
+            if name not in footer.types:
+                known = {int: pa.int64(), str: pa.string()}
+                footer.imply(name, known.get(type(value), pa.null()), value)
+    types = _unified(footers)
+    roles = _roles(footers, types, stored, request)
+    remarks = _fill_gaps(footers, types, roles)
+    lengths = {
+        position: _length(footers, roles.names[position])
+        for position in roles.features
+        if arrow.kind_of(types[roles.names[position]]) == table.VECTOR
+    }
+    columns = {roles.names[position]: lengths.get(position) for position in roles.features}
+    rows = Columns(footers, columns, _dtype(footers, list(columns)), flat=False)
+    ids = None if roles.id is None else _ids(footers, roles.names[roles.id], request)
+    weights: Any = None
+    if roles.weights is not None:
+        name = roles.names[roles.weights]
+        weights = Columns(footers, {name: None}, _dtype(footers, [name]), flat=True)
+    grids: list[Grid] = [rows]
+    if not request.holds(rows.longest * rows.width * rows.dtype.itemsize):
+        grids = rows.spilled(request)
+        weights = weights and weights.spilled(request)[0]
+    source = table.table_source(roles, request, *grids, lengths=lengths, ids=ids, weights=weights)
+    source.remarks += remarks
+    return source
+
+
+def _read_footer(location: str) -> Footer:
+    with _opened(location) as file:
+        schema = file.schema_arrow
+        implied: dict[str, tuple[pa.DataType, Any]] = {}
+        stored = [file.metadata.row_group(n) for n in range(file.num_row_groups)]
+        firsts = list(accumulate((group.num_rows for group in stored), initial=0))
+        groups = [
+            RowGroup(location, n, firsts[n], group.num_rows, group.total_byte_size, implied)
+            for n, group in enumerate(stored)
+            if group.num_rows
+        ]
+        nullable = _nullable_integers(file)
+    # Parquet has no type for categories of numbers or for periods, and pandas stores no range.
+    saved = schema.pandas_metadata or {}
+    pandas_types = {
+        column.get("field_name"): "category"
+        if column.get("pandas_type") == "categorical"
+        else str(column.get("numpy_type"))
+        for column in saved.get("columns", [])
+    }
+    types = {column.name: column.type for column in schema}
+    footer = Footer(location, groups, types, nullable, implied, [], pandas_types)
+    for index in saved.get("index_columns", []):
+        if isinstance(index, str):
+            footer.index.extend({index} & types.keys())
+        elif index["name"] and str(index["name"]) not in types:
+            values = range(index["start"], index["stop"], index["step"])
+            if len(values) == firsts[-1]:  # or else the table was cut after it left pandas
+                footer.imply(str(index["name"]), pa.int64(), values)
+                footer.index.append(str(index["name"]))
+    return footer
+
+
+def _nullable_integers(file: pq.ParquetFile) -> set[str]:
+    groups = [file.metadata.row_group(n) for n in range(file.num_row_groups)]
+    names = set()
+    for n, leaf in enumerate(file.schema):
+        if leaf.max_definition_level and leaf.physical_type.startswith(("INT", "BOOLEAN")):
+            nulls = (getattr(group.column(n).statistics, "null_count", None) for group in groups)
+            if any(count != 0 for count in nulls):
+                names.add(re.sub(r"\.list\.\w+$", "", leaf.path))
+    return names
+
+
+def _unified(footers: list[Footer]) -> dict[str, pa.DataType]:
+    """Every file's columns. A writer that has only nulls to go by may give a column any type."""
+    found: dict[str, dict[pa.DataType, None]] = {}
+    for footer in footers:
+        for name, column in footer.types.items():
+            found.setdefault(name, {})[column] = None
+    types = {}
+    for name, (first, *others) in found.items():
+        types[name] = first
+        if any(arrow.kind_of(other) != arrow.kind_of(first) for other in others):
+            filled = (f.types[name] for f in footers if name in f.types and not _is_empty(f, name))
+            types[name] = next(filled, first)
+    return types
+
+
+def _is_empty(footer: Footer, name: str) -> bool:
+    return all(cell in (None, []) for part in _column([footer], name) for cell in part.to_pylist())
+
+
+def _roles(
+    footers: list[Footer], types: dict[str, pa.DataType], stored: list[str], request: Request
+) -> table.Roles:
+    """As in PyArrow, the first file says which columns a table has. The others can be named."""
+    names, saved = list(types), footers[0].pandas_types
+    kinds = [
+        table.OTHER if saved.get(name, "").startswith("period") else arrow.kind_of(column)
+        for name, column in types.items()
+    ]
+    labels = {name for footer in footers for name in footer.index}
+    index = [n for n, name in enumerate(names) if name in labels]
+    default = {name for name in stored if saved.get(name) != "category"} - labels
+    keys = {n for n, name in enumerate(names) if name not in default}
+    index = [n for n in index if all(names[n] in footer.types for footer in footers)]
+
+    def head(position: int, count: int) -> list[Any]:
+        name = names[position]
+        if not (kinds[position] == table.NUMBER or arrow.may_hold_numbers(types[name])):
+            return []
+        batches = _column([footer for footer in footers if name in footer.types], name, count)
+        return list(islice(chain.from_iterable(part.to_pylist() for part in batches), count))
+
+    roles = table.assign_roles(names, kinds, request, head, index, keys)
+    if not roles.chosen and kinds[roles.features[0]] != table.VECTOR:
+        for n in roles.left_out:
+            if n not in keys and arrow.is_text(types[names[n]]):
+                cells = [cell and str(cell) for cell in head(n, table.PEEKED_ROWS)]
+                arrow.check_left_out(roles, {n: cells}, request)
+    return roles
+
+
+def _fill_gaps(
+    footers: list[Footer], types: dict[str, pa.DataType], roles: table.Roles
+) -> tuple[str, ...]:
+    """Give each file the columns in use, with nulls for those it lacks. Returns what to say."""
+    remarks = {}
+    for n in (n for n in (*roles.features, roles.weights, roles.id) if n is not None):
+        name = roles.names[n]
+        for footer in footers:
+            where = redact(footer.location)
+            if (column := footer.types.get(name)) is None:
+                if not roles.chosen or n not in roles.features:
+                    raise InputError(f"{where} lacks the column {name!r}.")
+                remarks[name] = f"Column {name!r} is missing in some files, such as {where}."
+            elif n == roles.id or arrow.kind_of(column) == arrow.kind_of(types[name]):
+                continue
+            elif not _is_empty(footer, name):
+                raise InputError(
+                    f"Column {name!r} is {column} in {where}, but {types[name]} in an earlier file."
+                )
+            footer.imply(name, types[name], None)
+    names = (roles.names[n] for n in roles.left_out)
+    if later := [name for name in names if name not in footers[0].types]:
+        remarks[""] = f"Only later files have {listing(later)}: left out, unless in --columns."
+    return tuple(remarks.values())
+
+
+def _dtype(footers: list[Footer], names: list[str]) -> np.dtype:
+    found = {footer.types[name] for footer in footers for name in names}
+    nullable = any(not footer.nullable.isdisjoint(names) for footer in footers)
+    return table.common_dtype([arrow.dtype_of(column) for column in found], nullable=nullable)
+
+
+def _ids(footers: list[Footer], name: str, request: Request) -> Grid:
+    whole = all(pa.types.is_integer(f.types[name]) and name not in f.nullable for f in footers)
+    is_period = footers[0].pandas_types.get(name, "").startswith("period")
+    dtype = _dtype(footers, [name]) if whole and not is_period else np.dtype(object)
+    size = sum(group.size for footer in footers for group in footer.groups)
+    return LazySpill(partial(_id_batches, footers, name, dtype), size, dtype, request)
+
+
+def _id_batches(footers: list[Footer], name: str, dtype: np.dtype) -> Iterator[Any]:
+    saved = footers[0].pandas_types.get(name, "")
+    for column in _column(footers, name):
+        if saved.startswith("period"):
+            yield arrow.periods_as_text(column, saved)
+        else:
+            yield arrow.as_text(column) if dtype.kind == "O" else buffers.numbers(column, dtype)
+
+
+def _length(footers: list[Footer], name: str) -> int:
+    for column in _column(footers, name, 16):
+        if length := arrow.first_length(column):
+            return length
+    raise InputError(f"Every list in column {name!r} is empty.")

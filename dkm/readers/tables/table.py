@@ -1,0 +1,216 @@
+"""What all tables share: the role of each column, and the source that their grids make."""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dkm.errors import InputError
+from dkm.readers.grids.grid import Grid
+from dkm.readers.request import Request, listing
+from dkm.readers.rows.dense import DenseSource
+from dkm.readers.rows.layer import Layer, storable
+from dkm.readers.rows.layered import check_size
+from dkm.source import Coordinate, Description
+
+NUMBER, VECTOR, OTHER = "number", "vector", "other"
+PEEKED_ROWS = 1000
+
+# Gives the values in the first rows of a column, by its position and the number of rows.
+Head = Callable[[int, int], list[Any]]
+
+_ELEMENT = re.compile(r"\[\d+\]$")  # the features of a list column are `name[0]`, `name[1]`, ...
+_ID_NAME = re.compile(
+    r"(?i:(.*[\W_])?(u?u?id|idx)|id[\W_].*|index|key|row([\W_]?(number|num|no))?|n[or]\.?|#"
+    r"|(row|record|object|user|customer|client|patient|subject|sample|item|product|order|f)id"
+    r"|unnamed: [\d.]+|level_\d+|__index_level_\d+__|__null_dask_index__)|.*[a-z\d]I[dD]"
+)
+_INTEGER = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([^\w.]\d{3})+)([.,]0*)?")
+_EXPONENT = re.compile(r"(?i)[-+]?\d+(\.\d*)?e[-+]?\d+")
+_NUMBERS = r"([-+\d.e,;\s\[\]()]|nan|np\.[a-z]+)*"
+# As Python, NumPy, JSON and SQL print a vector, bare fractions, and Spark's struct.
+_PRINTED_VECTOR = re.compile(
+    rf"(?is)(?=.*\d[\d.)]*[,;\s]+[-+.\dn])([a-z]+\()?(\[{_NUMBERS}\]|\({_NUMBERS}\)|\{{{_NUMBERS}\}})"
+    r"((, dtype.*)?\))?|([-+]?\d+\.\d[-+\de]*([,;|\s]+|$)){3,}|\{.*'values': (array\()?\[.*"
+)
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Positions among a table's columns."""
+
+    names: Sequence[str]
+    features: list[int]
+    id: int | None
+    weights: int | None
+    chosen: bool  # the features were asked for by name
+    remarks: tuple[str, ...] = ()
+
+    @property
+    def left_out(self) -> list[int]:
+        used = {*self.features, self.id, self.weights}
+        return [position for position in range(len(self.names)) if position not in used]
+
+
+def width_of(columns: dict[Any, int | None]) -> int:
+    """The features in some columns, given the length of each list column."""
+    return sum(length or 1 for length in columns.values())
+
+
+def are_positions(names: list[str]) -> bool:
+    return names == [str(n) for n in range(len(names))]
+
+
+def assign_roles(
+    names: Sequence[str],
+    kinds: Sequence[str],
+    request: Request,
+    head: Head,
+    index: Sequence[int] = (),
+    keys: Collection[int] = (),
+) -> Roles:
+    """`index` are columns that label the rows, such as a frame's index.
+
+    `keys` are features only if asked for, as categories and the keys of partitions are.
+    """
+    settings = request.settings
+    id_column = request.find([settings.id_column], names)[0] if settings.id_column else None
+    weights = None
+    if settings.weights and request.spelling(settings.weights, names) in names:
+        weights = request.find([settings.weights], names)[0]
+    features = _wanted(names, request)
+    chosen = features is not None
+    remarks: tuple[str, ...] = ()
+    if features is None:
+        free = sorted(set(range(len(names))) - {id_column, weights, *index, *keys})
+        features, remarks = _default_features(names, kinds, free, request, head)
+    elif id_column in features:
+        raise InputError(f"Column {names[id_column]!r} cannot be both the ID and a feature.")
+    unfit = [position for position in features if kinds[position] == OTHER]
+    if weights is not None and kinds[weights] != NUMBER:
+        unfit.append(weights)
+    if unfit:
+        raise InputError(f"Column {names[unfit[0]]!r} of {request.name} does not hold numbers.")
+    if id_column is None and len(index) == 1 and index[0] not in features:
+        id_column = index[0]
+    return Roles(names, features, id_column, weights, chosen, remarks)
+
+
+def _wanted(names: Sequence[str], request: Request) -> list[int] | None:
+    wanted, known = request.wanted, set(names)
+    if wanted is None or (request.features and request.unnamed and not set(wanted) <= known):
+        return None
+    columns = dict.fromkeys(name if name in known else _ELEMENT.sub("", name) for name in wanted)
+    return request.find(list(columns), names)
+
+
+def _default_features(
+    names: Sequence[str], kinds: Sequence[str], free: list[int], request: Request, head: Head
+) -> tuple[list[int], tuple[str, ...]]:
+    vectors = [position for position in free if kinds[position] == VECTOR]
+    if len(vectors) > 1:
+        choices = listing([names[position] for position in vectors])
+        raise InputError(
+            f"{request.name} has several list columns. Pick with --columns: {choices}."
+        )
+    # Beside an embedding, a year or a word count would swamp the distances.
+    features = vectors or [position for position in free if kinds[position] == NUMBER]
+    ids = []
+    if not vectors:
+        _refuse_printed_vectors(names, [n for n in free if kinds[n] == OTHER], request, head)
+        named = (n for n in features if _ID_NAME.fullmatch(names[n]))
+        ids = [n for n in named if _are_distinct_integers(head(n, PEEKED_ROWS))]
+        features = [n for n in features if n not in ids]
+    remarks = tuple(
+        f"Column {names[n]!r} looks like an ID, and is left out. Name it in --id-column to keep "
+        "it with the labels, or in --columns to make it a feature."
+        for n in ids
+    )
+    if not features and names:
+        problem = f"{request.name} has no column of numbers. It has {listing(names)}."
+        raise InputError(" ".join([problem, *remarks]))
+    free_names = [names[position] for position in free]
+    request.find([names[position] for position in features], free_names)  # refuses a repeated name
+    return features, remarks
+
+
+def _are_distinct_integers(cells: list[Any]) -> bool:
+    """Compared as text, since a float cannot tell long IDs apart."""
+    texts = [str(cell).strip() for cell in cells if cell is not None and cell == cell]
+    return 0 < len(texts) == len(set(texts)) and not any(map(_is_fraction, texts))
+
+
+def _is_fraction(text: str) -> bool:
+    """A word among IDs, such as `17b` or `Total`, is none."""
+    if _EXPONENT.fullmatch(text):
+        return float(text) % 1 != 0
+    return not _INTEGER.fullmatch(text) and not any(map(str.isalpha, text))
+
+
+def _refuse_printed_vectors(
+    names: Sequence[str], columns: list[int], request: Request, head: Head
+) -> None:
+    """Left out like other text, they would leave the clusters to the columns beside them."""
+    for n in columns:
+        cells = [text for cell in head(n, 20) if cell is not None and (text := str(cell).strip())]
+        if 2 * sum(bool(_PRINTED_VECTOR.fullmatch(cell)) for cell in cells) > len(cells):
+            raise InputError(
+                f"Column {names[n]!r} of {request.name} holds vectors, but not as flat lists of "
+                f"numbers: {cells[0][:60]!r}. Store them as lists in Parquet (in Spark, with "
+                "vector_to_array; in Dask, with dataframe.convert-string off), or pick other "
+                "features with --columns."
+            )
+
+
+def table_source(
+    roles: Roles,
+    request: Request,
+    *grids: Grid,
+    lengths: dict[int, int] | None = None,
+    ids: Grid | None = None,
+    weights: Grid | None = None,
+) -> DenseSource:
+    """The grids lie side by side. `lengths` are those of the list columns, by position."""
+    shape = grids[0].shape[:1]
+    nodata = request.settings.nodata
+    check_size(shape, grids[0].shape[1], request.name)
+    missing = storable([nodata], grids[0].dtype)
+    layers = [Layer(grid, (0, None), slice(0, grid.shape[1]), nodata=missing) for grid in grids]
+    source = DenseSource(shape, layers)
+    source.remarks = roles.remarks
+    source.declares_nodata = nodata is not None
+    source.feature_names = _feature_names(roles, lengths or {}, request)
+    if weights is not None and roles.weights is not None:
+        source.weigh(Layer(weights, (0,)))
+    id_name = None if roles.id is None else roles.names[roles.id]
+    source.description = Description(
+        coordinates={} if id_name is None else {id_name: Coordinate(("row",), ids)},
+        id_name=id_name,
+        left_out=tuple(roles.names[position] for position in roles.left_out),
+    )
+    return source
+
+
+def _feature_names(
+    roles: Roles, lengths: dict[int, int], request: Request
+) -> tuple[str, ...] | None:
+    if request.unnamed and not roles.chosen and not roles.left_out and not lengths:
+        return None
+    names: list[str] = []
+    for position in roles.features:
+        name = roles.names[position]
+        if position in lengths:
+            names += [f"{name}[{n}]" for n in range(lengths[position])]
+        else:
+            names.append(name)
+    matched = request.features and roles.chosen and len(request.features) == len(names)
+    return request.features if matched else tuple(names)
+
+
+def common_dtype(dtypes: Sequence[np.dtype], *, nullable: bool) -> np.dtype:
+    dtype = np.result_type(np.uint8 if not dtypes else dtypes[0], *set(dtypes))
+    if nullable and dtype.kind != "f":
+        return np.promote_types(dtype, np.float32)
+    return np.dtype(np.uint8) if dtype.kind == "b" else dtype

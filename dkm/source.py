@@ -1,0 +1,109 @@
+"""What the engine needs from any input: a grid of rows that can be read a box at a time."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from dkm.boxes import Box
+
+
+@dataclass(frozen=True)
+class Values:
+    """The rows of one box, in C order."""
+
+    # (m, d): a C-contiguous array in native byte order, or a SciPy CSR array without duplicates.
+    rows: Any
+    weights: np.ndarray | None = None  # (m,) float64
+    nodata: np.ndarray | None = None  # (m,) True where a declared nodata value occurs
+
+
+@dataclass(frozen=True)
+class Coordinate:
+    """Values along row axes, as a store holds them: times are numbers, with units in `attrs`."""
+
+    dims: tuple[str, ...]
+    values: Any  # has `shape` and `dtype`; indexing with slices reads a NumPy array
+    attrs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a result says about its input."""
+
+    location: str | None = None  # without credentials; None for an object
+    dims: tuple[str, ...] = ("row",)  # one name per row axis
+    coordinates: dict[str, Coordinate] = field(default_factory=dict)
+    grid_mapping: str | None = None  # the coordinate that holds the CRS
+    id_name: str | None = None  # the coordinate that identifies the rows
+    left_out: tuple[str, ...] = ()  # columns or variables that are not features
+
+    @property
+    def ids(self) -> Any:
+        """The rows' IDs, read by `ids[start:stop]`, or None. Text comes as `str` objects."""
+        return None if self.id_name is None else self.coordinates[self.id_name].values
+
+
+class Portable:
+    """Something that is opened in one process, and read in tasks that may run in others."""
+
+    def restrict(self, box: Box) -> Self:
+        """What to send to a worker that will read only inside `box` (same coordinates).
+
+        It may leave behind what reading does not need, such as names and the description.
+        """
+        return self
+
+    def dependencies(self) -> dict[Any, Any]:
+        """Futures on a cluster that reading needs, by key. See `resolve`."""
+        return {}
+
+    def resolve(self, results: dict[Any, Any]) -> Self:
+        """A copy with the results of its `dependencies` in place."""
+        return self
+
+    def notes(self) -> list[str]:
+        """What a summary should say about the input. May list the store and read a few rows."""
+        return []
+
+    def close(self) -> None:
+        """Delete temporary files now. Otherwise they go with the last reference to this."""
+
+
+class Source(Portable, ABC):
+    """An input. A row's number is its position in C order over `shape`."""
+
+    shape: tuple[int, ...]  # the input's shape without its feature axis
+    n_features: int
+    dtype: np.dtype  # of `Values.rows`: float16/32/64, or any integer type
+    # Sizes of the stored chunks along each row axis, as in Dask, or None if any box is as cheap
+    # as any other. With several row axes, all but the last chunk of an axis are of one size.
+    chunks: tuple[tuple[int, ...], ...] | None = None
+    feature_names: tuple[str, ...] | None = None
+    in_memory: bool = False  # `read` returns views, or copies of data that the caller holds
+    weighted: bool = False
+    declares_nodata: bool = False  # missing rows are then skipped whatever the settings say
+    nodata_value: int | None = None  # the one integer that marks every row of `Values.nodata`
+    sparse: bool = False  # `Values.rows` is CSR
+    description: Description = Description()
+
+    @property
+    def n_rows(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def row_bytes(self) -> float:
+        """The mean size of one row of `Values`."""
+        return self.n_features * self.dtype.itemsize + 8 * self.weighted
+
+    @abstractmethod
+    def read(self, box: Box) -> Values:
+        """Read a box. Safe to call from several threads; damage raises `InputError`."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,114 @@
+"""Run the commands and the Python of each how-to page, on made-up files with its names."""
+
+import re
+import shlex
+from pathlib import Path
+
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+import rioxarray
+import scipy.sparse
+import xarray as xr
+from command_line import dkm
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.fixture
+def random(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return np.random.default_rng(0)
+
+
+def blocks(page):
+    return re.findall(r"```(\w+)\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
+
+
+def follow(page):
+    """Returns the variables that the page's Python leaves."""
+    variables = {}
+    for language, code in blocks(page):
+        if language == "python":
+            exec(code, variables)
+        elif language == "console":
+            for line in code.splitlines():
+                dkm(*shlex.split(line)[1:])
+    return variables
+
+
+def test_satellite_cube(random):
+    values = random.integers(1, 255, (3, 4, 20, 30)).astype(np.float32)
+    values[0, 1, 2, 3] = values[0, 0, 5, 5] = np.nan
+    grid = {"y": 4e6 - 30 * np.arange(20), "x": 5e5 + 30 * np.arange(30)}
+    cube = xr.DataArray(
+        values,
+        {"band": ["red", "nir", "swir"], "time": pd.date_range("2024", periods=4), **grid},
+        ("band", "time", "y", "x"),
+    ).rio.write_crs(32633)
+    cube.to_dataset("band").to_zarr("cube.zarr")
+    cube[::-1].to_dataset("band").to_zarr("next-year.zarr")
+    cube[:, 1].fillna(0).astype("u1").rio.write_nodata(0).rio.to_raster("scene.tif")
+
+    variables = follow("how-to-satellite-cube.md")
+    assert variables["seasons"].shape == (4, 4)
+    ndvi = (values[1] - values[0]) / (values[1] + values[0])
+    filled = variables["ndvi"].values
+    assert filled[1, 2, 3] == pytest.approx((ndvi[0, 2, 3] + ndvi[2, 2, 3]) / 2)
+    assert filled[0, 5, 5] == ndvi[1, 5, 5]
+    classes = rioxarray.open_rasterio("classes.tif")
+    assert (classes.rio.crs, classes.rio.transform()) == (cube.rio.crs, cube.rio.transform())
+    assert np.argwhere(classes.values[0] == -1).tolist() == [[2, 3]]
+    labels = xr.open_zarr("cover.zarr").labels
+    assert labels.dims == ("time", "y", "x")
+    assert labels.equals(xr.open_zarr("next-cover.zarr").labels)
+
+
+def test_anndata(random):
+    counts = scipy.sparse.csr_matrix(random.poisson(0.5, (200, 40)).astype(np.float32))
+    atlas = anndata.AnnData(counts, layers={"log1p": counts.log1p()})
+    atlas.obs_names = [str(n) for n in range(200)]
+    atlas.var_names = [f"G{n}" for n in range(40)]
+    atlas.obsm["X_pca"] = random.normal(size=(200, 5))
+    atlas.write_zarr("atlas.zarr")
+    anndata.AnnData(counts.log1p(), atlas.obs, atlas.var)[:, ::-1].copy().write_h5ad("query.h5ad")
+
+    found = follow("how-to-anndata.md")["atlas"].obs["kmeans"]
+    assert found.tolist() == xr.open_zarr("clusters.zarr").labels.values.tolist()
+    query = pd.read_csv("query-clusters.csv")
+    assert query.label.tolist() == xr.open_zarr("by-gene.zarr").labels.values.tolist()
+
+
+def test_embeddings(random):
+    vectors = random.normal(size=(300, 16)).astype(np.float16)
+    np.save("vectors.npy", vectors)
+    ids = [f"{n:04}" for n in range(300)]
+    frame = pd.DataFrame({"id": ids, "text": "words", "embedding": list(vectors.astype("f4"))})
+    Path("passages").mkdir()
+    for n in range(12):
+        frame[25 * n : 25 * (n + 1)].to_parquet(f"passages/part.{n}.parquet")
+
+    variables = follow("how-to-embeddings.md")
+    assert variables["texts"].label.nunique() == 20
+    labels = xr.open_zarr("vectors-labels.zarr").labels
+    assert variables["topics"].label.tolist() == labels.values.tolist()
+    assert pd.read_parquet("finer.parquet").id.tolist() == ids
+
+
+def test_csv(random):
+    shown = dict(blocks("how-to-csv.md"))["text"]
+    rows = random.integers(1, 90, (50, 3))
+    text = shown + "".join(f"{n + 9:03};Bonn;{a};{b},25;{c}\n" for n, (a, b, c) in enumerate(rows))
+    Path("customers.csv").write_text(text, "utf-8")
+    backwards = "\n".join(";".join(line.split(";")[::-1]) for line in text.splitlines())
+    Path("new-customers.csv").write_text(backwards, "utf-8")
+
+    model = follow("how-to-csv.md")["model"]
+    table = pd.read_csv("segments.csv", dtype={"customer": str})
+    assert (table.customer[0], table.label[1]) == ("007", -1)
+    assert table.label.tolist() == np.asarray(model.labels_).tolist()
+    assert Path("new-segments.csv").read_text() == Path("segments.csv").read_text()
+    assert xr.open_zarr("two.zarr").labels.min() == 0

@@ -1,0 +1,125 @@
+"""The last two guarantees: bounded memory and few reads."""
+
+import tracemalloc
+from collections import Counter
+
+import numpy as np
+import pytest
+import zarr
+from fitting import blobs, fit
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dkm import engine
+from dkm.readers import open_source
+from dkm.runtime import budget, cache
+from dkm.runtime.plan import Demand, Machines, Stage, make_plan
+from dkm.settings import Settings
+
+MEMORY = 4_000_000
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    """Eight times `MEMORY`."""
+    rows = blobs(1_000_000, 8, 40, spread=1.2).astype("f4")
+    return zarr.create_array(
+        tmp_path_factory.mktemp("large") / "rows.zarr", data=rows, chunks=(20_000, 8)
+    )
+
+
+def reads(model):
+    return model.result_.summary["store_reads"]
+
+
+def test_rows_that_fit_are_read_once(store):
+    assert reads(fit(store, 16, tol=1e-5, memory="1GB")) == 1
+
+
+def test_most_iterations_read_nothing_and_none_reads_twice(store):
+    source, settings, counts = (
+        open_source(store),
+        Settings(init="forgy", tol=0, max_iter=200, memory=MEMORY),
+        [],
+    )
+    with engine.open_dataset(source, settings, [24]) as data:
+        (result,) = engine.fit(
+            data, settings, [24], observe=lambda _: counts.append(data.store_reads)
+        )
+    assert result.n_iter > 100
+    assert np.diff(counts).max() <= 1 + 1e-9
+    assert counts[-1] + 1 <= result.n_iter / 3
+
+
+@pytest.mark.parametrize(("k", "seed"), [(24, 0), (24, 2), (12, 7)])
+def test_the_default_job_takes_a_few_reads(store, k, seed):
+    assert reads(fit(store, k, tol=1e-5, memory=MEMORY, random_state=seed)) <= 6
+
+
+def test_restarts_share_their_reads(store):
+    assert reads(fit(store, 8, init="forgy", n_init=4, max_iter=5, memory=MEMORY)) <= 1 + 5 + 2
+
+
+@pytest.mark.parametrize("init", ["auto", "forgy", "random-partition", "k-means++", "k-means||"])
+def test_seeding_never_holds_a_table_of_rows_by_centres(init):
+    rows = blobs(20_000, 4, 100).astype("f4")
+    fit(rows[:500], 5, init=init)
+    tracemalloc.start()
+    fit(rows, 2000, init=init, max_iter=1, memory="8MB")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 16_000_000
+
+
+def test_a_budget_below_one_chunk_is_refused_with_one_that_would_do(store):
+    with pytest.raises(ValueError, match=r"too small.* 2MB would do"):
+        fit(store, 3, memory="500kB")
+    assert fit(store, 3, memory="2MB", max_iter=1).n_iter_ == 1
+
+
+def test_a_failed_fit_leaves_no_cache():
+    with pytest.raises(ValueError, match="distinct"):
+        fit(np.zeros((100, 2)), 2)
+    assert not cache._living
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 40), st.integers(1, 40)), min_size=1, max_size=3),
+    st.integers(1, 5),
+    st.integers(1, 7),
+)
+def test_blocks_cover_each_row_once_and_split_no_chunk(axes, workers, runs):
+    shape = tuple(size for size, _ in axes)
+    chunks = tuple(
+        (chunk,) * (size // chunk) + (size % chunk,) * (size % chunk > 0) for size, chunk in axes
+    )
+    blocks = make_plan(
+        Demand(shape, chunks, 8, False, (Stage(1, 1),), 1), Machines(workers, 2, 10**9, True)
+    ).blocks
+    seen = Counter()
+    for run in blocks.runs(runs):
+        hull = blocks.hull(run)
+        for box in map(blocks.box, run):
+            assert all(edge.start % chunk == 0 for edge, (_, chunk) in zip(box, axes, strict=True))
+            assert all(
+                o.start <= i.start and i.stop <= o.stop for i, o in zip(box, hull, strict=True)
+            )
+            seen.update(np.arange(np.prod(shape)).reshape(shape)[box].ravel().tolist())
+    assert seen == Counter(range(np.prod(shape)))
+
+
+def test_the_default_budget_honours_cgroups_and_slurm(monkeypatch, tmp_path):
+    (tmp_path / "job" / "step").mkdir(parents=True)
+    (tmp_path / "job" / "memory.max").write_text("1500000000\n")
+    (tmp_path / "job" / "step" / "memory.max").write_text("max\n")
+    (tmp_path / "job" / "step" / "memory.high").write_text("1400000000\n")
+    (tmp_path / "membership").write_text("0::/job/step\n")
+    monkeypatch.setattr(budget, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(budget, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(budget, "_local_budget_during", budget._local_budget_during.__wrapped__)
+    assert budget.cgroup_limits() == [1_400_000_000, 1_500_000_000]
+    assert budget.local_budget() < 1_000_000_000
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "250")
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "2")
+    assert budget.slurm_limits() == [500 << 20]
+    assert budget.local_budget() < 150_000_000
