@@ -3,13 +3,25 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+LOWEST := $(VENV)/lowest
+CORE_TESTS := convert estimator released results source_arrays source_cubes source_fits \
+	source_missing source_sparse source_tables source_text source_zarr
+
+.PHONY: demo test test-bounds test-lowest lint
 
 demo: $(VENV)/.core
 	$(BIN)/dkm demo
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest $(ARGS)
+
+# With every memory access of the kernels checked.
+test-bounds: $(VENV)/.test
+	DKM_BOUNDSCHECK=1 $(BIN)/python -m pytest tests/test_exactness.py tests/test_methods.py $(ARGS)
+
+# On the lowest version of each dependency that pyproject.toml allows.
+test-lowest: $(LOWEST)/.test
+	$(LOWEST)/bin/python -m pytest $(CORE_TESTS:%=tests/test_%.py) -k 'not long_ids' $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -20,6 +32,14 @@ lint: $(VENV)/.lint
 $(VENV)/.made:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade pip
+	touch $@
+
+$(LOWEST)/.test: pyproject.toml $(VENV)/.made
+	$(BIN)/python -m pip install --quiet uv
+	rm -rf $(LOWEST)
+	$(BIN)/uv venv --quiet --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct \
+		--editable '.[test-core]'
 	touch $@
 
 $(VENV)/.core: pyproject.toml $(VENV)/.made
