@@ -4,8 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 LOWEST := $(VENV)/lowest
-CORE_TESTS := convert estimator released results source_arrays source_cubes source_fits \
-	source_missing source_sparse source_tables source_text source_zarr
+CORE_TESTS := tests/readers tests/storage tests/test_estimator.py
+BOUNDS_TESTS := tests/algorithms/test_exactness.py tests/algorithms/test_methods.py
 
 .PHONY: demo test test-bounds test-lowest lint
 
@@ -17,11 +17,11 @@ test: $(VENV)/.test
 
 # With every memory access of the kernels checked.
 test-bounds: $(VENV)/.test
-	DKM_BOUNDSCHECK=1 $(BIN)/python -m pytest tests/test_exactness.py tests/test_methods.py $(ARGS)
+	DKM_BOUNDSCHECK=1 $(BIN)/python -m pytest $(BOUNDS_TESTS) $(ARGS)
 
 # On the lowest version of each dependency that pyproject.toml allows.
 test-lowest: $(LOWEST)/.test
-	$(LOWEST)/bin/python -m pytest $(CORE_TESTS:%=tests/test_%.py) -k 'not long_ids' $(ARGS)
+	$(LOWEST)/bin/python -m pytest $(CORE_TESTS) -k 'not long_ids' $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
