@@ -1,19 +1,13 @@
-import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from skipping import require
 
 settings.register_profile(
     "dkm", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("dkm")
-
-
-def require(condition, reason):
-    """Skip where a user's machine lacks something; CI must have everything."""
-    if not condition:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
 @pytest.fixture(scope="session")

@@ -9,10 +9,10 @@ import numpy as np
 import oracle
 import pytest
 import zarr
-from conftest import require
 from fitting import bits, blobs, fit
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from skipping import require
 
 from dkm.kernels.base.jit import CHECKS_BOUNDS, CPU_FEATURES
 from dkm.kernels.base.rows import as_rows

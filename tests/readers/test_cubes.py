@@ -2,10 +2,10 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
-import rasterio
 import rioxarray
 import xarray as xr
 import zarr
+from georeferenced import as_labels, write_tiff
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reading import assert_reads, read_all
@@ -13,7 +13,6 @@ from reading import assert_reads, read_all
 from dkm.errors import InputError
 from dkm.readers import open_source
 from dkm.settings import Settings
-from dkm.storage.coordinates import write_coordinates
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
 
@@ -41,15 +40,6 @@ def dataset():
 
 def rows_of(data, names):
     return data[list(names)].to_dataarray().transpose(*DIMS, "variable").values
-
-
-def as_labels(source):
-    """What xarray makes of an array written with the source's coordinates."""
-    group = zarr.create_group(store := zarr.storage.MemoryStore())
-    attrs = write_coordinates(group, source.description)
-    dims = source.description.dims
-    group.create_array("labels", data=np.ones(source.shape), dimension_names=dims, attributes=attrs)
-    return xr.open_zarr(store, consolidated=False).labels
 
 
 @pytest.mark.parametrize("kind", ["zarr2", "zarr3", "netcdf", "netcdf3"])
@@ -136,16 +126,6 @@ def test_nodata_is_compared_in_the_stored_type(dtype, nodata, hit):
     array[1, 0] = np.array(nodata).astype(dtype)
     rows, _ = read_all(open_source(array, Settings(nodata=nodata)))
     assert np.isnan(rows).any(axis=1).tolist() == [False, hit, False, False]
-
-
-def write_tiff(path, image, **options):
-    count, height, width = image.shape
-    transform = rasterio.Affine(30, 0, 5e5, 0, -30, 4e6)
-    with rasterio.open(
-        path, "w", "GTiff", width, height, count, "EPSG:32633", transform, image.dtype, **options
-    ) as file:
-        file.write(image)
-    return rasterio.open(path, "r+")
 
 
 def test_geotiff(tmp_path):

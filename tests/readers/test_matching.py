@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import rioxarray
 import xarray as xr
-from test_cubes import write_tiff
+from georeferenced import write_tiff
 
 from dkm import KMeans
 from dkm.errors import InputError

@@ -11,10 +11,10 @@ import xarray as xr
 import zarr
 from command_line import dkm, summary_of
 from fsspec.implementations.memory import MemoryFileSystem
+from georeferenced import as_labels, write_tiff
 from PIL import Image
 from rasterio.enums import ColorInterp
 from reading import assert_reads
-from test_cubes import as_labels, write_tiff
 
 from dkm import load_model
 from dkm.errors import InputError

@@ -11,9 +11,9 @@ from pathlib import Path
 import dask
 import psutil
 import pytest
-from conftest import require
 from distributed import Event, get_client
 from shell_tools import AWKWARD, eventually
+from skipping import require
 
 from dkm.errors import InputError, RunError
 from dkm.runtime import batch_systems, scaling

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 
 import pytest
 import yaml
-from conftest import require
 from shell_tools import REPOSITORY
+from skipping import require
 
 KUBERNETES_VERSION = "1.33"
 FILES = sorted((REPOSITORY / "cluster" / "kubernetes").glob("*.yaml"))

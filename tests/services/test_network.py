@@ -8,8 +8,8 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
-from conftest import require
 from shell_tools import background, bits, eventually, run, slow_rows, text_of
+from skipping import require
 
 from dkm.cli import main
 

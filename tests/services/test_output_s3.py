@@ -6,15 +6,18 @@ import os
 import signal
 import socket
 
+import cloudpickle
+import dask.array
 import fsspec
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+import zarr
 from command_line import blobs, die_while_labelling, dkm, refusal, start, store, summary_of
-from s3 import SECRET_KEY, s3  # noqa: F401
+from s3 import ACCESS_KEY, SECRET_KEY
 
-from dkm import load_model
+from dkm import KMeans, load_model, sweep
 from dkm.errors import InputError, RunError
 from dkm.storage import lock
 from dkm.storage.place import Place
@@ -22,7 +25,7 @@ from dkm.storage.workspace import Workspace
 
 
 @pytest.fixture
-def bucket(s3):  # noqa: F811
+def bucket(s3):
     return s3
 
 
@@ -176,3 +179,17 @@ def test_an_expired_token_is_named_as_the_cause(bucket, tmp_path):
     data, remote = store(tmp_path / "data.zarr", blobs()), f"{bucket.url}/out.zarr"
     assert "Refresh the token" in refusal("fit", data, "-k", 3, "-o", remote)
     assert "expired" in refusal("predict", remote, data, "-o", tmp_path / "out.zarr")
+
+
+def test_no_key_or_row_reaches_a_pickle(bucket, tmp_path):
+    rows = blobs()
+    url = bucket.upload(store(tmp_path / "rows.zarr", rows), "rows.zarr")
+    keys = {"key": ACCESS_KEY, "secret": SECRET_KEY}
+    array = zarr.open_array(url, mode="r", storage_options=keys)
+    model = KMeans(3, random_state=0).fit(array)
+    model.save(f"{bucket.url}/model.zarr")
+    lazy = KMeans(3).fit(dask.array.from_zarr(url, storage_options=keys))
+    secrets = [ACCESS_KEY.encode(), SECRET_KEY.encode(), *(x.tobytes() for x in rows.ravel())]
+    for one in (model, lazy, sweep(array, "2:3"), load_model(f"{bucket.url}/model.zarr")):
+        content = cloudpickle.dumps(one)
+        assert not any(secret in content for secret in secrets)

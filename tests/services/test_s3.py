@@ -9,13 +9,11 @@ import rioxarray  # noqa: F401
 import xarray as xr
 import zarr
 from reading import assert_reads, read_all
-from s3 import ACCESS_KEY, SECRET_KEY, s3  # noqa: F401
+from s3 import ACCESS_KEY, SECRET_KEY
 
 from dkm.errors import InputError
 from dkm.readers import open_source
 from dkm.storage.location import open_store, overlaps, redact
-
-# ruff: noqa: F811
 
 X = np.random.default_rng(0).normal(size=(24, 3))
 

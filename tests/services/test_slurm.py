@@ -10,9 +10,9 @@ import dask
 import numpy as np
 import pytest
 import zarr
-from conftest import require
 from distributed import get_client
 from shell_tools import AWKWARD, REPOSITORY, background, bits, eventually, run, slow_rows, text_of
+from skipping import require
 from slurm_cluster import cancel_every_job, job_state, queued_jobs, running_slurm
 from workflow_runs import RESULTS, Workflow
 

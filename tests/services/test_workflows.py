@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import zarr
-from conftest import require
 from shell_tools import AWKWARD, REPOSITORY, background, eventually, run, slow_rows
+from skipping import require
 from workflow_runs import RESULTS, Workflow
 
 SCRIPTS = [REPOSITORY / "workflows" / "refresh.sh", REPOSITORY / "cluster" / "dkm.sbatch"]

@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 from ipaddress import ip_address
 from pathlib import Path
 
-from conftest import require
 from shell_tools import background, eventually
+from skipping import require
 
 CONFIGURATION = """\
 ClusterName=dkm

@@ -1,4 +1,4 @@
-"""A real S3 server on loopback. Use with `from s3 import s3`."""
+"""A real S3 server on loopback."""
 
 import io
 import itertools

@@ -4,8 +4,8 @@ import shutil
 from importlib.util import find_spec
 
 import yaml
-from conftest import require
 from shell_tools import REPOSITORY
+from skipping import require
 
 RESULTS = {"data.zarr", "sweep.zarr", "fit.zarr", "labels.zarr", "labels.parquet"}
 RESULTS |= {"sweep.json", "fit.json", "sweep.html", "fit.html", "logs"}
