@@ -2,7 +2,6 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from skipping import require
 
 settings.register_profile(
     "dkm", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -12,8 +11,10 @@ settings.load_profile("dkm")
 
 @pytest.fixture(scope="session")
 def shared():
+    """Public data sets and reference results, which are too large for the repository."""
     folder = Path(__file__).resolve().parents[2] / "shared"
-    require(folder.is_dir(), "the shared test data is not beside this checkout")
+    if not folder.is_dir():
+        pytest.skip("the shared test data is not beside this checkout")
     return folder
 
 
