@@ -1,10 +1,11 @@
 """Read 256 MB of float32 rows from Zarr, 32 MB at a time on two threads, with each reader.
 
-Prints GB/s and, in brackets, how far peak memory rose in MB. Needs Linux. zarrs and tensorstore
-take part if they are installed.
+Prints GB/s and, in brackets, CPU seconds per GB and how far peak memory rose. Needs Linux. zarrs
+and tensorstore take part if they are installed.
 """
 
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
@@ -51,10 +52,17 @@ def measure(reader: str, path: Path) -> str:
     def read_block(first: int) -> None:
         read(slice(first, first + STEP))
 
+    def read_all() -> None:
+        began = time.process_time()
+        list(pool.map(read_block, range(0, SHAPE[0], STEP)))
+        cpu_seconds.append(time.process_time() - began)
+
+    cpu_seconds: list[float] = []
     with ThreadPoolExecutor(2) as pool:
-        seconds, _ = timed(lambda: list(pool.map(read_block, range(0, SHAPE[0], STEP))), 3)
+        seconds, _ = timed(read_all, 3)
     risen = (own_counter("status", "VmHWM") - before) * 1024 / 1e6
-    return f"{4 * np.prod(SHAPE) / seconds / 1e9:.1f} ({risen:.0f})"
+    gigabytes = 4 * np.prod(SHAPE) / 1e9
+    return f"{gigabytes / seconds:.1f} ({min(cpu_seconds) / gigabytes:.2f} s, {risen:.0f} MB)"
 
 
 def main() -> None:
