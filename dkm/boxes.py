@@ -51,7 +51,7 @@ def pieces(box: Box, starts: Starts) -> Iterator[tuple[tuple[int, ...], Box]]:
         yield tuple(n for n, _ in found), tuple(part for _, part in found)
 
 
-def tiles(box: Box, starts: Starts, cells: int) -> Iterator[Box]:
+def split_box(box: Box, starts: Starts, cells: int) -> Iterator[Box]:
     """Cut a box along chunk edges into tiles of about `cells` cells, or of one chunk if more."""
     if math.prod(extent(box)) <= cells:
         yield box
@@ -67,9 +67,9 @@ def tiles(box: Box, starts: Starts, cells: int) -> Iterator[Box]:
     yield from itertools.product(*reversed(axes))
 
 
-def runs(shape: Sequence[int], cells: int) -> Iterator[Box]:
+def split_in_order(shape: Sequence[int], cells: int) -> Iterator[Box]:
     """Cut a grid into boxes of at most `cells` consecutive cells, in C order."""
-    return tiles(whole(shape), tuple(map(range, shape)), cells)
+    return split_box(whole(shape), tuple(map(range, shape)), cells)
 
 
 def _clip(starts: Sequence[int], first: int, last: int, part: slice) -> slice:

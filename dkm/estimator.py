@@ -34,7 +34,7 @@ from dkm.readers import open_source
 from dkm.selection import plot_rows
 from dkm.selection.plot_data import with_plot_data
 from dkm.settings import SEEDINGS, Settings, checked
-from dkm.source import Description, Source
+from dkm.source import InputDescription, Source
 from dkm.storage.location import is_url, redact
 from dkm.storage.result import Result, read_result
 
@@ -75,7 +75,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     """
 
     result_: Result
-    _description: Description | None
+    _description: InputDescription | None
 
     def __init__(
         self,
@@ -217,7 +217,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
                 labels if own is result.labels else label_values(lambda: own, result)
             )
         if labels is None:
-            return state | {"_description": Description(dims=result.dims)}
+            return state | {"_description": InputDescription(dims=result.dims)}
         self.result_ = dataclasses.replace(result, labels=labels)
         return state | {"_labels": labels, "_description": axes_of(result, self._description)}
 
@@ -279,7 +279,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             )
         return self.result_
 
-    def _adopt(self, result: Result, description: Description | None) -> Self:
+    def _adopt(self, result: Result, description: InputDescription | None) -> Self:
         model = result.fit.model
         self.result_, self._description = result, description
         self.cluster_centers_ = model.cluster_centers.copy()
@@ -300,7 +300,7 @@ def load_model(path: str | os.PathLike[str], k: int | None = None) -> KMeans:
     return from_result(read_result(path, k))
 
 
-def from_result(result: Result, description: Description | None = None) -> KMeans:
+def from_result(result: Result, description: InputDescription | None = None) -> KMeans:
     """A fitted estimator. `description` is that of the labelled rows, unless they are stored."""
     stored = restored(result.settings)
     parameters = {name: stored[name] for name in _PARAMETERS if name in stored}

@@ -30,7 +30,7 @@ class Coordinate:
 
 
 @dataclass(frozen=True)
-class Description:
+class InputDescription:
     """What a result says about its input."""
 
     location: str | None = None  # without credentials; None for an object
@@ -46,7 +46,7 @@ class Description:
         return None if self.id_name is None else self.coordinates[self.id_name].values
 
 
-class Portable:
+class Readable:
     """Something that is opened in one process, and read in tasks that may run in others."""
 
     def restrict(self, box: Box) -> Self:
@@ -72,7 +72,7 @@ class Portable:
         """Delete temporary files now. Otherwise they go with the last reference to this."""
 
 
-class Source(Portable, ABC):
+class Source(Readable, ABC):
     """An input. A row's number is its position in C order over `shape`."""
 
     shape: tuple[int, ...]  # the input's shape without its feature axis
@@ -87,7 +87,7 @@ class Source(Portable, ABC):
     declares_nodata: bool = False  # missing rows are then skipped whatever the settings say
     nodata_value: int | None = None  # the one integer that marks every row of `Values.nodata`
     sparse: bool = False  # `Values.rows` is CSR
-    description: Description = Description()
+    description: InputDescription = InputDescription()
 
     @property
     def n_rows(self) -> int:

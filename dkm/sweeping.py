@@ -21,7 +21,7 @@ from dkm.selection import SWEEP_TOL, sample_size
 from dkm.selection.choice import Candidates, gather
 from dkm.selection.plot_data import with_plot_data
 from dkm.settings import checked
-from dkm.source import Description
+from dkm.source import InputDescription
 from dkm.storage.result import Result
 
 MOST_INDEX_ROWS = 10_000
@@ -47,7 +47,7 @@ class Sweep:
         self,
         results: list[Result],
         candidates: Candidates,
-        description: Description,
+        description: InputDescription,
         label: Callable[[Model], Any],
     ) -> None:
         self.ks = tuple(candidates.ks)

@@ -15,7 +15,7 @@ def run_convert(job: Job, monitor: Monitor) -> dict[str, Any]:
     output = Output(job, kinds=("data",))
     with (
         output.claimed() as scratch,
-        open_source(job.input, job.settings, scratch=scratch) as source,
+        open_source(job.input, job.settings, temporary=scratch) as source,
     ):
         identity = identify("convert", settings_record(job.settings, (DATA,)), source)
         output.check(identity, source)

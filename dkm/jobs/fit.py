@@ -23,7 +23,7 @@ def run_job(job: Job, monitor: Monitor, kind: type[Run] = Run) -> dict[str, Any]
     output = Output(job)
     with (
         output.claimed() as scratch,
-        open_source(job.input, job.settings, scratch=scratch) as source,
+        open_source(job.input, job.settings, temporary=scratch) as source,
     ):
         settings, identity = _prepare(output, source, kind.command)
         with (

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dkm.settings import DATA, METHOD, OPTIONS, Settings
-from dkm.source import Description, Source
+from dkm.source import InputDescription, Source
 from dkm.storage.coordinates import cells_per_read
 from dkm.storage.location import redact
 
@@ -67,7 +67,7 @@ def digest(*arrays: np.ndarray | None) -> str:
     return hashed.hexdigest()[:32]
 
 
-def _digest_coordinates(description: Description) -> str:
+def _digest_coordinates(description: InputDescription) -> str:
     total = digest(np.array([*description.dims, *sorted(description.coordinates)]))
     for _, coordinate in sorted(description.coordinates.items()):
         meaning = [str(coordinate.attrs.get(key)) for key in ("units", "calendar", "crs_wkt")]

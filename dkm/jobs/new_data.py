@@ -6,7 +6,7 @@ from typing import Any
 
 from dkm.errors import InputError
 from dkm.readers import open_source
-from dkm.readers.request import FeatureError
+from dkm.readers.options import FeatureError
 from dkm.settings import Settings
 from dkm.source import Source
 from dkm.storage.result import Result

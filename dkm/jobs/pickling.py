@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dkm.boxes import whole
-from dkm.source import Coordinate, Description
+from dkm.source import Coordinate, InputDescription
 from dkm.storage.attributes import decode_fill
 from dkm.storage.location import redact
 from dkm.storage.result import Result
@@ -40,7 +40,7 @@ def label_values(find: Callable[[], Any], result: Result) -> Any:
     return None
 
 
-def axes_of(result: Result, description: Description | None) -> Description:
+def axes_of(result: Result, description: InputDescription | None) -> InputDescription:
     """The labels' dimensions, with the coordinates along them and the CRS, but none per row."""
     try:
         description = description or _stored_description(result)
@@ -51,11 +51,11 @@ def axes_of(result: Result, description: Description | None) -> Description:
         }
     except Exception as error:  # as for the labels
         logging.getLogger("dkm").warning("The pickle has no coordinates. %s", redact(str(error)))
-        return Description(dims=result.dims)
-    return Description(None, description.dims, coordinates, description.grid_mapping)
+        return InputDescription(dims=result.dims)
+    return InputDescription(None, description.dims, coordinates, description.grid_mapping)
 
 
-def _stored_description(result: Result) -> Description:
+def _stored_description(result: Result) -> InputDescription:
     assert result.group is not None
     coordinates, grid_mapping = {}, None
     for name, array in result.group.arrays():
@@ -66,4 +66,4 @@ def _stored_description(result: Result) -> Description:
             attrs["_FillValue"] = decode_fill(attrs.get("_FillValue"))
             dims = getattr(array.metadata, "dimension_names", None) or ()
             coordinates[name] = Coordinate(dims, array, attrs)
-    return Description(None, result.dims, coordinates, grid_mapping)
+    return InputDescription(None, result.dims, coordinates, grid_mapping)

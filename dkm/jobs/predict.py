@@ -29,7 +29,7 @@ def run_predict(job: Job, model_path: str, k: int | None, monitor: Monitor) -> d
     output = Output(job, model_path)
     with (
         output.claimed() as scratch,
-        open_for_model(job.input, job.settings, trained, scratch=scratch) as source,
+        open_for_model(job.input, job.settings, trained, temporary=scratch) as source,
     ):
         identity = _identify(job, model, source)
         output.check(identity, source)

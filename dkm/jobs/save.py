@@ -9,7 +9,7 @@ import zarr
 from dkm.errors import InputError
 from dkm.jobs.output import RESULT_KINDS, check_written
 from dkm.selection.plot_data import with_plot_data
-from dkm.source import Description
+from dkm.source import InputDescription
 from dkm.storage.location import overlaps
 from dkm.storage.place import Place
 from dkm.storage.result import Result
@@ -20,7 +20,10 @@ _CHUNK_BYTES = "4MiB"
 
 
 def save_result(
-    result: Result, description: Description | None, path: str | os.PathLike[str], overwrite: bool
+    result: Result,
+    description: InputDescription | None,
+    path: str | os.PathLike[str],
+    overwrite: bool,
 ) -> None:
     """`description` is that of the labelled rows, or None for a result read from a store."""
     workspace = Workspace(path, RESULT_KINDS)
@@ -47,7 +50,7 @@ def save_result(
 
 
 def _write_labels(
-    result: Result, description: Description, draft: Place, group: zarr.Group
+    result: Result, description: InputDescription, draft: Place, group: zarr.Group
 ) -> None:
     labels = result.labels
     lazy = isinstance(labels, dask.array.Array)

@@ -10,9 +10,9 @@ from dkm.boxes import whole
 from dkm.errors import InputError, suggestion
 from dkm.model import Model
 from dkm.readers import open_source
-from dkm.readers.cubes.packing import as_names
+from dkm.readers.cf import as_names
 from dkm.readers.objects import is_instance
-from dkm.readers.request import Request, listing
+from dkm.readers.options import ReadOptions, listing
 from dkm.settings import SEEDINGS, Settings
 from dkm.source import Source
 from dkm.storage.place import UNFINISHED, Place
@@ -95,7 +95,7 @@ def _in_order(centers: np.ndarray, names: Any, source: Source, called: str) -> n
     """The centres' columns in the order of the data's features, matched as `predict` does."""
     advice = "It must have the same features as the data: choose them with --columns."
     try:
-        order = Request(Settings(), source.feature_names, name=called).match(names)
+        order = ReadOptions(Settings(), source.feature_names, name=called).match(names)
     except InputError as error:
         raise InputError(f"{error} {advice}") from None
     if order is None:

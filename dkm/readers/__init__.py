@@ -1,25 +1,34 @@
 """Open any supported input as a `Source`. Each kind's library is imported only when needed.
 
-`files` and `objects` tell what kind an input is. `cubes` and `tables` find its features. They give
-`rows` the `grids` that hold the values, and `rows` reads them as a `Source`.
+A reader has three parts, from the bottom up:
+
+- An `Array` gives the stored values of a box: `arrays`, `dask_array`, `zarr_array` and `spill`.
+- `rows` and `sparse` read one or more arrays as rows of features, with weights and missing values.
+- `cube` (N-D arrays and datasets) and `table` decide what the features, IDs and weights are. The
+  other modules open one format each for these two.
 """
 
 import os
+import re
 from dataclasses import replace
 from typing import Any
 
 from dkm.errors import InputError
-from dkm.readers.cubes import cube
-from dkm.readers.objects import as_grid, is_instance
-from dkm.readers.request import Request, tell_apart
-from dkm.readers.rows.dense import DenseSource
-from dkm.readers.rows.layered import LayeredSource
-from dkm.readers.weights import given_weights, named_weights
+from dkm.readers import cube
+from dkm.readers.objects import as_array, given_weights, is_instance, named_weights
+from dkm.readers.options import ReadOptions, can_match_by
+from dkm.readers.rows import ArraySource, DenseSource
 from dkm.settings import Settings
 from dkm.source import Source
-from dkm.storage.location import Location, absolute, redact
+from dkm.storage.location import Location, absolute, is_folder, is_transient, reaching, redact
 
 _DEFAULTS = Settings()
+_TEXT = re.compile(r"\.(csv|tsv|tab|txt)(\.(gz|bz2|xz))?$")
+_CONTAINER = re.compile(r"(?i)(.*\.(h5ad|nc|nc4|cdf))(?:/(.*))?")  # a path may go on inside these
+_EXTRAS = {
+    **dict.fromkeys(("anndata", "h5py"), "anndata"),
+    **dict.fromkeys(("h5netcdf", "rasterio", "rioxarray", "xarray"), "cubes"),
+}
 
 
 def open_source(
@@ -29,7 +38,7 @@ def open_source(
     weights: Any = None,
     features: tuple[str, ...] | None = None,
     picked: bool = True,
-    scratch: Location | None = None,
+    temporary: Location | None = None,
 ) -> Source:
     """Open a path, a URL or an object.
 
@@ -41,56 +50,120 @@ def open_source(
     if weights is not None and settings.weights is not None:
         settings = replace(settings, weights=None)
     ignores_declared = settings.nodata == "none"
-    request = Request(
+    options = ReadOptions(
         replace(settings, nodata=None) if ignores_declared else settings,
-        tuple(features) if features and tell_apart(features) else None,
-        absolute(scratch) if scratch else None,
+        tuple(features) if features and can_match_by(features) else None,
+        absolute(temporary) if temporary else None,
         ignores_declared=ignores_declared,
         picked=picked,
     )
     if isinstance(data, str | os.PathLike):
-        from dkm.readers.files import open_location
-
         if not os.fspath(data):
             raise InputError("The input's path is empty.")
-        source = open_location(absolute(data), replace(request, name=redact(data)))
+        source = open_location(absolute(data), replace(options, name=redact(data)))
         source.description = replace(source.description, location=redact(absolute(data)))
     else:
-        source = _open_object(data, request)
+        source = _open_object(data, options)
     if weights is not None:
-        source.weigh(given_weights(weights, source, request))
+        source.set_weights(given_weights(weights, source, options))
     elif settings.weights is not None and not source.weighted:
-        source.weigh(named_weights(settings.weights, source, request))
+        source.set_weights(named_weights(settings.weights, source, options))
     found = source.description.id_name or ""
     if settings.id_column and settings.id_column.strip().casefold() != found.casefold():
         raise InputError(f"The input has no column {settings.id_column!r} to take IDs from.")
     if isinstance(source, DenseSource) and not source.in_memory:
-        from dkm.readers.rows.staging import staged
+        from dkm.readers.spill import decode_once
 
-        return staged(source, request)
+        return decode_once(source, options)
     return source
 
 
-def _open_object(data: Any, request: Request) -> LayeredSource:
+def _open_object(data: Any, options: ReadOptions) -> ArraySource:
     if is_instance(data, "zarr", "Array", "Group"):
-        from dkm.readers.cubes.zarr_store import open_zarr
+        from dkm.readers.zarr_conventions import open_zarr
 
-        return open_zarr(data, request)
+        return open_zarr(data, options)
     if is_instance(data, "xarray", "DataArray", "Dataset"):
-        from dkm.readers.cubes.labelled import open_xarray
+        from dkm.readers.labelled import open_xarray
 
-        return open_xarray(data, request)
+        return open_xarray(data, options)
     if is_instance(data, "anndata", "AnnData"):
-        from dkm.readers.cubes.single_cell import open_object
+        from dkm.readers.single_cell import open_object
 
-        return open_object(data, request)
+        return open_object(data, options)
     if is_instance(data, "dask.dataframe", "DataFrame"):
-        from dkm.readers.tables.frames import open_dask_frame
+        from dkm.readers.frames import open_dask_frame
 
-        return open_dask_frame(data, request)
+        return open_dask_frame(data, options)
     is_arrow = is_instance(data, "pyarrow", "Table") or is_instance(data, "polars", "DataFrame")
     if is_arrow or is_instance(data, "pandas", "DataFrame"):
-        from dkm.readers.tables.frames import open_pandas
+        from dkm.readers.frames import open_pandas
 
-        return open_pandas(data.to_pandas() if is_arrow else data, request)
-    return cube.open_array(cube.Variable(as_grid(data, request)), request)
+        return open_pandas(data.to_pandas() if is_arrow else data, options)
+    return cube.open_array(cube.Variable(as_array(data, options)), options)
+
+
+def open_location(location: str, options: ReadOptions) -> ArraySource:
+    with reaching(f"Cannot read {options.name}"):
+        try:
+            return _open(location, options)
+        except FileNotFoundError as error:
+            if is_transient(error):  # to fsspec, a web server that is down has no such file
+                raise
+            raise InputError(f"{options.name} does not exist.") from None
+        except ModuleNotFoundError as error:
+            if (extra := _EXTRAS.get(error.name or "")) is None:
+                raise
+            raise InputError(f"To read {options.name}, install dkm[{extra}].") from None
+
+
+def _open(location: str, options: ReadOptions) -> ArraySource:
+    name = redact(location).lower()
+    if _TEXT.search(name):
+        from dkm.readers.text import open_text
+
+        return open_text(location, options)
+    if name.endswith((".parquet", ".parq", ".pq")):
+        from dkm.readers.parquet import open_parquet
+        from dkm.readers.parquet_files import find_files
+
+        return open_parquet(location, find_files(location), options)
+    if name.endswith(".npy"):
+        from dkm.readers.arrays import open_npy
+
+        return cube.open_array(cube.Variable(open_npy(location)), options)
+    if name.endswith((".tif", ".tiff", ".vrt", ".jp2")):
+        from dkm.readers.raster import open_raster
+
+        return open_raster(location, options)
+    if (found := _CONTAINER.fullmatch(location)) and not is_folder(found[1]):
+        return _open_container(found[1], found[3] or "", options)
+    return _open_folder(location, options)
+
+
+def _open_container(file: str, inside: str, options: ReadOptions) -> ArraySource:
+    if file.lower().endswith(".h5ad"):
+        from dkm.readers.arrays import open_hdf5
+        from dkm.readers.single_cell import is_anndata, open_element
+
+        if not is_anndata(root := open_hdf5(file)):
+            raise InputError(f"{options.name} is an HDF5 file, but not AnnData.")
+        return open_element(root, inside or "X", replace(options, file=file))
+    from dkm.readers.labelled import open_netcdf
+
+    return open_netcdf(file, options, inside)
+
+
+def _open_folder(location: str, options: ReadOptions) -> ArraySource:
+    from dkm.readers.zarr_conventions import open_zarr
+    from dkm.readers.zarr_store import find_node, why_not_zarr
+
+    if (node := find_node(location)) is not None:
+        return open_zarr(node, options)
+    if ".zarr" not in location and is_folder(location):
+        from dkm.readers.parquet import open_parquet
+        from dkm.readers.parquet_files import find_files
+
+        if files := find_files(location):
+            return open_parquet(location, files, options)
+    raise InputError(why_not_zarr(location))

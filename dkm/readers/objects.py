@@ -1,13 +1,16 @@
-"""Arrays that the caller holds."""
+"""Arrays that the caller holds, and row weights that come from outside the input."""
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from dkm.errors import InputError
-from dkm.readers.grids.grid import Grid, MemoryGrid
-from dkm.readers.request import Request
+from dkm.readers.arrays import Array, MemoryArray
+from dkm.readers.options import ReadOptions
+from dkm.readers.rows import ArraySource, ColumnGroup, check_numeric
+from dkm.storage.location import absolute, open_filesystem, redact
 
 
 class NotANumberError(InputError, TypeError):
@@ -24,34 +27,34 @@ def _is_sparse(value: Any) -> bool:
     return in_scipy or is_instance(value, "sparse", "SparseArray")
 
 
-def as_grid(array: Any, request: Request) -> Grid:
-    if isinstance(array, np.memmap) and array.nbytes > request.allowance:
-        from dkm.readers.grids.raw_file import from_memmap
+def as_array(array: Any, options: ReadOptions) -> Array:
+    if isinstance(array, np.memmap) and array.nbytes > options.buffer_bytes:
+        from dkm.readers.arrays import from_memmap
 
         return from_memmap(array)
     if isinstance(array, np.memmap):
         array = np.array(array)  # its file could change, or end, under the kernels
     if _is_sparse(array):
-        from dkm.readers.rows.sparse import MemoryCsr
+        from dkm.readers.sparse import MemoryCsr
 
         return MemoryCsr(array)
     if is_instance(array, "dask.array", "Array") and _is_sparse(array._meta):
-        from dkm.readers.rows.sparse import DaskCsr
+        from dkm.readers.sparse import DaskCsr
 
         return DaskCsr(array)
     if is_instance(array, "dask.array", "Array"):
-        from dkm.readers.grids.dask_array import DaskGrid
+        from dkm.readers.dask_array import DaskArray
 
-        return DaskGrid(array)
+        return DaskArray(array)
     if is_instance(array, "zarr", "Array"):
-        from dkm.readers.grids.zarr_array import ZarrGrid
+        from dkm.readers.zarr_array import ZarrArray
 
-        return ZarrGrid(array)
+        return ZarrArray(array)
     if is_instance(array, "h5py", "Dataset"):
-        from dkm.readers.grids.hdf5 import Hdf5Grid
+        from dkm.readers.arrays import Hdf5Array
 
-        return Hdf5Grid(array)
-    return MemoryGrid(_as_numbers(array, request.name))
+        return Hdf5Array(array)
+    return MemoryArray(_as_numbers(array, options.name))
 
 
 def _as_numbers(values: Any, name: str) -> np.ndarray:
@@ -61,3 +64,51 @@ def _as_numbers(values: Any, name: str) -> np.ndarray:
     except (TypeError, ValueError) as error:
         kind = NotANumberError if isinstance(error, TypeError) else InputError
         raise kind(f"{name} is not an array of numbers: {error}") from None
+
+
+def given_weights(weights: Any, source: ArraySource, options: ReadOptions) -> ColumnGroup:
+    if is_instance(weights, "xarray", "DataArray"):
+        dims = source.description.dims
+        weights = (weights.transpose(*dims) if set(weights.dims) == set(dims) else weights).data
+    elif is_instance(weights, "dask.dataframe", "Series"):
+        weights = weights.to_dask_array(lengths=True)
+    return _as_group(as_array(weights, replace(options, name="sample_weight")), source)
+
+
+def named_weights(name: str, source: ArraySource, options: ReadOptions) -> ColumnGroup:
+    """An array at a path, or beside the input in its group."""
+    places = [absolute(name)]
+    if (location := source.description.location) is not None:
+        places.append(f"{location.rpartition('/')[0]}/{name}")
+    for place in places:
+        filesystem, path = open_filesystem(place)
+        if ".zip/" in place or filesystem.exists(path):
+            return _as_group(_open_array(place), source)
+    raise InputError(
+        f"The weights {redact(name)!r} are neither a column or variable of the input, nor a .npy "
+        "file or Zarr array."
+    )
+
+
+def _open_array(location: str) -> Array:
+    from dkm.readers.arrays import open_npy
+    from dkm.readers.zarr_array import ZarrArray
+    from dkm.readers.zarr_store import open_node
+
+    if location.lower().endswith(".npy"):
+        return open_npy(location)
+    node = open_node(location)
+    if not is_instance(node, "zarr", "Array"):
+        raise InputError(f"The weights {redact(location)} are a group, not an array.")
+    return ZarrArray(node)  # type: ignore[arg-type]
+
+
+def _as_group(array: Array, source: ArraySource) -> ColumnGroup:
+    check_numeric(array.dtype, "The array of weights")
+    if isinstance(array, MemoryArray) and array.shape == (source.n_rows,):
+        array = MemoryArray(np.reshape(array.array, source.shape))
+    if array.shape not in ((), source.shape):
+        raise InputError(
+            f"The weights have shape {array.shape}, but one per row makes shape {source.shape}."
+        )
+    return ColumnGroup(array, tuple(range(len(array.shape))))

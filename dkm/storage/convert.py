@@ -8,7 +8,7 @@ import numpy as np
 import zarr
 from dask.system import CPU_COUNT
 
-from dkm.boxes import Box, extent, pieces, regular_starts, tiles, whole
+from dkm.boxes import Box, extent, pieces, regular_starts, split_box, whole
 from dkm.errors import InputError
 from dkm.settings import Settings
 from dkm.source import Coordinate, Source
@@ -72,7 +72,7 @@ def _unused(name: str, dims: tuple[str, ...], arrays: set[str]) -> str:
 def _plan(source: Source, rows: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shape of an output chunk, and of a box of whole ones that covers an input chunk."""
     stored = [max(sizes) for sizes in source.chunks] if source.chunks else [1] * len(source.shape)
-    box = extent(next(tiles(whole(source.shape), regular_starts(source.shape, stored), rows)))
+    box = extent(next(split_box(whole(source.shape), regular_starts(source.shape, stored), rows)))
     chunk = list(box)
     for axis, size in enumerate(box):  # an input chunk of far more than `rows` is cut up
         fewest = min(size, max(1, math.prod(chunk) // rows))

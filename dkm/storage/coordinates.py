@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import zarr
 
-from dkm.boxes import regular_starts, tiles, whole
-from dkm.source import Coordinate, Description
+from dkm.boxes import regular_starts, split_box, whole
+from dkm.source import Coordinate, InputDescription
 from dkm.storage.arrays import create_array
 from dkm.storage.attributes import as_json
 
@@ -16,7 +16,7 @@ _CHUNKS_PER_READ = 4
 _PEEKED_CELLS = 2**8
 
 
-def write_coordinates(group: zarr.Group, description: Description) -> dict[str, str]:
+def write_coordinates(group: zarr.Group, description: InputDescription) -> dict[str, str]:
     """Copy each coordinate, a few chunks at a time. Returns the attributes that point to them."""
     for name, coordinate in description.coordinates.items():
         write_coordinate(group, name, coordinate)
@@ -42,7 +42,7 @@ def write_coordinate(group: zarr.Group, name: str, coordinate: Coordinate) -> No
         dimension_names=coordinate.dims,
         attributes=as_json(coordinate.attrs, values.dtype),
     )
-    for box in tiles(whole(values.shape), regular_starts(values.shape, chunks), cells):
+    for box in split_box(whole(values.shape), regular_starts(values.shape, chunks), cells):
         array[box] = values[box].astype(np.dtypes.StringDType()) if is_text else values[box]
 
 

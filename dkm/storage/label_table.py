@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import zarr
 
-from dkm.boxes import extent, runs
+from dkm.boxes import extent, split_in_order
 from dkm.errors import InputError
 from dkm.storage.arrays import get_array
 from dkm.storage.attributes import decode_times
@@ -189,7 +189,7 @@ def _batches(group: zarr.Group, distances: bool, read_rows: int) -> Iterator[lis
     key_arrays = [name and get_array(group, name) for _, name in keys["columns"]]
     # Long IDs lie in short chunks, and are read one chunk at a time.
     chunks = [array.chunks[0] for array in key_arrays if array is not None and array.nchunks > 1]
-    for box in runs(arrays[0].shape, min([BATCH_ROWS, *chunks])):
+    for box in split_in_order(arrays[0].shape, min([BATCH_ROWS, *chunks])):
         count = math.prod(extent(box))
         along = [_key(array, axis) for array, axis in zip(key_arrays, box, strict=True)]
         # In a cube each key is repeated for many rows.
@@ -217,7 +217,9 @@ class _RowReader:
     """Hands out an array's values in row order, from reads far larger than a batch."""
 
     def __init__(self, array: zarr.Array, rows: int) -> None:
-        self._reads = (np.ravel(array[box]) for box in runs(array.shape, max(rows, BATCH_ROWS)))
+        self._reads = (
+            np.ravel(array[box]) for box in split_in_order(array.shape, max(rows, BATCH_ROWS))
+        )
         self._unread = np.empty(0, array.dtype)
 
     def take(self, count: int) -> np.ndarray:

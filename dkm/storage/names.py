@@ -4,11 +4,13 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from dkm.source import Description
+from dkm.source import InputDescription
 from dkm.storage.coordinates import array_name
 
 
-def distinct_names(description: Description, reserved: Collection[str] = ()) -> Description:
+def distinct_names(
+    description: InputDescription, reserved: Collection[str] = ()
+) -> InputDescription:
     """Put `input_` before a name that is reserved, or that another coordinate's array has."""
     dims, coordinates = description.dims, description.coordinates
     names = list(dict.fromkeys([*dims, *coordinates]))

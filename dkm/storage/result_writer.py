@@ -10,7 +10,7 @@ import zarr
 
 import dkm
 from dkm.model import Clusters, Model
-from dkm.source import Description
+from dkm.source import InputDescription
 from dkm.storage.arrays import create_array, get_array
 from dkm.storage.coordinates import array_name, write_coordinates
 from dkm.storage.labels import LabelSink
@@ -38,7 +38,7 @@ OWN_NAMES = {
 
 def create_sink(
     group: zarr.Group,
-    description: Description,
+    description: InputDescription,
     shape: tuple[int, ...],
     block_shape: tuple[int, ...],
     distances: bool,
@@ -52,7 +52,7 @@ def create_sink(
     return LabelSink.create(group, shape, block_shape, stored.dims, links, distances)
 
 
-def key_names(description: Description) -> tuple[str, ...]:
+def key_names(description: InputDescription) -> tuple[str, ...]:
     """What tells rows apart: their ID, or else their place along each dimension."""
     return description.dims if description.id_name is None else (description.id_name,)
 

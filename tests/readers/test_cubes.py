@@ -181,7 +181,7 @@ def test_chunks_of_whole_bands_are_staged_when_rows_do_not_fit(tmp_path, chunks)
     )
     assert open_source(tmp_path / "c.zarr").chunks[1] == (100,)
     settings = Settings(memory=2**20, columns=tuple(map(str, [9, *range(8)])))
-    with open_source(tmp_path / "c.zarr", settings, scratch=tmp_path / "scratch") as source:
+    with open_source(tmp_path / "c.zarr", settings, temporary=tmp_path / "scratch") as source:
         assert source.chunks is None
         assert_reads(source, cube[[9, *range(8)]].transpose(1, 2, 0))
     assert not list((tmp_path / "scratch").iterdir())

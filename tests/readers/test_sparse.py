@@ -92,7 +92,9 @@ def test_anndata_objects(atlas, tmp_path):
 def test_columns_larger_than_the_budget_are_turned_in_slabs(tmp_path):
     matrix = scipy.sparse.random_array((3000, 200), density=0.1, rng=0, format="csc")
     anndata.AnnData(matrix).write_zarr(tmp_path / "a.zarr")
-    with open_source(tmp_path / "a.zarr", Settings(memory=2**20), scratch=tmp_path / "t") as source:
+    with open_source(
+        tmp_path / "a.zarr", Settings(memory=2**20), temporary=tmp_path / "t"
+    ) as source:
         assert_reads(source, matrix.toarray())
         assert list((tmp_path / "t").iterdir())
     assert not list((tmp_path / "t").iterdir())

@@ -26,7 +26,7 @@ def read(tmp_path):
     def opened(text, name="t.csv", **settings):
         data = text if isinstance(text, bytes) else text.encode()
         (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
-        return open_source(tmp_path / name, Settings(**settings), scratch=tmp_path / "scratch")
+        return open_source(tmp_path / name, Settings(**settings), temporary=tmp_path / "scratch")
 
     return opened
 
@@ -196,7 +196,7 @@ def test_the_spill_of_a_killed_process_is_removed_by_the_next(read, tmp_path):
     read(LONG)
     script = (
         "import os, sys; from dkm.settings import Settings; from dkm.readers import *;"
-        "s = open_source('t.csv', Settings(memory=2**20), scratch='scratch');"
+        "s = open_source('t.csv', Settings(memory=2**20), temporary='scratch');"
         "os._exit(int('pandas' in sys.modules))"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

@@ -1,39 +1,46 @@
-"""Values that are costly to parse, parsed once and kept as raw bytes for the passes."""
+"""Temporary copies: values that are costly to decode, decoded once and kept as raw bytes."""
 
 import errno
+import math
 import os
 import shutil
 import socket
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import dask.config
 import numpy as np
 import psutil
+from dask.base import get_scheduler
+from dask.system import CPU_COUNT
 
-from dkm.boxes import Box
+from dkm.boxes import Box, chunk_sizes, extent, pieces, whole, within
 from dkm.errors import InputError, RunError
-from dkm.readers.grids.grid import Grid, MemoryGrid
-from dkm.readers.grids.raw_file import RawFileGrid
-from dkm.readers.request import Request
+from dkm.readers.arrays import Array, MemoryArray, RawFileArray
+from dkm.readers.options import ReadOptions
+from dkm.readers.rows import ColumnGroup, DenseSource
 
-_RUN = 2**10  # strings whose mean length is taken together
+_WINDOW = 2**10  # strings whose mean length is taken together
 _ADVICE = (
     "Set DASK_TEMPORARY_DIRECTORY to a folder that all workers share and that has room, or turn "
     "the input into Zarr with `dkm convert`."
 )
+_WORTH_SPLITTING = 2**25  # bytes
 
 
-class Folder:
+class TemporaryFolder:
     """A temporary folder that goes with its last reference, or when closed."""
 
-    def __init__(self, scratch: str | None) -> None:
+    def __init__(self, temporary: str | None) -> None:
         configured = dask.config.get("temporary-directory", None)
-        parent = Path(configured or scratch or tempfile.gettempdir())
+        parent = Path(configured or temporary or tempfile.gettempdir())
         prefix = f"dkm-spill-{socket.gethostname()}-{_process_namespace()}-"
         try:
             parent.mkdir(parents=True, exist_ok=True)
@@ -83,11 +90,11 @@ def _remove_abandoned(parent: Path, prefix: str) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-class SpilledGrid(RawFileGrid):
+class SpilledArray(RawFileArray):
     missing_advice = f"It is a temporary copy of the input. {_ADVICE}"
 
     def __init__(
-        self, folder: Folder, shape: tuple[int, ...], dtype: np.dtype, offset: int = 0
+        self, folder: TemporaryFolder, shape: tuple[int, ...], dtype: np.dtype, offset: int = 0
     ) -> None:
         super().__init__(str(folder.file), shape, dtype, offset)
         self.folder = folder
@@ -100,16 +107,16 @@ class Spill:
     """Rows appended in order. While few, they stay in memory and travel with the tasks."""
 
     def __init__(
-        self, request: Request, dtype: Any, row: tuple[int, ...] = (), share: int = 1
+        self, options: ReadOptions, dtype: Any, row: tuple[int, ...] = (), share: int = 1
     ) -> None:
         """`row` is the shape of a row. `share` is how many spills divide the memory allowed."""
         self.dtype = np.dtype(dtype)
         self.row = row
-        self.scratch = request.scratch
-        self.limit = request.allowance // share
+        self.temporary = options.temporary
+        self.limit = options.buffer_bytes // share
         self.count = self.written = 0
         self.held = bytearray()
-        self.folder: Folder | None = None
+        self.folder: TemporaryFolder | None = None
 
     def append(self, rows: np.ndarray) -> None:
         data = np.ascontiguousarray(rows, self.dtype).reshape(-1).view(np.uint8).data
@@ -117,24 +124,24 @@ class Spill:
         if self.folder is None and len(self.held) + len(data) <= self.limit:
             self.held += data
             return
-        self.folder = self.folder or Folder(self.scratch)
+        self.folder = self.folder or TemporaryFolder(self.temporary)
         self.folder.write(self.written, self.held, data)
         self.written += len(self.held) + len(data)
         self.held = bytearray()
 
-    def finish(self) -> Grid:
+    def finish(self) -> Array:
         shape = (self.count, *self.row)
         if self.folder is not None:
-            return SpilledGrid(self.folder, shape, self.dtype)
-        grid = MemoryGrid(np.frombuffer(self.held, self.dtype).reshape(shape))
-        grid.in_memory = False  # a file gives the same kind of result whatever its size
-        return grid
+            return SpilledArray(self.folder, shape, self.dtype)
+        array = MemoryArray(np.frombuffer(self.held, self.dtype).reshape(shape))
+        array.in_memory = False  # a file gives the same kind of result whatever its size
+        return array
 
 
 class TextSpill:
-    def __init__(self, request: Request) -> None:
-        self.text = Spill(request, np.uint8, share=4)
-        self.ends = Spill(request, np.int64, share=4)
+    def __init__(self, options: ReadOptions) -> None:
+        self.text = Spill(options, np.uint8, share=4)
+        self.ends = Spill(options, np.int64, share=4)
         self.ends.append(np.zeros(1))
         self.cell_bytes = 0
 
@@ -144,19 +151,19 @@ class TextSpill:
         ends = np.frombuffer(offsets, np.int32, len(strings) + 1, 4 * strings.offset)
         self.ends.append((ends[1:] - ends[0]).astype(np.int64) + self.text.count)
         self.text.append(np.frombuffer(text or b"", np.uint8)[ends[0] : ends[-1]])
-        run = min(_RUN, len(strings)) or 1
+        window = min(_WINDOW, len(strings)) or 1
         self.cell_bytes = max(
-            self.cell_bytes, int((ends[run:] - ends[:-run]).max(initial=0)) // run
+            self.cell_bytes, int((ends[window:] - ends[:-window]).max(initial=0)) // window
         )
 
-    def finish(self) -> Grid:
-        return TextGrid(self.text.finish(), self.ends.finish(), self.cell_bytes)
+    def finish(self) -> Array:
+        return TextArray(self.text.finish(), self.ends.finish(), self.cell_bytes)
 
 
-class TextGrid(Grid):
+class TextArray(Array):
     dtype = np.dtype(object)
 
-    def __init__(self, text: Grid, ends: Grid, cell_bytes: int) -> None:
+    def __init__(self, text: Array, ends: Array, cell_bytes: int) -> None:
         """`cell_bytes` is the mean length of the strings where they are longest."""
         self.text, self.ends, self.cell_bytes = text, ends, cell_bytes
         self.shape = (ends.shape[0] - 1,)
@@ -174,19 +181,19 @@ class TextGrid(Grid):
         self.ends.close()
 
 
-class LazySpill(Grid):
+class LazySpill(Array):
     """A column that is cheap to read only from start to end. It is copied when first needed."""
 
     def __init__(
-        self, batches: Callable[[], Iterable[Any]], size: int, dtype: np.dtype, request: Request
+        self, batches: Callable[[], Iterable[Any]], size: int, dtype: np.dtype, options: ReadOptions
     ) -> None:
         """`batches` gives NumPy arrays of numbers, or PyArrow arrays of text."""
-        self.batches, self.shape, self.dtype, self.request = batches, (size,), dtype, request
+        self.batches, self.shape, self.dtype, self.options = batches, (size,), dtype, options
 
     @cached_property
     def copy(self) -> Any:
         is_text = self.dtype.kind == "O"
-        spill = TextSpill(self.request) if is_text else Spill(self.request, self.dtype, share=4)
+        spill = TextSpill(self.options) if is_text else Spill(self.options, self.dtype, share=4)
         for batch in self.batches():
             spill.append(batch)
         return spill.finish()
@@ -201,3 +208,70 @@ class LazySpill(Grid):
     def close(self) -> None:
         if "copy" in vars(self):
             self.copy.close()
+
+
+class DecodedCopy(Array):
+    """The chunks of a part of a grid, one after another in a file."""
+
+    def __init__(self, array: Array, box: Box, options: ReadOptions, threads: int) -> None:
+        assert array.starts is not None
+        self.shape, self.dtype, self.edges = array.shape, array.dtype, array.starts
+        self.parts = dict(pieces(box, self.edges))
+        sizes = (math.prod(extent(part)) * self.dtype.itemsize for part in self.parts.values())
+        self.offsets = dict(zip(self.parts, accumulate(sizes, initial=0), strict=False))
+        self.folder, self.known_notes = TemporaryFolder(options.temporary), array.notes()
+
+        def copy(position: tuple[int, ...]) -> None:
+            values = np.ascontiguousarray(array.read(self.parts[position]), self.dtype)
+            self.folder.write(self.offsets[position], values)
+
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(copy, self.parts))
+
+    def read(self, box: Box) -> np.ndarray:
+        out = np.empty(extent(box), self.dtype)
+        for position, part in pieces(box, self.edges):
+            chunk = self.parts[position]
+            stored = SpilledArray(self.folder, extent(chunk), self.dtype, self.offsets[position])
+            stored.read_into(within(part, chunk), out[within(part, box)])
+        return out
+
+    def notes(self) -> list[str]:
+        return self.known_notes
+
+    def close(self) -> None:
+        self.folder.close()
+
+
+def decode_once(source: DenseSource, options: ReadOptions) -> DenseSource:
+    """The source, with its layers staged if its chunks of rows are too large or too few."""
+    groups = [group for group in source.groups if group.data.starts is not None]
+    if not groups or source.chunks is None or any(group.data.masked for group in groups):
+        return source
+    row_chunk = math.prod(map(max, source.chunks)) * source.row_bytes
+    stored_chunk = max(map(_chunk_bytes, groups))
+    if row_chunk < 2 * stored_chunk or not options.fits_in_block(stored_chunk // 2):
+        return source  # nothing to gain
+    # Workers on other hosts can be sure to see only the folder that the caller names.
+    is_seen = options.temporary is not None or get_scheduler() is None
+    too_few = math.prod(map(len, source.chunks)) < CPU_COUNT and row_chunk > _WORTH_SPLITTING
+    if options.fits_in_block(int(row_chunk)) and not (
+        too_few and is_seen and not source.dependencies()
+    ):
+        return source
+    threads = CPU_COUNT if options.fits_in_block(stored_chunk * CPU_COUNT) else 1
+    box = whole(source.shape)
+    source.groups = [
+        replace(group, data=DecodedCopy(group.data, group.data_box(box), options, threads))
+        if group.data.starts is not None
+        else group
+        for group in source.groups
+    ]
+    del source.chunks  # cached, and no longer true
+    return source
+
+
+def _chunk_bytes(group: ColumnGroup) -> int:
+    array = group.data
+    axes = zip(array.starts or (), array.shape, strict=True)
+    return math.prod(max(chunk_sizes(edges, size)) for edges, size in axes) * array.dtype.itemsize

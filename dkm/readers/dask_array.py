@@ -15,13 +15,13 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from dkm.boxes import Box, extent, pieces, within
 from dkm.errors import InputError
-from dkm.readers.grids.grid import Grid, changed
+from dkm.readers.arrays import Array, copy_with
 
 _MOST_REPEATS = 8  # overlaps and rechunks share a block among neighbours; reductions go further
 _SHARED_BYTES = 2**26
 
 
-class DaskGrid(Grid):
+class DaskArray(Array):
     starts: tuple[list[int], ...]
 
     def __init__(self, array: da.Array) -> None:
@@ -131,7 +131,7 @@ class DaskGrid(Grid):
         positions = [position for position, _ in pieces(box, self.starts)]
         graph = self._cull([self._key(position) for position in positions])
         kept = [slice(a, b + 1) for a, b in zip(positions[0], positions[-1], strict=True)]
-        return changed(
+        return copy_with(
             self,
             graph={key: task for key, task in graph.items() if key in self.graph},
             needs={key: self.needs[key] for key in graph if key in self.graph},
@@ -146,7 +146,7 @@ class DaskGrid(Grid):
 
     def resolve(self, results: dict[Any, Any]) -> Self:
         values = {key: DataNode(key, results[key]) for key in self.futures}
-        return changed(self, graph={**self.graph, **values}, futures={})
+        return copy_with(self, graph={**self.graph, **values}, futures={})
 
 
 def _futures(array: da.Array) -> dict[Any, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from dkm.errors import InputError
-from dkm.readers.request import listing
+from dkm.readers.options import listing
 from dkm.storage.location import is_folder, is_url, open_filesystem, redact
 
 _PARQUET = re.compile(r"(?i)\.(parquet|parq|pq)$")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dkm.errors import InputError
-from dkm.readers.rows.layer import Layer, storable
+from dkm.readers.rows import ColumnGroup, storable
 from dkm.storage.attributes import decode_times, has_times, signed_as, unpacked_dtype
 
 # Attributes that name other variables.
@@ -17,7 +17,7 @@ NODATA = ("_FillValue", "missing_value", "nodata", "nodatavals")
 RANGES = ("valid_range", "valid_min", "valid_max")
 PACKING = ("scale_factor", "add_offset", "scales", "offsets", "_Unsigned")
 
-_WAY_OUT = "Rows with such a value are skipped; --nodata none keeps them."
+_ADVICE = "Rows with such a value are skipped; --nodata none keeps them."
 
 
 def declared(attrs: dict[str, Any], keys: tuple[str, ...] = NODATA) -> list[Any]:
@@ -50,12 +50,12 @@ def valid_range(attrs: dict[str, Any], stored: np.dtype) -> tuple[Any, Any]:
     return (*limits("valid_min", 1), *limits("valid_max", 1)) if low is None else (low, high)
 
 
-def unpacked(layer: Layer, attrs: dict[str, Any], nodata: float | None) -> Layer:
-    stored = layer.grid.dtype
+def unpacked(group: ColumnGroup, attrs: dict[str, Any], nodata: float | None) -> ColumnGroup:
+    stored = group.data.dtype
     signed = signed_as(stored, attrs)
     missing = _as_read(declared(attrs) + ([] if nodata is None else [nodata]), stored, signed)
-    layer = replace(
-        layer,
+    group = replace(
+        group,
         nodata=storable(missing, signed),
         valid=valid_range(attrs, stored),
         view=None if signed == stored else signed,
@@ -63,13 +63,13 @@ def unpacked(layer: Layer, attrs: dict[str, Any], nodata: float | None) -> Layer
     # rioxarray gives `scales` and `offsets` where they differ between bands.
     scale = np.asarray(attrs.get("scale_factor", attrs.get("scales", 1)))
     offset = np.asarray(attrs.get("add_offset", attrs.get("offsets", 0)))
-    if not all(x.size in (1, layer.width) and x.dtype.kind in "iuf" for x in (scale, offset)):
+    if not all(x.size in (1, group.width) and x.dtype.kind in "iuf" for x in (scale, offset)):
         raise InputError(f"Cannot unpack values with scale_factor {scale} and add_offset {offset}.")
     if (scale == 1).all() and (offset == 0).all():
-        return layer
+        return group
     dtype = unpacked_dtype(stored, attrs)
-    scale, offset = (np.broadcast_to(x.astype(dtype).ravel(), layer.width) for x in (scale, offset))
-    return replace(layer, scale=scale, offset=offset)
+    scale, offset = (np.broadcast_to(x.astype(dtype).ravel(), group.width) for x in (scale, offset))
+    return replace(group, scale=scale, offset=offset)
 
 
 def _as_read(values: list[Any], stored: np.dtype, signed: np.dtype) -> list[Any]:
@@ -89,14 +89,14 @@ def notes(attrs: dict[str, Any], stored: np.dtype, fill_origin: str | None) -> l
     limits = zip(("below", "above"), valid_range(attrs, stored), strict=True)
     if outside := " or ".join(f"{side} {limit}" for side, limit in limits if limit is not None):
         keys = " and ".join(key for key in RANGES if key in attrs)
-        found.append(f"A value {outside} is missing, according to {keys}. {_WAY_OUT}")
+        found.append(f"A value {outside} is missing, according to {keys}. {_ADVICE}")
     return found
 
 
 def note(values: list[Any], origin: str) -> list[str]:
     shown = [str(v).removesuffix(".0") for v in dict.fromkeys(values) if not math.isnan(v)]
     text = f"The value {' or '.join(shown)} marks missing data: it is {origin}."
-    return [f"{text} {_WAY_OUT}"] if shown else []
+    return [f"{text} {_ADVICE}"] if shown else []
 
 
 def as_names(values: np.ndarray, attrs: dict[str, Any]) -> list[str]:

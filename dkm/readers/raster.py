@@ -14,24 +14,23 @@ from rasterio.windows import Window
 
 from dkm.boxes import Box, regular_starts
 from dkm.errors import InputError
-from dkm.readers.cubes import cube, labelled, packing
-from dkm.readers.cubes.cube import Variable
-from dkm.readers.grids.grid import Grid
-from dkm.readers.grids.spill import Folder
-from dkm.readers.request import Request
-from dkm.readers.rows.layer import storable
-from dkm.readers.rows.layered import LayeredSource
+from dkm.readers import cf, cube, labelled
+from dkm.readers.arrays import Array
+from dkm.readers.cube import Variable
+from dkm.readers.options import ReadOptions
+from dkm.readers.rows import ArraySource, storable
+from dkm.readers.spill import TemporaryFolder
 from dkm.storage.location import is_url, open_filesystem
 
 
-class RasterGrid(Grid):
+class RasterArray(Array):
     """The bands of a raster, with NaN where a pixel is missing.
 
     Integers that have no mask and one nodata value stay integers, and `fill` is that value.
     """
 
-    def __init__(self, file: Any, request: Request, download: Folder | None) -> None:
-        self.path, self.name, self.download = file.name, request.name, download
+    def __init__(self, file: Any, options: ReadOptions, download: TemporaryFolder | None) -> None:
+        self.path, self.name, self.download = file.name, options.name, download
         self.shape = (file.count, file.height, file.width)
         self.starts = regular_starts(self.shape, (1, *file.block_shapes[0]))
         self.local = threading.local()  # a GDAL handle serves one thread
@@ -41,7 +40,7 @@ class RasterGrid(Grid):
         flags = [set(band) for band in file.mask_flag_enums]
         self.shared_mask = MaskFlags.per_dataset in flags[0] and MaskFlags.alpha not in flags[0]
         self.own_masks = {n for n, band in enumerate(flags) if not band}
-        self.nodata = [None if request.ignores_declared else value for value in file.nodatavals]
+        self.nodata = [None if options.ignores_declared else value for value in file.nodatavals]
         stored = np.result_type(*(name.replace("complex_int16", "c8") for name in file.dtypes))
         self.fill: float | None = self.nodata[0]
         self.dtype = stored
@@ -86,33 +85,35 @@ class RasterGrid(Grid):
 
     def notes(self) -> list[str]:
         declared = [value for value in self.nodata if value is not None]
-        return packing.note(declared, "the raster's nodata") if self.dtype.kind == "f" else []
+        return cf.note(declared, "the raster's nodata") if self.dtype.kind == "f" else []
 
     def close(self) -> None:
         if self.download:
             self.download.close()
 
 
-def open_raster(location: str, request: Request) -> LayeredSource:
+def open_raster(location: str, options: ReadOptions) -> ArraySource:
     # Closing a file that GDAL reads through a Python opener can crash the process.
-    download = Folder(request.scratch) if is_url(location) else None
+    download = TemporaryFolder(options.temporary) if is_url(location) else None
     path = _fetch(location, download) if download else location
     with _open(path) as file:
         if file.subdatasets:
             raise InputError(
-                f"{request.name} has {len(file.subdatasets)} pages, and dkm reads a TIFF of one. "
+                f"{options.name} has {len(file.subdatasets)} pages, and dkm reads a TIFF of one. "
                 "Make the pages the bands of one image, or read them into an array."
             )
-        grid = RasterGrid(file, request, download)
-        labels = [text or "alpha" * (n in grid.alpha) for n, text in enumerate(file.descriptions)]
-        attrs = {"scales": file.scales, "offsets": file.offsets, "_FillValue": grid.fill}
-    along, coordinates = _coordinates(path, request)
+        array = RasterArray(file, options, download)
+        labels = [text or "alpha" * (n in array.alpha) for n, text in enumerate(file.descriptions)]
+        attrs = {"scales": file.scales, "offsets": file.offsets, "_FillValue": array.fill}
+    along, coordinates = _coordinates(path, options)
     numbers = [str(n + 1) for n in range(len(labels))]
-    names = cube.names_along(along, coordinates, request) or numbers
-    if along == "band" and len(labels) > len(grid.alpha) + 1:
-        names = labelled.band_names(labels, request) or names
-    image = Variable(grid, (along, "y", "x"), attrs | {"feature_dim": along}, "the raster's nodata")
-    return cube.open_array(image, request, coordinates, names=names, spare=grid.alpha)
+    names = cube.names_along(along, coordinates, options) or numbers
+    if along == "band" and len(labels) > len(array.alpha) + 1:
+        names = labelled.band_names(labels, options) or names
+    image = Variable(
+        array, (along, "y", "x"), attrs | {"feature_dim": along}, "the raster's nodata"
+    )
+    return cube.open_array(image, options, coordinates, names=names, spare=array.alpha)
 
 
 def _open(path: str) -> Any:
@@ -120,7 +121,7 @@ def _open(path: str) -> Any:
         return rasterio.open(path)
 
 
-def _fetch(location: str, download: Folder) -> str:
+def _fetch(location: str, download: TemporaryFolder) -> str:
     """Download a raster, and the files beside it that hold its mask, nodata or position."""
     filesystem, path = open_filesystem(location)
     plain, mark, query = path.partition("?")
@@ -134,18 +135,18 @@ def _fetch(location: str, download: Folder) -> str:
     return str(download.path / name.name)
 
 
-def _coordinates(path: str, request: Request) -> tuple[str, cube.Variables]:
+def _coordinates(path: str, options: ReadOptions) -> tuple[str, cube.Variables]:
     """The dimension of the bands, which GDAL keeps from NetCDF, and the coordinates."""
-    options: Any = {"cache": False, "lock": False, "decode_times": False}
+    keywords: Any = {"cache": False, "lock": False, "decode_times": False}
     image: Any
     with warnings.catch_warnings(action="ignore"):  # about values, which rioxarray does not read
         try:
-            image = rioxarray.open_rasterio(path, **options)
+            image = rioxarray.open_rasterio(path, **keywords)
             along = str(image.dims[0])
         except ValueError:  # the bands differ in type, or lie along several dimensions
-            image, along = rioxarray.open_rasterio(path, band_as_variable=True, **options), "band"
+            image, along = rioxarray.open_rasterio(path, band_as_variable=True, **keywords), "band"
     with image:
-        return along, labelled.coordinates_of(image, request)
+        return along, labelled.coordinates_of(image, options)
 
 
 def _blank_nodata(band: np.ndarray, nodata: float, out: np.ndarray) -> None:

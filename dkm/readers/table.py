@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 
 from dkm.errors import InputError
-from dkm.readers.grids.grid import Grid
-from dkm.readers.request import Request, listing
-from dkm.readers.rows.dense import DenseSource
-from dkm.readers.rows.layer import Layer, storable
-from dkm.readers.rows.layered import check_size
-from dkm.source import Coordinate, Description
+from dkm.readers.arrays import Array
+from dkm.readers.options import ReadOptions, listing
+from dkm.readers.rows import ColumnGroup, DenseSource, check_size, storable
+from dkm.source import Coordinate, InputDescription
 
 NUMBER, VECTOR, OTHER = "number", "vector", "other"
 PEEKED_ROWS = 1000
@@ -46,7 +44,7 @@ class Roles:
     id: int | None
     weights: int | None
     chosen: bool  # the features were asked for by name
-    remarks: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def left_out(self) -> list[int]:
@@ -66,7 +64,7 @@ def are_positions(names: list[str]) -> bool:
 def assign_roles(
     names: Sequence[str],
     kinds: Sequence[str],
-    request: Request,
+    options: ReadOptions,
     head: Head,
     index: Sequence[int] = (),
     keys: Collection[int] = (),
@@ -75,65 +73,65 @@ def assign_roles(
 
     `keys` are features only if asked for, as categories and the keys of partitions are.
     """
-    settings = request.settings
-    id_column = request.find([settings.id_column], names)[0] if settings.id_column else None
+    settings = options.settings
+    id_column = options.find([settings.id_column], names)[0] if settings.id_column else None
     weights = None
-    if settings.weights and request.spelling(settings.weights, names) in names:
-        weights = request.find([settings.weights], names)[0]
-    features = _wanted(names, request)
+    if settings.weights and options.spelling(settings.weights, names) in names:
+        weights = options.find([settings.weights], names)[0]
+    features = _wanted(names, options)
     chosen = features is not None
-    remarks: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
     if features is None:
         free = sorted(set(range(len(names))) - {id_column, weights, *index, *keys})
-        features, remarks = _default_features(names, kinds, free, request, head)
+        features, notes = _default_features(names, kinds, free, options, head)
     elif id_column in features:
         raise InputError(f"Column {names[id_column]!r} cannot be both the ID and a feature.")
     unfit = [position for position in features if kinds[position] == OTHER]
     if weights is not None and kinds[weights] != NUMBER:
         unfit.append(weights)
     if unfit:
-        raise InputError(f"Column {names[unfit[0]]!r} of {request.name} does not hold numbers.")
+        raise InputError(f"Column {names[unfit[0]]!r} of {options.name} does not hold numbers.")
     if id_column is None and len(index) == 1 and index[0] not in features:
         id_column = index[0]
-    return Roles(names, features, id_column, weights, chosen, remarks)
+    return Roles(names, features, id_column, weights, chosen, notes)
 
 
-def _wanted(names: Sequence[str], request: Request) -> list[int] | None:
-    wanted, known = request.wanted, set(names)
-    if wanted is None or (request.features and request.unnamed and not set(wanted) <= known):
+def _wanted(names: Sequence[str], options: ReadOptions) -> list[int] | None:
+    wanted, known = options.wanted, set(names)
+    if wanted is None or (options.features and options.unnamed and not set(wanted) <= known):
         return None
     columns = dict.fromkeys(name if name in known else _ELEMENT.sub("", name) for name in wanted)
-    return request.find(list(columns), names)
+    return options.find(list(columns), names)
 
 
 def _default_features(
-    names: Sequence[str], kinds: Sequence[str], free: list[int], request: Request, head: Head
+    names: Sequence[str], kinds: Sequence[str], free: list[int], options: ReadOptions, head: Head
 ) -> tuple[list[int], tuple[str, ...]]:
     vectors = [position for position in free if kinds[position] == VECTOR]
     if len(vectors) > 1:
         choices = listing([names[position] for position in vectors])
         raise InputError(
-            f"{request.name} has several list columns. Pick with --columns: {choices}."
+            f"{options.name} has several list columns. Pick with --columns: {choices}."
         )
     # Beside an embedding, a year or a word count would swamp the distances.
     features = vectors or [position for position in free if kinds[position] == NUMBER]
     ids = []
     if not vectors:
-        _refuse_printed_vectors(names, [n for n in free if kinds[n] == OTHER], request, head)
+        _refuse_printed_vectors(names, [n for n in free if kinds[n] == OTHER], options, head)
         named = (n for n in features if _ID_NAME.fullmatch(names[n]))
         ids = [n for n in named if _are_distinct_integers(head(n, PEEKED_ROWS))]
         features = [n for n in features if n not in ids]
-    remarks = tuple(
+    notes = tuple(
         f"Column {names[n]!r} looks like an ID, and is left out. Name it in --id-column to keep "
         "it with the labels, or in --columns to make it a feature."
         for n in ids
     )
     if not features and names:
-        problem = f"{request.name} has no column of numbers. It has {listing(names)}."
-        raise InputError(" ".join([problem, *remarks]))
+        problem = f"{options.name} has no column of numbers. It has {listing(names)}."
+        raise InputError(" ".join([problem, *notes]))
     free_names = [names[position] for position in free]
-    request.find([names[position] for position in features], free_names)  # refuses a repeated name
-    return features, remarks
+    options.find([names[position] for position in features], free_names)  # refuses a repeated name
+    return features, notes
 
 
 def _are_distinct_integers(cells: list[Any]) -> bool:
@@ -150,42 +148,62 @@ def _is_fraction(text: str) -> bool:
 
 
 def _refuse_printed_vectors(
-    names: Sequence[str], columns: list[int], request: Request, head: Head
+    names: Sequence[str], columns: list[int], options: ReadOptions, head: Head
 ) -> None:
     """Left out like other text, they would leave the clusters to the columns beside them."""
     for n in columns:
         cells = [text for cell in head(n, 20) if cell is not None and (text := str(cell).strip())]
         if 2 * sum(bool(_PRINTED_VECTOR.fullmatch(cell)) for cell in cells) > len(cells):
             raise InputError(
-                f"Column {names[n]!r} of {request.name} holds vectors, but not as flat lists of "
+                f"Column {names[n]!r} of {options.name} holds vectors, but not as flat lists of "
                 f"numbers: {cells[0][:60]!r}. Store them as lists in Parquet (in Spark, with "
                 "vector_to_array; in Dask, with dataframe.convert-string off), or pick other "
                 "features with --columns."
             )
 
 
+def check_left_out(name: str, cells: Sequence[str | None], options: ReadOptions) -> None:
+    """A stray word makes a writer type a whole column as text. Do not drop it in silence.
+
+    Whole numbers alone are no sign of that, since they are how IDs and postcodes are written.
+    """
+    from dkm.readers.arrow import strings
+    from dkm.readers.numerals import Survey
+
+    survey = Survey(strings(cell or "" for cell in cells), 1)
+    odd = survey.word[0] if survey.word.any() else survey.where("[.,]")[0]
+    if survey.numeric()[0] and odd.any():
+        raise InputError(
+            f"{options.name} has numbers stored as text in column {name!r}: row {odd.argmax()} "
+            f"(from 0) is {cells[odd.argmax()]!r}. Convert the column, or pick the features with "
+            "--columns."
+        )
+
+
 def table_source(
     roles: Roles,
-    request: Request,
-    *grids: Grid,
+    options: ReadOptions,
+    *arrays: Array,
     lengths: dict[int, int] | None = None,
-    ids: Grid | None = None,
-    weights: Grid | None = None,
+    ids: Array | None = None,
+    weights: Array | None = None,
 ) -> DenseSource:
     """The grids lie side by side. `lengths` are those of the list columns, by position."""
-    shape = grids[0].shape[:1]
-    nodata = request.settings.nodata
-    check_size(shape, grids[0].shape[1], request.name)
-    missing = storable([nodata], grids[0].dtype)
-    layers = [Layer(grid, (0, None), slice(0, grid.shape[1]), nodata=missing) for grid in grids]
-    source = DenseSource(shape, layers)
-    source.remarks = roles.remarks
+    shape = arrays[0].shape[:1]
+    nodata = options.settings.nodata
+    check_size(shape, arrays[0].shape[1], options.name)
+    missing = storable([nodata], arrays[0].dtype)
+    groups = [
+        ColumnGroup(array, (0, None), slice(0, array.shape[1]), nodata=missing) for array in arrays
+    ]
+    source = DenseSource(shape, groups)
+    source.known_notes = roles.notes
     source.declares_nodata = nodata is not None
-    source.feature_names = _feature_names(roles, lengths or {}, request)
+    source.feature_names = _feature_names(roles, lengths or {}, options)
     if weights is not None and roles.weights is not None:
-        source.weigh(Layer(weights, (0,)))
+        source.set_weights(ColumnGroup(weights, (0,)))
     id_name = None if roles.id is None else roles.names[roles.id]
-    source.description = Description(
+    source.description = InputDescription(
         coordinates={} if id_name is None else {id_name: Coordinate(("row",), ids)},
         id_name=id_name,
         left_out=tuple(roles.names[position] for position in roles.left_out),
@@ -194,9 +212,9 @@ def table_source(
 
 
 def _feature_names(
-    roles: Roles, lengths: dict[int, int], request: Request
+    roles: Roles, lengths: dict[int, int], options: ReadOptions
 ) -> tuple[str, ...] | None:
-    if request.unnamed and not roles.chosen and not roles.left_out and not lengths:
+    if options.unnamed and not roles.chosen and not roles.left_out and not lengths:
         return None
     names: list[str] = []
     for position in roles.features:
@@ -205,8 +223,8 @@ def _feature_names(
             names += [f"{name}[{n}]" for n in range(lengths[position])]
         else:
             names.append(name)
-    matched = request.features and roles.chosen and len(request.features) == len(names)
-    return request.features if matched else tuple(names)
+    matched = options.features and roles.chosen and len(options.features) == len(names)
+    return options.features if matched else tuple(names)
 
 
 def common_dtype(dtypes: Sequence[np.dtype], *, nullable: bool) -> np.dtype:

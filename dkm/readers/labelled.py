@@ -13,13 +13,12 @@ import xarray
 
 from dkm.boxes import Box
 from dkm.errors import InputError
-from dkm.readers.cubes import cube, dataset, packing
-from dkm.readers.cubes.cube import Variable, Variables
-from dkm.readers.grids.grid import Grid, MemoryGrid, SlicedGrid
-from dkm.readers.objects import as_grid
-from dkm.readers.request import Request
-from dkm.readers.rows.layer import storable
-from dkm.readers.rows.layered import LayeredSource
+from dkm.readers import cf, cube
+from dkm.readers.arrays import Array, MemoryArray, SlicedArray
+from dkm.readers.cube import Variable, Variables
+from dkm.readers.objects import as_array
+from dkm.readers.options import ReadOptions
+from dkm.readers.rows import ArraySource, storable
 from dkm.storage.attributes import unpack
 
 _GDAL_CACHE_BYTES = 2**22  # its default is a twentieth of the machine's memory
@@ -28,7 +27,7 @@ _FROM_FILE = {"dtype", "source", "rasterio_dtype"}  # keys of an encoding
 _UNLIKELY = 999  # arithmetic does not hit a nodata value of this size by chance
 
 
-class LazyGrid(SlicedGrid):
+class XarrayVariable(SlicedArray):
     """A variable that xarray has opened and not loaded."""
 
     def __init__(self, variable: xarray.Variable, name: str) -> None:
@@ -73,34 +72,34 @@ def _no_netcdf_cache() -> Iterator[None]:
 
 
 def open_xarray(
-    data: xarray.DataArray | xarray.Dataset, request: Request, beside: Variables | None = None
-) -> LayeredSource:
-    coordinates = coordinates_of(data, request)
+    data: xarray.DataArray | xarray.Dataset, options: ReadOptions, beside: Variables | None = None
+) -> ArraySource:
+    coordinates = coordinates_of(data, options)
     if isinstance(data, xarray.DataArray):
-        if names := band_names(_descriptions(data), request):
-            coordinates["band"] = Variable(MemoryGrid(np.array(names, object)), ("band",))
-        return cube.open_array(_data_variable(data, request), request, coordinates, beside=beside)
-    variables = {str(name): _data_variable(array, request) for name, array in data.items()}
-    return dataset.open_dataset(variables | coordinates, set(coordinates), request)
+        if names := band_names(_descriptions(data), options):
+            coordinates["band"] = Variable(MemoryArray(np.array(names, object)), ("band",))
+        return cube.open_array(_data_variable(data, options), options, coordinates, beside=beside)
+    variables = {str(name): _data_variable(array, options) for name, array in data.items()}
+    return cube.open_dataset(variables | coordinates, set(coordinates), options)
 
 
-def open_netcdf(location: str, request: Request, inside: str = "") -> LayeredSource:
+def open_netcdf(location: str, options: ReadOptions, inside: str = "") -> ArraySource:
     """`inside` is a variable or a group."""
-    from dkm.readers.grids.hdf5 import open_seekable
+    from dkm.readers.arrays import open_seekable
 
     group, _, name = inside.rpartition("/")
     # Values are unpacked a block at a time, and times stay as they are stored.
-    options: Any = {"mask_and_scale": False, "decode_times": False, "decode_timedelta": False}
+    keywords: Any = {"mask_and_scale": False, "decode_times": False, "decode_timedelta": False}
 
     def opened(group: str) -> xarray.Dataset:
         file = open_seekable(location)
         where: Any = {"group": group} if group else {}
         try:
             with _no_netcdf_cache():
-                data = xarray.open_dataset(file, cache=False, **options, **where)
+                data = xarray.open_dataset(file, cache=False, **keywords, **where)
         except ValueError as error:
             cause = str(error).partition(". ")[0]
-            message = f"{request.name} is not a NetCDF file that xarray can read: {cause}."
+            message = f"{options.name} is not a NetCDF file that xarray can read: {cause}."
             raise InputError(message) from None
         for variable in data.variables.values():  # SciPy's reader leaves out this mark of NetCDF
             variable.encoding["original_shape"] = variable.shape
@@ -108,31 +107,31 @@ def open_netcdf(location: str, request: Request, inside: str = "") -> LayeredSou
 
     data = opened(group)
     if name not in data:
-        return open_xarray(opened(inside) if name else data, request)
-    linked = dataset.linked_from(_variable(data[name].variable, request))
+        return open_xarray(opened(inside) if name else data, options)
+    linked = cube.linked_from(_variable(data[name].variable, options))
     data = data.set_coords([other for other in linked if other in data and other != name])
     roles = [
-        role for role in (request.settings.weights, request.settings.id_column) if role in data
+        role for role in (options.settings.weights, options.settings.id_column) if role in data
     ]
     return open_xarray(
-        data[name], request, {str(r): _data_variable(data[r], request) for r in roles}
+        data[name], options, {str(r): _data_variable(data[r], options) for r in roles}
     )
 
 
-def coordinates_of(data: xarray.DataArray | xarray.Dataset, request: Request) -> Variables:
+def coordinates_of(data: xarray.DataArray | xarray.Dataset, options: ReadOptions) -> Variables:
     indexes = {dim: i for dim, i in data.indexes.items() if i.nlevels > 1 and dim in data.dims}
     levels = {level for index in indexes.values() for level in index.names}
     return {
-        str(name): replace(_variable(_encoded(c.variable), request), is_level=name in levels)
+        str(name): replace(_variable(_encoded(c.variable), options), is_level=name in levels)
         for name, c in data.coords.items()
         if name not in indexes
     }
 
 
-def band_names(descriptions: Sequence[str], request: Request) -> list[str] | None:
+def band_names(descriptions: Sequence[str], options: ReadOptions) -> list[str] | None:
     """The bands' descriptions, unless bands are asked for in another way, such as by number."""
     usable = all(descriptions) and len(set(descriptions)) > 1
-    return list(descriptions) if usable and set(request.wanted or ()) <= set(descriptions) else None
+    return list(descriptions) if usable and set(options.wanted or ()) <= set(descriptions) else None
 
 
 def _descriptions(image: xarray.DataArray) -> Sequence[str]:
@@ -161,15 +160,15 @@ def _were_rewritten(descriptions: tuple[str, ...], image: xarray.DataArray) -> b
         return descriptions != file.descriptions
 
 
-def _data_variable(array: xarray.DataArray, request: Request) -> Variable:
+def _data_variable(array: xarray.DataArray, options: ReadOptions) -> Variable:
     """With only those attributes for missing and packed values that still describe its values."""
-    variable, encoding = _variable(array.variable, request), array.encoding
+    variable, encoding = _variable(array.variable, options), array.encoding
     if not encoding.keys() & _FROM_FILE:
         return _not_from_file(variable, array)
     attrs, origin = dict(variable.attrs), None
     stored = np.dtype(encoding.get("dtype", array.dtype))
     if "rasterio_dtype" in encoding:
-        attrs = {key: value for key, value in attrs.items() if key not in packing.RANGES}
+        attrs = {key: value for key, value in attrs.items() if key not in cf.RANGES}
         for key in {"scales", "offsets"} & attrs.keys():
             if "band" in array.coords and array["band"].isin(range(1, len(attrs[key]) + 1)).all():
                 attrs[key] = np.array(attrs[key])[array["band"].values.astype(int) - 1]
@@ -180,7 +179,7 @@ def _data_variable(array: xarray.DataArray, request: Request) -> Variable:
         from netCDF4 import default_fillvals
 
         attrs["_FillValue"], origin = default_fillvals[stored.str[1:]], "NetCDF's default fill"
-    if encoding.keys() & set(packing.PACKING):  # xarray has unpacked the values, but not these
+    if encoding.keys() & set(cf.PACKING):  # xarray has unpacked the values, but not these
         attrs = _unpacked_attrs(attrs, stored, array)
     return replace(variable, attrs=attrs, fill_origin=origin)
 
@@ -188,17 +187,17 @@ def _data_variable(array: xarray.DataArray, request: Request) -> Variable:
 def _unpacked_attrs(
     attrs: dict[str, Any], stored: np.dtype, array: xarray.DataArray
 ) -> dict[str, Any]:
-    how = {key: value for key, value in array.encoding.items() if key in packing.PACKING}
+    how = {key: value for key, value in array.encoding.items() if key in cf.PACKING}
 
     def unpacked(values: Sequence[Any]) -> np.ndarray:
         return unpack(np.array(values).astype(stored), how, array.dtype)
 
-    kept = {key: value for key, value in attrs.items() if key not in packing.RANGES}
-    for key in packing.NODATA:
-        if values := storable(packing.declared(attrs, (key,)), stored):
+    kept = {key: value for key, value in attrs.items() if key not in cf.RANGES}
+    for key in cf.NODATA:
+        if values := storable(cf.declared(attrs, (key,)), stored):
             kept[key] = unpacked(values)
     keys = ("valid_min", "valid_max")[:: -1 if how.get("scale_factor", 1) < 0 else 1]
-    limits = zip(keys, packing.valid_range(attrs | how, stored), strict=True)
+    limits = zip(keys, cf.valid_range(attrs | how, stored), strict=True)
     return kept | {key: unpacked([limit]) for key, limit in limits if limit is not None}
 
 
@@ -209,38 +208,38 @@ def _not_from_file(variable: Variable, array: xarray.DataArray) -> Variable:
     )
     if array.dtype.kind in "iu" and not was_read:  # the caller has described raw counts
         return variable
-    declared = [value for value in packing.declared(variable.attrs) if not np.isnan(value)]
+    declared = [value for value in cf.declared(variable.attrs) if not np.isnan(value)]
     computed = was_read or array.dtype.kind == "b"
     kept = [v for v in declared if (abs(v) >= _UNLIKELY if computed else v != 0)]
-    stale = (*packing.NODATA, *packing.RANGES, *packing.PACKING)
+    stale = (*cf.NODATA, *cf.RANGES, *cf.PACKING)
     attrs = {key: value for key, value in variable.attrs.items() if key not in stale}
-    if packing.declared(variable.attrs):  # NaN in their place is still missing
+    if cf.declared(variable.attrs):  # NaN in their place is still missing
         attrs["_FillValue"] = [*kept, np.nan]
     ignored = [f"nodata {value}" for value in declared if value not in kept]
     neutral = {"scale_factor": 1, "add_offset": 0}
     ignored += [
         key for key, value in neutral.items() if np.any(array.attrs.get(key, value) != value)
     ]
-    remark = f"The array seems computed, so its attributes are ignored: {', '.join(ignored)}."
-    remarks = (remark,) if ignored else ()
-    return replace(variable, attrs=attrs, fill_origin="the array's nodata", remarks=remarks)
+    note = f"The array seems computed, so its attributes are ignored: {', '.join(ignored)}."
+    notes = (note,) if ignored else ()
+    return replace(variable, attrs=attrs, fill_origin="the array's nodata", notes=notes)
 
 
-def _variable(variable: xarray.Variable, request: Request) -> Variable:
+def _variable(variable: xarray.Variable, options: ReadOptions) -> Variable:
     # xarray moves the links that it has followed to the encoding.
-    links = {key: variable.encoding.get(key) for key in (*packing.DESCRIBING, "grid_mapping")}
+    links = {key: variable.encoding.get(key) for key in (*cf.DESCRIBING, "grid_mapping")}
     attrs = dict(variable.attrs) | {key: link for key, link in links.items() if link}
     if any(variable.encoding.get(key) is not None for key in ("_FillValue", "missing_value")):
         attrs.setdefault("_FillValue", np.nan)  # xarray has already put NaN in their place
-    return Variable(_grid(variable, request), tuple(map(str, variable.dims)), attrs)
+    return Variable(_as_array(variable, options), tuple(map(str, variable.dims)), attrs)
 
 
-def _grid(variable: xarray.Variable, request: Request) -> Grid:
+def _as_array(variable: xarray.Variable, options: ReadOptions) -> Array:
     if variable.chunks is None and not variable._in_memory:
-        return LazyGrid(variable, request.name)
+        return XarrayVariable(variable, options.name)
     if variable.chunks is None and variable.dtype.kind not in "biuf":
-        return MemoryGrid(variable.values)
-    return as_grid(variable.data, request)
+        return MemoryArray(variable.values)
+    return as_array(variable.data, options)
 
 
 def _encoded(coordinate: xarray.Variable) -> xarray.Variable:

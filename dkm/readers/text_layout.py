@@ -11,9 +11,9 @@ import clevercsv
 import numpy as np
 
 from dkm.errors import InputError
-from dkm.readers.request import Request
-from dkm.readers.tables.buffers import strings
-from dkm.readers.tables.numerals import Survey
+from dkm.readers.arrow import strings
+from dkm.readers.numerals import Survey
+from dkm.readers.options import ReadOptions
 
 _FLOAT = re.compile(r"(?i)\s*[-+]?((\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|nan|inf)\s*")
 _ONE_NUMBER = re.compile(r'-?\d+( \d{3})*([.,]\d+)?([eE][-+]\d+)?|""|NA|NaN')
@@ -22,8 +22,8 @@ _COMMENT = re.compile(r"(?m)^((?:[-+\d \t.,;eE]|nan)*)#(?![^ \n]*[,;]|\t|N/A|[A-
 _CELL = {" ": re.compile(r'(?:"[^"]*")+|[^ \t]+'), "\t": re.compile(r'(?:"[^"]*")+|[^\t]+')}
 
 
-class Layout:
-    def __init__(self, head: str, is_txt: bool, request: Request) -> None:
+class TextLayout:
+    def __init__(self, head: str, is_txt: bool, options: ReadOptions) -> None:
         """From the first whole lines of a file."""
         head = head.replace("\0", "")
         csv.field_size_limit(max(csv.field_size_limit(), len(head)))
@@ -41,11 +41,11 @@ class Layout:
         reader = csv.reader(io.StringIO(self.clean(head)), delimiter=self.separator)
         records = ((reader.line_num, row) for row in reader if "".join(row).strip())
         if not (found := list(islice(records, max(50, 2**15 // max(1, *widths))))):
-            raise InputError(f"{request.name} is empty, but for any separators and comments.")
+            raise InputError(f"{options.name} is empty, but for any separators and comments.")
         ends, rows = zip(*found, strict=True)
         width = Counter(map(len, rows)).most_common(1)[0][0]
-        asked = {request.settings.id_column, request.settings.weights, *(request.wanted or ())}
-        if (at := _header_row(list(rows), width, asked, request.name)) is not None:
+        asked = {options.settings.id_column, options.settings.weights, *(options.wanted or ())}
+        if (at := _header_row(list(rows), width, asked, options.name)) is not None:
             header = rows[at]
             self.titles = at + (at + 2 < len(rows) and _holds_units(rows[at + 1], rows[at + 2]))
             self.skipped_lines = ends[self.titles]

@@ -4,13 +4,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dkm.readers.tables.buffers import flags, numbers, strings
+from dkm.readers.arrow import flags, numbers, strings
 
 _MISSING = ("", "na", "n/a", "nan", "-nan", "null", "none", "<na>", "#n/a")
 
 _GAP = "[ '’]"  # between thousands, in any convention
 _EXPONENT = r"(e[+-]?\d+)?"
-_STAND_IN = r"^([-–—.?*]+|[<>≤≥] ?[\d.,]+|#.*[!?])$"  # no number, but written in place of one
+_PLACEHOLDER = r"^([-–—.?*]+|[<>≤≥] ?[\d.,]+|#.*[!?])$"  # no number, but written in place of one
 
 
 def _pattern(mark: str, group: str) -> str:
@@ -62,7 +62,7 @@ class Survey:
     def numeric(self, rows: slice = slice(None)) -> np.ndarray:
         """Which columns are mostly numbers. A fraction is stronger evidence than a code."""
         weight = (self.number * np.where(self.where("[.,]"), 4, 1))[:, rows].sum(axis=1)
-        words = (self.word & ~self.where(_STAND_IN))[:, rows].sum(axis=1)
+        words = (self.word & ~self.where(_PLACEHOLDER))[:, rows].sum(axis=1)
         return (weight > 0) & (weight >= words)
 
 

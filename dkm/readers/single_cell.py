@@ -6,14 +6,13 @@ import numpy as np
 import zarr
 
 from dkm.errors import InputError
-from dkm.readers.cubes import cube
-from dkm.readers.cubes.cube import Variable
-from dkm.readers.grids import zarr_nodes
-from dkm.readers.grids.grid import Grid, MemoryGrid
-from dkm.readers.grids.zarr_array import ZarrGrid
-from dkm.readers.objects import as_grid, is_instance
-from dkm.readers.request import Request, listing
-from dkm.readers.rows.layered import LayeredSource
+from dkm.readers import cube, zarr_store
+from dkm.readers.arrays import Array, MemoryArray
+from dkm.readers.cube import Variable
+from dkm.readers.objects import as_array, is_instance
+from dkm.readers.options import ReadOptions, listing
+from dkm.readers.rows import ArraySource
+from dkm.readers.zarr_array import ZarrArray
 
 SPARSE_ENCODINGS = ("csr_matrix", "csc_matrix")
 
@@ -25,101 +24,101 @@ def is_anndata(group: Any) -> bool:
     return all(frame is not None and _is_frame(frame) for frame in frames)
 
 
-def open_element(root: Any, path: str, request: Request) -> LayeredSource:
+def open_element(root: Any, path: str, options: ReadOptions) -> ArraySource:
     """`path` is X, raw/X, layers/NAME or obsm/NAME."""
     element = _member(root, path)
     if element is None or not (_is_array(element) or _is_sparse(element) or _is_frame(element)):
         raise InputError(
-            f"{request.name}: there is no matrix at {path}. The choices are "
+            f"{options.name}: there is no matrix at {path}. The choices are "
             f"{listing(_matrices(root))}."
         )
     obs = _member(root, "obs")
     index = _index_name(obs)
-    roles = {request.settings.id_column, request.settings.weights, index}
+    roles = {options.settings.id_column, options.settings.weights, index}
     wanted = [name for name in _columns(obs) if name in roles]
-    cells = {name: Variable(_column(obs, name, request), ("row",)) for name in wanted}
+    cells = {name: Variable(_column(obs, name, options), ("row",)) for name in wanted}
     if _is_frame(element):
         import anndata
 
-        grid, names = _frame(anndata.io.read_elem(element))
+        values, names = _frame(anndata.io.read_elem(element))
     else:
-        grid, names = open_matrix(element, request), None
+        values, names = open_matrix(element, options), None
         if not path.startswith("obs"):
             var = _member(root, "raw/var" if path.startswith("raw/") else "var")
-            names = [str(name) for name in _column(var, _index_name(var), request)[:]]
-    return _open(grid, names, cells, index, request)
+            names = [str(name) for name in _column(var, _index_name(var), options)[:]]
+    return _open(values, names, cells, index, options)
 
 
-def open_object(data: Any, request: Request) -> LayeredSource:
+def open_object(data: Any, options: ReadOptions) -> ArraySource:
     if data.X is None:
         raise InputError("The AnnData object has no X. Pass one of its layers or obsm entries.")
     is_backed = hasattr(data.X, "group")  # a sparse matrix that is still in its file
-    grid = open_matrix(data.X.group, request) if is_backed else as_grid(data.X, request)
+    values = open_matrix(data.X.group, options) if is_backed else as_array(data.X, options)
     index = data.obs_names.name or "_index"
-    roles = {request.settings.id_column, request.settings.weights}
+    roles = {options.settings.id_column, options.settings.weights}
     wanted = [name for name in data.obs.columns if name in roles]
     columns = {index: data.obs_names, **{name: data.obs[name] for name in wanted}}
-    cells = {n: Variable(MemoryGrid(np.asarray(c)), ("row",)) for n, c in columns.items()}
-    return _open(grid, list(data.var_names), cells, index, request)
+    cells = {n: Variable(MemoryArray(np.asarray(c)), ("row",)) for n, c in columns.items()}
+    return _open(values, list(data.var_names), cells, index, options)
 
 
 def _open(
-    grid: Grid, names: list[str] | None, cells: cube.Variables, index: str, request: Request
-) -> LayeredSource:
+    values: Array, names: list[str] | None, cells: cube.Variables, index: str, options: ReadOptions
+) -> ArraySource:
     if index == "_index":
         index = "obs_names"
         cells[index] = cells.pop("_index")
-    kept = {name: column for name, column in cells.items() if name != request.settings.weights}
-    matrix = Variable(grid, attrs={"id_column": index})
-    return cube.open_array(matrix, request, kept, names=names, beside=cells)
+    kept = {name: column for name, column in cells.items() if name != options.settings.weights}
+    matrix = Variable(values, attrs={"id_column": index})
+    return cube.open_array(matrix, options, kept, names=names, beside=cells)
 
 
-def open_matrix(element: Any, request: Request) -> Grid:
+def open_matrix(element: Any, options: ReadOptions) -> Array:
     if _is_array(element):
-        return _grid(element, request)
-    from dkm.readers.rows.sparse import StoredCsr, transposed
+        return _as_array(element, options)
+    from dkm.readers.sparse import StoredCsr, transposed
 
     parts = [_member(element, name) for name in ("data", "indices", "indptr")]
     if any(part is None for part in parts):
-        raise InputError(f"{request.name} lacks the data, indices or indptr of a sparse matrix.")
-    data, indices, indptr = (_grid(part, request) for part in parts)
+        raise InputError(f"{options.name} lacks the data, indices or indptr of a sparse matrix.")
+    data, indices, indptr = (_as_array(part, options) for part in parts)
     by_rows = element.attrs["encoding-type"] == "csr_matrix"
     shape = [int(size) for size in element.attrs["shape"]]
     count, width = shape if by_rows else reversed(shape)
     if indptr.shape != (count + 1,) or not data.shape == indices.shape == (indptr[count:][0],):
-        raise InputError(f"The sparse matrix {request.name} is damaged: its arrays do not agree.")
-    stored = StoredCsr(data, indices, indptr, width, request.name)
-    return stored if by_rows else transposed(stored, request)
+        raise InputError(f"The sparse matrix {options.name} is damaged: its arrays do not agree.")
+    stored = StoredCsr(data, indices, indptr, width, options.name)
+    return stored if by_rows else transposed(stored, options)
 
 
-def _frame(frame: Any) -> tuple[Grid, list[str]]:
+def _frame(frame: Any) -> tuple[Array, list[str]]:
     numbers = frame.select_dtypes(["number", "bool"])
-    return MemoryGrid(numbers.to_numpy(np.float64, na_value=np.nan)), list(numbers.columns)
+    return MemoryArray(numbers.to_numpy(np.float64, na_value=np.nan)), list(numbers.columns)
 
 
-def _column(frame: Any, name: str, request: Request) -> Grid:
+def _column(frame: Any, name: str, options: ReadOptions) -> Array:
     if _is_array(frame):  # before version 0.7, a frame was one array of records
-        return MemoryGrid(frame[:][name])
+        return MemoryArray(frame[:][name])
     column = _member(frame, name)
     if column.attrs.get("encoding-type") == "nullable-string-array":
         column = _member(column, "values")
     if _is_array(column) and "categories" not in column.attrs:
-        return _grid(column, request)
+        return _as_array(column, options)
     import anndata
 
     read = anndata.io.read_elem
     # An array of codes has its categories elsewhere in the frame.
     values = read(frame)[name] if _is_array(column) else read(column)
     is_number = getattr(values.dtype, "kind", "O") in "biuf"
-    return MemoryGrid(values.to_numpy(float, na_value=np.nan) if is_number else np.asarray(values))
+    return MemoryArray(values.to_numpy(float, na_value=np.nan) if is_number else np.asarray(values))
 
 
-def _grid(array: Any, request: Request) -> Grid:
+def _as_array(array: Any, options: ReadOptions) -> Array:
     if isinstance(array, zarr.Array):
-        return ZarrGrid(array)
-    from dkm.readers.grids.hdf5 import Hdf5Grid
+        return ZarrArray(array)
+    from dkm.readers.arrays import Hdf5Array
 
-    return Hdf5Grid(array, request.file)
+    return Hdf5Array(array, options.file)
 
 
 def _index_name(frame: Any) -> str:
@@ -136,13 +135,13 @@ def _matrices(root: Any) -> list[str]:
     paths = [path for path in ("X", "raw/X") if _member(root, path) is not None]
     for kind in ("layers", "obsm"):
         if (group := _member(root, kind)) is not None and not _is_array(group):
-            names = zarr_nodes.names_in(group) if isinstance(group, zarr.Group) else group
+            names = zarr_store.names_in(group) if isinstance(group, zarr.Group) else group
             paths += [f"{kind}/{name}" for name in names]
     return paths
 
 
 def _member(group: Any, path: str) -> Any:
-    return zarr_nodes.child(group, path) if isinstance(group, zarr.Group) else group.get(path)
+    return zarr_store.child(group, path) if isinstance(group, zarr.Group) else group.get(path)
 
 
 def _is_array(element: Any) -> bool:

@@ -17,10 +17,10 @@ class FeatureError(InputError):
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadOptions:
     settings: Settings
     features: tuple[str, ...] | None = None  # a model's
-    scratch: str | None = None
+    temporary: str | None = None
     name: str = "The input"  # for messages
     file: str | None = None  # the HDF5 file that holds the input
     any_case: bool = False  # names were typed by hand, so their letter case need not match
@@ -33,15 +33,15 @@ class Request:
         return self.features or self.settings.columns
 
     @property
-    def allowance(self) -> int:
+    def buffer_bytes(self) -> int:
         """The bytes that one piece of an input may take."""
         return self.settings.memory // 16 if self.settings.memory else 2**28
 
-    def holds(self, size: int) -> bool:
+    def fits_in_block(self, size: int) -> bool:
         """Whether the passes can take a piece of `size` bytes as one block."""
         if self.settings.memory:
             return size <= self.settings.memory / 5
-        if size <= self.allowance:  # most inputs are spared a slow import
+        if size <= self.buffer_bytes:  # most inputs are spared a slow import
             return True
         from distributed.system import MEMORY_LIMIT
 
@@ -77,7 +77,7 @@ class Request:
         wanted = self.features
         if not wanted or not names or tuple(names) == wanted:
             return None
-        if not (tell_apart(wanted) and tell_apart(names)):
+        if not (can_match_by(wanted) and can_match_by(names)):
             return None
         if repeated := [name for name, count in Counter(wanted).items() if count > 1]:
             raise FeatureError(
@@ -105,7 +105,7 @@ class Request:
         return order, tuple(names) if order is None else wanted
 
 
-def tell_apart(names: Sequence[str]) -> bool:
+def can_match_by(names: Sequence[str]) -> bool:
     """False for one name throughout, or for band numbers that start again in each file."""
     distinct = set(names)
     repeats = len(distinct) < len(names)

@@ -15,12 +15,12 @@ import pyarrow.parquet as pq
 
 from dkm.boxes import Box, extent, pieces, touched, within
 from dkm.errors import InputError
-from dkm.readers.grids.grid import Grid, changed
-from dkm.readers.grids.spill import LazySpill, Spill
-from dkm.readers.request import Request, listing
-from dkm.readers.rows.dense import DenseSource
-from dkm.readers.tables import arrow, buffers, table
-from dkm.readers.tables.parquet_files import partition_keys
+from dkm.readers import arrow, table
+from dkm.readers.arrays import Array, copy_with
+from dkm.readers.options import ReadOptions, listing
+from dkm.readers.parquet_files import partition_keys
+from dkm.readers.rows import DenseSource
+from dkm.readers.spill import LazySpill, Spill
 from dkm.storage.location import is_transient, is_url, open_filesystem, redact
 
 _BATCH_VALUES = 2**18
@@ -80,7 +80,7 @@ def _opened(location: str) -> Iterator[pq.ParquetFile]:
         raise InputError(f"{redact(location)} is not sound Parquet: {error}") from None
 
 
-class Columns(Grid):
+class ParquetArray(Array):
     """Some columns of a run of row groups: rows of features, or one column of weights."""
 
     starts: tuple[Any, ...]
@@ -117,14 +117,14 @@ class Columns(Grid):
                 for row, batch in _batches(file, group, bundle, wanted):
                     group.fill(target[row - wanted.start :][: len(batch)], batch, bundle, row)
 
-    def spilled(self, request: Request) -> list[Grid]:
+    def spilled(self, options: ReadOptions) -> list[Array]:
         """A row group can only be read from its start, so one that is too large is copied."""
-        return [self._spill(bundle, request) for bundle in self.bundles]
+        return [self._spill(bundle, options) for bundle in self.bundles]
 
-    def _spill(self, bundle: dict[str, int | None], request: Request) -> Grid:
+    def _spill(self, bundle: dict[str, int | None], options: ReadOptions) -> Array:
         width = table.width_of(bundle)
         row_shape = () if len(self.shape) == 1 else (width,)
-        spill = Spill(request, self.dtype, row_shape, share=len(self.bundles))
+        spill = Spill(options, self.dtype, row_shape, share=len(self.bundles))
         for group in self.groups:
             with _opened(group.location) as file:
                 for row, batch in _batches(file, group, bundle, range(group.size)):
@@ -136,7 +136,7 @@ class Columns(Grid):
     def restrict(self, box: Box) -> Self:
         span = touched(self.starts[0], box[0])
         kept = slice(span.start, span.stop)
-        return changed(
+        return copy_with(
             self, groups=self.groups[kept], starts=(self.starts[0][kept], *self.starts[1:])
         )
 
@@ -178,43 +178,43 @@ def _column(footers: list[Footer], name: str, most: int = _ID_BATCH_ROWS) -> Ite
                     yield batch.column(name)
 
 
-def open_parquet(location: str, files: list[str], request: Request) -> DenseSource:
+def open_parquet(location: str, files: list[str], options: ReadOptions) -> DenseSource:
     if not files:
-        raise InputError(f"{request.name} holds no Parquet files.")
+        raise InputError(f"{options.name} holds no Parquet files.")
     with ThreadPoolExecutor(16 if is_url(files[0]) else 1) as pool:
         found = zip(pool.map(_read_footer, files), partition_keys(location, files), strict=True)
         parts = [(footer, keys) for footer, keys in found if footer.groups]
     if not parts:
-        raise InputError(f"{request.name} has no rows.")
+        raise InputError(f"{options.name} has no rows.")
     footers = [footer for footer, _ in parts]
     stored = [name for name in footers[0].types if name not in footers[0].implied]
-    request = replace(request, unnamed=table.are_positions(stored))
+    options = replace(options, unnamed=table.are_positions(stored))
     for footer, keys in parts:
         for name, value in keys.items():
             if name not in footer.types:
                 known = {int: pa.int64(), str: pa.string()}
                 footer.imply(name, known.get(type(value), pa.null()), value)
     types = _unified(footers)
-    roles = _roles(footers, types, stored, request)
-    remarks = _fill_gaps(footers, types, roles)
+    roles = _roles(footers, types, stored, options)
+    notes = _add_absent_columns(footers, types, roles)
     lengths = {
         position: _length(footers, roles.names[position])
         for position in roles.features
         if arrow.kind_of(types[roles.names[position]]) == table.VECTOR
     }
     columns = {roles.names[position]: lengths.get(position) for position in roles.features}
-    rows = Columns(footers, columns, _dtype(footers, list(columns)), flat=False)
-    ids = None if roles.id is None else _ids(footers, roles.names[roles.id], request)
+    rows = ParquetArray(footers, columns, _dtype(footers, list(columns)), flat=False)
+    ids = None if roles.id is None else _ids(footers, roles.names[roles.id], options)
     weights: Any = None
     if roles.weights is not None:
         name = roles.names[roles.weights]
-        weights = Columns(footers, {name: None}, _dtype(footers, [name]), flat=True)
-    grids: list[Grid] = [rows]
-    if not request.holds(rows.longest * rows.width * rows.dtype.itemsize):
-        grids = rows.spilled(request)
-        weights = weights and weights.spilled(request)[0]
-    source = table.table_source(roles, request, *grids, lengths=lengths, ids=ids, weights=weights)
-    source.remarks += remarks
+        weights = ParquetArray(footers, {name: None}, _dtype(footers, [name]), flat=True)
+    arrays: list[Array] = [rows]
+    if not options.fits_in_block(rows.longest * rows.width * rows.dtype.itemsize):
+        arrays = rows.spilled(options)
+        weights = weights and weights.spilled(options)[0]
+    source = table.table_source(roles, options, *arrays, lengths=lengths, ids=ids, weights=weights)
+    source.known_notes += notes
     return source
 
 
@@ -282,7 +282,7 @@ def _is_empty(footer: Footer, name: str) -> bool:
 
 
 def _roles(
-    footers: list[Footer], types: dict[str, pa.DataType], stored: list[str], request: Request
+    footers: list[Footer], types: dict[str, pa.DataType], stored: list[str], options: ReadOptions
 ) -> table.Roles:
     """As in PyArrow, the first file says which columns a table has. The others can be named."""
     names, saved = list(types), footers[0].pandas_types
@@ -303,20 +303,20 @@ def _roles(
         batches = _column([footer for footer in footers if name in footer.types], name, count)
         return list(islice(chain.from_iterable(part.to_pylist() for part in batches), count))
 
-    roles = table.assign_roles(names, kinds, request, head, index, keys)
+    roles = table.assign_roles(names, kinds, options, head, index, keys)
     if not roles.chosen and kinds[roles.features[0]] != table.VECTOR:
         for n in roles.left_out:
             if n not in keys and arrow.is_text(types[names[n]]):
                 cells = [cell and str(cell) for cell in head(n, table.PEEKED_ROWS)]
-                arrow.check_left_out(roles, {n: cells}, request)
+                table.check_left_out(names[n], cells, options)
     return roles
 
 
-def _fill_gaps(
+def _add_absent_columns(
     footers: list[Footer], types: dict[str, pa.DataType], roles: table.Roles
 ) -> tuple[str, ...]:
     """Give each file the columns in use, with nulls for those it lacks. Returns what to say."""
-    remarks = {}
+    notes = {}
     for n in (n for n in (*roles.features, roles.weights, roles.id) if n is not None):
         name = roles.names[n]
         for footer in footers:
@@ -324,7 +324,7 @@ def _fill_gaps(
             if (column := footer.types.get(name)) is None:
                 if not roles.chosen or n not in roles.features:
                     raise InputError(f"{where} lacks the column {name!r}.")
-                remarks[name] = f"Column {name!r} is missing in some files, such as {where}."
+                notes[name] = f"Column {name!r} is missing in some files, such as {where}."
             elif n == roles.id or arrow.kind_of(column) == arrow.kind_of(types[name]):
                 continue
             elif not _is_empty(footer, name):
@@ -334,8 +334,8 @@ def _fill_gaps(
             footer.imply(name, types[name], None)
     names = (roles.names[n] for n in roles.left_out)
     if later := [name for name in names if name not in footers[0].types]:
-        remarks[""] = f"Only later files have {listing(later)}: left out, unless in --columns."
-    return tuple(remarks.values())
+        notes[""] = f"Only later files have {listing(later)}: left out, unless in --columns."
+    return tuple(notes.values())
 
 
 def _dtype(footers: list[Footer], names: list[str]) -> np.dtype:
@@ -344,12 +344,12 @@ def _dtype(footers: list[Footer], names: list[str]) -> np.dtype:
     return table.common_dtype([arrow.dtype_of(column) for column in found], nullable=nullable)
 
 
-def _ids(footers: list[Footer], name: str, request: Request) -> Grid:
+def _ids(footers: list[Footer], name: str, options: ReadOptions) -> Array:
     whole = all(pa.types.is_integer(f.types[name]) and name not in f.nullable for f in footers)
     is_period = footers[0].pandas_types.get(name, "").startswith("period")
     dtype = _dtype(footers, [name]) if whole and not is_period else np.dtype(object)
     size = sum(group.size for footer in footers for group in footer.groups)
-    return LazySpill(partial(_id_batches, footers, name, dtype), size, dtype, request)
+    return LazySpill(partial(_id_batches, footers, name, dtype), size, dtype, options)
 
 
 def _id_batches(footers: list[Footer], name: str, dtype: np.dtype) -> Iterator[Any]:
@@ -358,7 +358,7 @@ def _id_batches(footers: list[Footer], name: str, dtype: np.dtype) -> Iterator[A
         if saved.startswith("period"):
             yield arrow.periods_as_text(column, saved)
         else:
-            yield arrow.as_text(column) if dtype.kind == "O" else buffers.numbers(column, dtype)
+            yield arrow.as_text(column) if dtype.kind == "O" else arrow.numbers(column, dtype)
 
 
 def _length(footers: list[Footer], name: str) -> int:

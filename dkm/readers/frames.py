@@ -11,18 +11,17 @@ from pandas.api.types import infer_dtype
 
 from dkm.boxes import Box, pieces, whole, within
 from dkm.errors import InputError
-from dkm.readers.grids.grid import Grid, MemoryGrid
-from dkm.readers.grids.spill import LazySpill
-from dkm.readers.request import Request
-from dkm.readers.rows.dense import DenseSource
-from dkm.readers.rows.gather import gathered
-from dkm.readers.tables import table
+from dkm.readers import table
+from dkm.readers.arrays import Array, MemoryArray
+from dkm.readers.options import ReadOptions
+from dkm.readers.rows import DenseSource, gather_columns
+from dkm.readers.spill import LazySpill
 
 _NUMBERS = {"floating", "integer", "mixed-integer-float", "decimal", "boolean"}
 _IDS_PER_BATCH = 2**12
 
 
-class FrameGrid(MemoryGrid):
+class FrameArray(MemoryArray):
     def __init__(
         self,
         frame: pd.DataFrame,
@@ -45,52 +44,52 @@ class FrameGrid(MemoryGrid):
         return rows[:, 0] if len(box) == 1 else rows[:, box[1]]
 
 
-def open_pandas(frame: pd.DataFrame, request: Request) -> DenseSource:
-    roles, lengths, request = _plan(frame, request)
+def open_pandas(frame: pd.DataFrame, options: ReadOptions) -> DenseSource:
+    roles, lengths, options = _plan(frame, options)
     columns = {position: lengths.get(position) for position in roles.features}
-    rows = FrameGrid(frame, columns, _dtype(frame, roles.features, lengths))
-    ids = None if roles.id is None else MemoryGrid(_as_ids(frame, roles.id))
+    rows = FrameArray(frame, columns, _dtype(frame, roles.features, lengths))
+    ids = None if roles.id is None else MemoryArray(_as_ids(frame, roles.id))
     weights = None
     if roles.weights is not None:
-        weights = FrameGrid(frame, {roles.weights: None}, np.dtype(np.float64), flat=True)
-    return table.table_source(roles, request, rows, lengths=lengths, ids=ids, weights=weights)
+        weights = FrameArray(frame, {roles.weights: None}, np.dtype(np.float64), flat=True)
+    return table.table_source(roles, options, rows, lengths=lengths, ids=ids, weights=weights)
 
 
-def open_dask_frame(frame: Any, request: Request) -> DenseSource:
+def open_dask_frame(frame: Any, options: ReadOptions) -> DenseSource:
     import dask
     import dask.array as da
 
-    from dkm.readers.grids.dask_array import DaskGrid
+    from dkm.readers.dask_array import DaskArray
 
     sizes = tuple(frame.map_partitions(len).compute().tolist())
     enough = int(np.searchsorted(np.cumsum(sizes), table.PEEKED_ROWS)) + 1
     head = frame.head(min(table.PEEKED_ROWS, sum(sizes)), npartitions=min(enough, len(sizes)))
-    roles, lengths, request = _plan(head, request, index=frame.index.name is not None)
+    roles, lengths, options = _plan(head, options, index=frame.index.name is not None)
     # Merged partitions, which the optimizer may make, would no longer match `sizes`.
     partitions = frame.to_delayed(optimize_graph=False)
 
-    def grid(function: Any, shape: tuple[int, ...], dtype: np.dtype, *arguments: Any) -> Grid:
+    def array(function: Any, shape: tuple[int, ...], dtype: np.dtype, *arguments: Any) -> Array:
         blocks = [
             da.from_delayed(dask.delayed(function)(part, *arguments), (size, *shape), dtype)
             for part, size in zip(partitions, sizes, strict=True)
         ]
-        return DaskGrid(da.concatenate(blocks))
+        return DaskArray(da.concatenate(blocks))
 
     columns = {position: lengths.get(position) for position in roles.features}
     dtype = _dtype(head, roles.features, lengths)
-    rows = grid(_as_rows, (table.width_of(columns),), dtype, columns, dtype)
+    rows = array(_as_rows, (table.width_of(columns),), dtype, columns, dtype)
     ids = weights = None
     if roles.id is not None:
-        lazy = grid(_as_ids, (), _as_ids(head, roles.id).dtype, roles.id)
-        ids = LazySpill(partial(_id_batches, lazy), sum(sizes), lazy.dtype, request)
+        lazy = array(_as_ids, (), _as_ids(head, roles.id).dtype, roles.id)
+        ids = LazySpill(partial(_id_batches, lazy), sum(sizes), lazy.dtype, options)
     if roles.weights is not None:
-        weights = grid(_as_weights, (), np.dtype(np.float64), roles.weights)
-    return table.table_source(roles, request, rows, lengths=lengths, ids=ids, weights=weights)
+        weights = array(_as_weights, (), np.dtype(np.float64), roles.weights)
+    return table.table_source(roles, options, rows, lengths=lengths, ids=ids, weights=weights)
 
 
-def _id_batches(ids: Grid) -> Iterator[Any]:
+def _id_batches(ids: Array) -> Iterator[Any]:
     """Each partition is computed once."""
-    from dkm.readers.tables.buffers import strings
+    from dkm.readers.arrow import strings
 
     for _, box in pieces(whole(ids.shape), ids.starts or ()):
         values = ids[box]
@@ -99,11 +98,11 @@ def _id_batches(ids: Grid) -> Iterator[Any]:
 
 
 def _plan(
-    frame: pd.DataFrame, request: Request, *, index: bool = True
-) -> tuple[table.Roles, dict[int, int], Request]:
+    frame: pd.DataFrame, options: ReadOptions, *, index: bool = True
+) -> tuple[table.Roles, dict[int, int], ReadOptions]:
     """The index, unless it only counts the rows, is one more column after the last."""
     names = [str(name) for name in frame.columns]
-    request = replace(request, unnamed=table.are_positions(names))
+    options = replace(options, unnamed=table.are_positions(names))
     kinds = [
         table.NUMBER if dtype.kind in "biuf" else _kind(frame.iloc[:, n])
         for n, dtype in enumerate(frame.dtypes)
@@ -118,25 +117,23 @@ def _plan(
         return [None if _is_gap(cell) else cell for cell in frame.iloc[:count, position]]
 
     labels = [len(names) - 1] if labelled else []
-    roles = table.assign_roles(names, kinds, request, head, labels, keys)
+    roles = table.assign_roles(names, kinds, options, head, labels, keys)
     lengths = {n: len(_first(frame.iloc[:, n])) for n in roles.features if kinds[n] == table.VECTOR}
     texts = [n for n in roles.left_out if n < frame.shape[1] and _is_text(frame.dtypes.iloc[n])]
     if texts and not roles.chosen and not lengths:
-        _check_left_out(frame, texts, roles, request)
-    return roles, lengths, request
+        _check_left_out(frame, texts, roles, options)
+    return roles, lengths, options
 
 
 def _check_left_out(
-    frame: pd.DataFrame, texts: list[int], roles: table.Roles, request: Request
+    frame: pd.DataFrame, texts: list[int], roles: table.Roles, options: ReadOptions
 ) -> None:
-    from dkm.readers.tables.arrow import check_left_out
-
     for position in texts:
         column = frame.iloc[:, position]
         # The whole of a column is searched only if its start has a number.
         if column.iloc[: table.PEEKED_ROWS].astype(str).str.fullmatch(r"[\d\s.,eE+-]+").any():
             cells = [None if pd.isna(cell) is True else str(cell) for cell in column]
-            check_left_out(roles, {position: cells}, request)
+            table.check_left_out(roles.names[position], cells, options)
 
 
 def _is_text(dtype: Any) -> bool:
@@ -187,7 +184,7 @@ def _as_rows(frame: pd.DataFrame, columns: dict[int, int | None], dtype: np.dtyp
             else _as_rows(frame, {n: None}, dtype)
             for n, length in columns.items()
         ]
-        return gathered(parts, np.empty((len(frame), table.width_of(columns)), dtype))
+        return gather_columns(parts, np.empty((len(frame), table.width_of(columns)), dtype))
     if list(columns) != list(range(frame.shape[1])):
         frame = frame.iloc[:, list(columns)]
     types = set(frame.dtypes)

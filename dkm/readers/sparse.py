@@ -8,26 +8,25 @@ import scipy.sparse
 
 from dkm.boxes import Box, within
 from dkm.errors import InputError
-from dkm.readers.grids.dask_array import DaskGrid
-from dkm.readers.grids.grid import Grid, MemoryGrid, changed
-from dkm.readers.grids.spill import Spill
-from dkm.readers.request import Request
-from dkm.readers.rows.layer import Layer, storable
-from dkm.readers.rows.layered import LayeredSource
+from dkm.readers.arrays import Array, MemoryArray, copy_with
+from dkm.readers.dask_array import DaskArray
+from dkm.readers.options import ReadOptions
+from dkm.readers.rows import ArraySource, ColumnGroup, storable
+from dkm.readers.spill import Spill
 from dkm.source import Values
 
 _BYTES_TO_TRANSPOSE = 48  # per value: it is held as read, as rows, and on its way out
 
 
-class SparseSource(LayeredSource):
+class SparseSource(ArraySource):
     sparse = True
 
-    def __init__(self, grid: Any, chosen: list[int] | None, nodata: float | None) -> None:
-        self.layers = [Layer(grid, (0, None), slice(0, grid.shape[1]))]
-        self.shape, self.chosen = grid.shape[:1], chosen
-        self.n_features = len(chosen) if chosen else grid.shape[1]
-        self.dtype, self.in_memory = self.layers[0].dtype, grid.in_memory
-        self.per_row = grid.per_row
+    def __init__(self, array: Any, chosen: list[int] | None, nodata: float | None) -> None:
+        self.groups = [ColumnGroup(array, (0, None), slice(0, array.shape[1]))]
+        self.shape, self.chosen = array.shape[:1], chosen
+        self.n_features = len(chosen) if chosen else array.shape[1]
+        self.dtype, self.in_memory = self.groups[0].dtype, array.in_memory
+        self.per_row = array.per_row
         self.nodata = storable([nodata], self.dtype)
 
     @property
@@ -35,8 +34,8 @@ class SparseSource(LayeredSource):
         return self.per_row * (self.dtype.itemsize + 4) + 8 + 8 * self.weighted
 
     def read(self, box: Box) -> Values:
-        layer = self.layers[0]
-        rows: Any = layer.grid.read(layer.grid_box(box))
+        group = self.groups[0]
+        rows: Any = group.data.read(group.data_box(box))
         rows = (rows[:, self.chosen] if self.chosen else rows).astype(self.dtype, copy=False)
         if not rows.has_canonical_format:
             rows = rows.copy()
@@ -52,7 +51,7 @@ class SparseSource(LayeredSource):
         return (np.diff(hits) > 0) | (unstored & (value == 0))
 
 
-class MemoryCsr(MemoryGrid):
+class MemoryCsr(MemoryArray):
     sparse = True
 
     def __init__(self, matrix: Any) -> None:
@@ -70,10 +69,10 @@ class MemoryCsr(MemoryGrid):
         return cut
 
 
-class StoredCsr(Grid):
+class StoredCsr(Array):
     sparse = True
 
-    def __init__(self, data: Grid, indices: Grid, indptr: Grid, width: int, name: str) -> None:
+    def __init__(self, data: Array, indices: Array, indptr: Array, width: int, name: str) -> None:
         self.parts, self.name = (data, indices, indptr), name
         self.shape, self.dtype = (indptr.shape[0] - 1, width), data.dtype
         self.per_row = data.shape[0] / max(1, self.shape[0])
@@ -100,13 +99,13 @@ class StoredCsr(Grid):
 
     def restrict(self, box: Box) -> Self:
         data, indices, indptr = self.parts
-        if not any(isinstance(part, MemoryGrid) for part in self.parts):
+        if not any(isinstance(part, MemoryArray) for part in self.parts):
             return self
         rows = slice(box[0].start, box[0].stop + 1)
         ends = indptr[rows]
         values = (slice(int(ends[0]), int(ends[-1])),)
         parts = data.restrict(values), indices.restrict(values), indptr.restrict((rows,))
-        return changed(self, parts=parts)
+        return copy_with(self, parts=parts)
 
     def notes(self) -> list[str]:
         return [note for part in self.parts for note in part.notes()]
@@ -116,7 +115,7 @@ class StoredCsr(Grid):
             part.close()
 
 
-class DaskCsr(DaskGrid):
+class DaskCsr(DaskArray):
     sparse = True
 
     @property
@@ -135,28 +134,28 @@ class DaskCsr(DaskGrid):
         across = len(self.starts[1])
         if len(parts) == 1:
             return parts[0]
-        grid = [parts[n : n + across] for n in range(0, len(parts), across)]
-        return scipy.sparse.block_array(grid, format="csr")
+        array = [parts[n : n + across] for n in range(0, len(parts), across)]
+        return scipy.sparse.block_array(array, format="csr")
 
 
-def transposed(columns: StoredCsr, request: Request) -> StoredCsr:
+def transposed(columns: StoredCsr, options: ReadOptions) -> StoredCsr:
     """The rows of a matrix stored by columns: turn a slab of columns at a time, then join them."""
     width, height = columns.shape
-    most = max(1, request.allowance * 4 // _BYTES_TO_TRANSPOSE)
+    most = max(1, options.buffer_bytes * 4 // _BYTES_TO_TRANSPOSE)
     edges = _cuts(columns.parts[2][:], most, width)
     counts = np.zeros(height, np.int64)
     slabs = []
     for first, last in pairwise(edges):
         slab = columns.read((slice(first, last),)).T.tocsr()
         counts += np.diff(slab.indptr)
-        slabs.append(_spilled([slab], last - first, columns, request, share=4 * len(edges)))
+        slabs.append(_spilled([slab], last - first, columns, options, share=4 * len(edges)))
     if len(slabs) == 1:
         return slabs[0]
     blocks = (
         scipy.sparse.hstack([slab.read((slice(a, b),)) for slab in slabs], format="csr")
         for a, b in pairwise(_cuts(np.cumsum(counts), most, height))
     )
-    return _spilled(blocks, width, columns, request, share=4)
+    return _spilled(blocks, width, columns, options, share=4)
 
 
 def _cuts(totals: np.ndarray, most: int, stop: int) -> list[int]:
@@ -166,9 +165,11 @@ def _cuts(totals: np.ndarray, most: int, stop: int) -> list[int]:
     ).tolist()
 
 
-def _spilled(blocks: Any, width: int, like: StoredCsr, request: Request, share: int) -> StoredCsr:
+def _spilled(
+    blocks: Any, width: int, like: StoredCsr, options: ReadOptions, share: int
+) -> StoredCsr:
     data, indices, indptr = (
-        Spill(request, dtype, share=share) for dtype in (like.dtype, np.int32, np.int64)
+        Spill(options, dtype, share=share) for dtype in (like.dtype, np.int32, np.int64)
     )
     indptr.append(np.zeros(1))
     for block in blocks:

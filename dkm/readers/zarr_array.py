@@ -1,40 +1,135 @@
-"""One Zarr array, of version 2 or 3, sharded or not."""
+"""One Zarr array, of version 2 or 3, sharded or not.
+
+Chunks are decoded straight into their place in a block, on the calling thread. Zarr's own pipeline
+copies each chunk twice and passes it through one event loop, so it reads only the uncommon codecs.
+"""
 
 import gzip
 import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
+import google_crc32c
+import numcodecs
 import numpy as np
 import zarr
+from numcodecs.compat import ensure_contiguous_ndarray
 
 from dkm.boxes import Box, extent, pieces, regular_starts, within
 from dkm.errors import InputError
-from dkm.readers.grids.grid import Grid
-from dkm.readers.grids.zarr_codecs import Decoder
-from dkm.readers.grids.zarr_objects import Objects, Span
+from dkm.readers.arrays import Array
+from dkm.readers.zarr_store import ByteRange, ChunkStore
 from dkm.storage.location import is_storage_error, redact
 
 _ABSENT = 2**64 - 1  # in a shard's index
 _SHORT_ROW_BYTES = 64
 _CHUNK_KEY = re.compile(r"(c[./]?)?(\d+([./]\d+)*)?")
+_COMPRESSORS = {"blosc": numcodecs.Blosc, "gzip": numcodecs.GZip, "zstd": numcodecs.Zstd}
+_MARK = np.frombuffer(b"\x9e\x37\x79\xb9\x7f\x4a\x7c\x15", np.uint8)
+_CHECKSUM = "crc32c"
+
+
+@dataclass(frozen=True)
+class Decoder:
+    shape: tuple[int, ...]
+    dtype: np.dtype  # in the stored byte order
+    order: tuple[int, ...]  # the axes, slowest first, as stored
+    steps: tuple[Any, ...]  # numcodecs codecs or `_CHECKSUM`, in the order of decoding
+
+    @classmethod
+    def of(cls, codecs: list[Any], shape: tuple[int, ...], dtype: np.dtype) -> "Decoder | None":
+        """From the codecs of a version 3 array."""
+        order = tuple(range(len(shape)))
+        steps = []
+        for codec in codecs:
+            name, configuration = codec["name"], codec.get("configuration", {})
+            if name == "transpose":
+                order = tuple(order[axis] for axis in configuration["order"])
+            elif name == "bytes":
+                dtype = dtype.newbyteorder(">" if configuration.get("endian") == "big" else "<")
+            elif name == _CHECKSUM:
+                steps.append(name)
+            elif name in _COMPRESSORS:
+                steps.append(_COMPRESSORS[name]())
+            else:
+                return None
+        return cls(shape, dtype, order, tuple(reversed(steps)))
+
+    @classmethod
+    def of_version_2(cls, array: Any) -> "Decoder":
+        axes = tuple(range(array.ndim))
+        order = axes if array.metadata.order == "C" else axes[::-1]
+        return cls(array.chunks, array.dtype, order, (*array.compressors, *array.filters[::-1]))
+
+    def fits(self, out: np.ndarray) -> bool:
+        """Whether `out` is laid out as a whole stored chunk."""
+        return (
+            out.shape == self.shape
+            and out.dtype == self.dtype
+            and out.transpose(self.order).flags.c_contiguous
+        )
+
+    def empty(self) -> np.ndarray:
+        stored = np.empty([self.shape[axis] for axis in self.order], self.dtype)
+        return stored.transpose(np.argsort(self.order))
+
+    def bytes_of(self, chunk: np.ndarray) -> np.ndarray:
+        return chunk.transpose(self.order).reshape(-1).view(np.uint8)
+
+    def decode(self, data: Any, chunk: np.ndarray) -> None:
+        """Fill a chunk that `fits`. Any exception means that the data is damaged."""
+        out = self.bytes_of(chunk)
+        for step in self.steps[:-1]:
+            data = _undo(step, data)
+        for step in self.steps[-1:]:
+            if isinstance(step, numcodecs.Blosc | numcodecs.Zstd) and out.size >= _MARK.size:
+                # These fill a part of `out` without complaint if the chunk is too short.
+                out[-_MARK.size :] = _MARK
+                _undo(step, data, out)
+                if out[-_MARK.size :].tobytes() != _MARK.tobytes():
+                    return
+            data = _undo(step, data)
+        data = _as_bytes(data)
+        if data.size != out.size:
+            raise ValueError(f"it holds {data.size:,} bytes of values, not {out.size:,}")
+        out[:] = data
+
+
+def _undo(step: Any, data: Any, out: np.ndarray | None = None) -> Any:
+    if step == _CHECKSUM:
+        data = _as_bytes(data)
+        body, checksum = data[:-4], data[-4:]
+        if google_crc32c.value(body) != int.from_bytes(checksum, "little"):
+            raise ValueError("its checksum does not match")
+        return body
+    if isinstance(step, numcodecs.Blosc):
+        # Blosc trusts the length in its header, and would read past a chunk that was cut short.
+        data = _as_bytes(data)
+        if data.size < max(16, int.from_bytes(data[12:16], "little")):
+            raise ValueError("it is cut short")
+    return step.decode(data, out)
+
+
+def _as_bytes(data: Any) -> np.ndarray:
+    return ensure_contiguous_ndarray(data).view(np.uint8)
 
 
 class Piece(NamedTuple):
     """The part of a box that lies in one chunk."""
 
-    span: Span | None  # None if a shard lacks the chunk
+    span: ByteRange | None  # None if a shard lacks the chunk
     part: Box
 
 
-class ZarrGrid(Grid):
+class ZarrArray(Array):
     starts: tuple[range, ...]
 
     def __init__(self, array: zarr.Array) -> None:
-        self.objects = Objects(array.store_path)
+        self.objects = ChunkStore(array.store_path)
         self.name = redact(str(self.objects.folder or _remote_name(array)))
         metadata: dict[str, Any] = array.metadata.to_dict()
         if (grid := metadata.get("chunk_grid", {}).get("name", "regular")) != "regular":
@@ -101,7 +196,7 @@ class ZarrGrid(Grid):
     def _locate(self, box: Box) -> Iterator[Piece]:
         if self.shard is None:
             for position, part in pieces(box, self.starts):
-                yield Piece(Span(self._key(position)), part)
+                yield Piece(ByteRange(self._key(position)), part)
             return
         shards = list(pieces(box, regular_starts(self.shape, self.shard)))
         keys = [self._key(position) for position, _ in shards]
@@ -109,13 +204,13 @@ class ZarrGrid(Grid):
             for position, part in pieces(shard_part, self.starts):
                 slot = tuple(p % n for p, n in zip(position, index.shape, strict=False))
                 start, size = index[slot].tolist()
-                yield Piece(None if start == size == _ABSENT else Span(key, start, size), part)
+                yield Piece(None if start == size == _ABSENT else ByteRange(key, start, size), part)
 
     def _indexes(self, keys: list[str]) -> Iterator[np.ndarray]:
         decoder = self.index_decoder
         assert decoder is not None
         size = 8 * math.prod(decoder.shape) + 4 * len(decoder.steps)  # steps can only be checksums
-        spans = [Span(key, 0 if self.index_first else -size, size) for key in keys]
+        spans = [ByteRange(key, 0 if self.index_first else -size, size) for key in keys]
         for span, data in zip(spans, self.objects.fetch(spans), strict=True):
             index = decoder.empty()
             if data is None:
@@ -124,8 +219,8 @@ class ZarrGrid(Grid):
                 self._decode(decoder, span, data, index)
             yield index
 
-    def _decode(self, decoder: Decoder, span: Span, data: np.ndarray, out: np.ndarray) -> None:
-        with self._blaming(span.key):
+    def _decode(self, decoder: Decoder, span: ByteRange, data: np.ndarray, out: np.ndarray) -> None:
+        with self._naming_damage(span.key):
             if not data.size or data.size < (span.size or 0):
                 is_empty = not data.size and span.start <= 0
                 raise ValueError("it is empty" if is_empty else "it is cut short")
@@ -134,9 +229,9 @@ class ZarrGrid(Grid):
     def _read_through_zarr(self, box: Box, out: np.ndarray) -> None:
         stored = self.shard or self.chunk
         for position, part in pieces(box, regular_starts(self.shape, stored)):
-            with self._blaming(key := self._key(position)):
+            with self._naming_damage(key := self._key(position)):
                 # Zarr takes an empty shard for an absent one.
-                first = next(self.objects.fetch([Span(key, 0, 1)]))
+                first = next(self.objects.fetch([ByteRange(key, 0, 1)]))
                 if first is None:
                     self._check_still_there()
                 elif not first.size:
@@ -147,7 +242,7 @@ class ZarrGrid(Grid):
         return self.array.metadata.encode_chunk_key(position)
 
     @contextmanager
-    def _blaming(self, key: str) -> Iterator[None]:
+    def _naming_damage(self, key: str) -> Iterator[None]:
         try:
             yield
         except (MemoryError, InputError):
@@ -162,7 +257,7 @@ class ZarrGrid(Grid):
     def _check_still_there(self) -> None:
         """To a worker that cannot see the store, every chunk would look like the fill value."""
         key = "zarr.json" if self.array.metadata.zarr_format == 3 else ".zarray"
-        if next(self.objects.fetch([Span(key)])) is None:
+        if next(self.objects.fetch([ByteRange(key)])) is None:
             raise InputError(
                 f"{self.name} is not there. Every worker must be able to read it at that path."
             )

@@ -1,15 +1,18 @@
-"""Arrow tables, and Arrow's columns as NumPy rows."""
+"""Arrow's columns to and from NumPy arrays and strings.
 
-from collections.abc import Sequence
+They go by their buffers. PyArrow's own conversions import pandas, which takes longer than a small
+fit, and costs every worker memory.
+"""
+
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dkm.errors import InputError
-from dkm.readers.request import Request
-from dkm.readers.tables import buffers, numerals
-from dkm.readers.tables.table import NUMBER, OTHER, VECTOR, Roles
+from dkm.readers.table import NUMBER, OTHER, VECTOR
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
@@ -79,17 +82,17 @@ def _numbers(column: pa.Array) -> np.ndarray:
     dtype = dtype_of(column.type)
     if pa.types.is_decimal(column.type):
         column = column.cast(pa.string())  # a direct cast is not correctly rounded
-    values = buffers.numbers(column, dtype)
+    values = numbers(column, dtype)
     if not column.null_count:
         return values
-    return np.where(buffers.flags(column.is_null()), np.nan, values)
+    return np.where(flags(column.is_null()), np.nan, values)
 
 
 def as_text(column: pa.Array) -> pa.Array:
     """IDs as strings with no nulls."""
     if is_text(column.type) and not column.null_count:
         return column.cast(pa.string())
-    return buffers.strings("" if value is None else str(value) for value in column.to_pylist())
+    return strings("" if value is None else str(value) for value in column.to_pylist())
 
 
 def periods_as_text(column: pa.Array, dtype: str) -> pa.Array:
@@ -97,28 +100,25 @@ def periods_as_text(column: pa.Array, dtype: str) -> pa.Array:
 
     ordinals = getattr(column, "storage", column).fill_null(pd.NaT.value).to_numpy()
     periods = pd.arrays.PeriodArray(ordinals, pd.api.types.pandas_dtype(dtype))
-    return buffers.strings("" if period is pd.NaT else str(period) for period in periods)
+    return strings("" if period is pd.NaT else str(period) for period in periods)
 
 
-def _stray_word(cells: pa.Array) -> int | None:
-    """In a column typed as text: the first sign that it was meant to hold measurements.
-
-    Whole numbers alone are no such sign, since they are how IDs and postcodes are written.
-    """
-    survey = numerals.Survey(cells, 1)
-    if not survey.numeric()[0]:
-        return None
-    odd = survey.word[0] if survey.word.any() else survey.where("[.,]")[0]
-    return int(odd.argmax()) if odd.any() else None
+def strings(values: Iterable[str]) -> pa.Array:
+    encoded = [value.encode() for value in values]
+    ends = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    return pa.StringArray.from_buffers(
+        len(encoded), pa.py_buffer(ends), pa.py_buffer(b"".join(encoded))
+    )
 
 
-def check_left_out(roles: Roles, texts: dict[int, Sequence[str | None]], request: Request) -> None:
-    """A stray word makes a writer type a whole column as text. Do not drop it in silence."""
-    for position, cells in texts.items():
-        row = _stray_word(buffers.strings(cell or "" for cell in cells))
-        if row is not None:
-            raise InputError(
-                f"{request.name} has numbers stored as text in column {roles.names[position]!r}: "
-                f"row {row} (from 0) is {cells[row]!r}. Convert the column, or pick the features "
-                "with --columns."
-            )
+def numbers(array: pa.Array, dtype: Any = np.float64) -> np.ndarray:
+    """The array cast to `dtype`, with whatever lies under its nulls."""
+    dtype = np.dtype(dtype)
+    array = array.cast(pa.from_numpy_dtype(dtype))
+    return np.frombuffer(
+        array.buffers()[1] or b"", dtype, len(array), array.offset * dtype.itemsize
+    )
+
+
+def flags(array: pa.Array) -> np.ndarray:
+    return numbers(array, np.uint8).view(bool)

@@ -1,1 +1,0 @@
-"""Arrays and datasets: what their conventions say about features, coordinates and IDs."""

@@ -1,1 +1,0 @@
-"""N-D arrays that are read a box at a time, one kind for each place that they are kept."""

@@ -1,1 +1,0 @@
-"""Tables: data frames, Parquet and text files, and the role of each column."""
