@@ -39,6 +39,7 @@ class InputDescription:
     grid_mapping: str | None = None  # the coordinate that holds the CRS
     id_name: str | None = None  # the coordinate that identifies the rows
     left_out: tuple[str, ...] = ()  # columns or variables that are not features
+    files: tuple[tuple[int, str], ...] = ()  # of a table in parts: each one's first row, and path
 
     @property
     def ids(self) -> Any:
@@ -101,6 +102,16 @@ class Source(Readable, ABC):
     @abstractmethod
     def read(self, box: Box) -> Values:
         """Read a box. Safe to call from several threads; damage raises `InputError`."""
+
+    def locate(self, row: int) -> str:
+        """Sentences that tell a user where a row is, each with a space before it."""
+        description = self.description
+        place = f" It is in {description.location}." if description.location else ""
+        if description.files:
+            first, file = max(part for part in description.files if part[0] <= row)
+            place = f" It is row {row - first} of {file}."
+        ids = description.ids
+        return place if ids is None else f"{place} Its ID is {ids[row : row + 1][0]}."
 
     def __enter__(self) -> Self:
         return self

@@ -18,12 +18,6 @@ from dkm.source import Source
 _UNTIDY_BYTES = 64_000_000  # a smaller model leaves too little behind to be worth handing back
 
 
-def _whereabouts(source: Source, row: int) -> str:
-    location, ids = source.description.location, source.description.ids
-    place = f" It is in {location}." if location else ""
-    return place if ids is None else f"{place} Its ID is {ids[row : row + 1][0]}."
-
-
 class Runner:
     """Runs passes over a source."""
 
@@ -70,7 +64,7 @@ class Runner:
         try:
             answers = self._executor.map_reduce(answer, request, merger)
         except RowError as error:
-            raise InputError(f"{error}{_whereabouts(self.source, error.row)}") from None
+            raise InputError(f"{error}{self.source.locate(error.row)}") from None
         if self.checksums is None:
             self.checksums = np.zeros(self.plan.n_blocks, np.int64)
             self.checksums[list(answers.checksums)] = list(answers.checksums.values())

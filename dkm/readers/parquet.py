@@ -215,6 +215,10 @@ def open_parquet(location: str, files: list[str], options: ReadOptions) -> Dense
         weights = weights and weights.spilled(options)[0]
     source = table.table_source(roles, options, *arrays, lengths=lengths, ids=ids, weights=weights)
     source.known_notes += notes
+    if files != [location]:
+        groups = zip(rows.starts[0], rows.groups, strict=True)
+        firsts = tuple((row, redact(group.location)) for row, group in groups if not group.first)
+        source.description = replace(source.description, files=firsts)
     return source
 
 

@@ -18,6 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reading import assert_reads, read_all
 
+from dkm import KMeans
 from dkm.errors import InputError
 from dkm.jobs.identity import digest, identify
 from dkm.readers import open_source
@@ -410,3 +411,25 @@ def test_a_server_that_is_down_is_not_bad_input(name, status, kind):
                 open_source(f"http://127.0.0.1:{server.server_port}/{name}")
         finally:
             server.shutdown()
+
+
+@pytest.mark.parametrize("memory", [None, 2**10])
+def test_a_row_is_located_in_its_part(tmp_path, memory):
+    frame = pd.DataFrame(X, columns=list("abcd")).assign(name=[f"n{n}" for n in range(30)])
+    for n, (start, stop) in enumerate([(0, 10), (10, 10), (10, 29), (29, 30)]):
+        frame[start:stop].to_parquet(tmp_path / f"part.{n}.parquet", row_group_size=14)
+    settings = Settings(id_column="name", memory=memory)
+    source = open_source(tmp_path, settings)
+    for row, part, inside in [(0, 0, 0), (9, 0, 9), (10, 2, 0), (28, 2, 18), (29, 3, 0)]:
+        place = f"row {inside} of {tmp_path}/part.{part}.parquet"
+        assert source.locate(row) == f" It is {place}. Its ID is n{row}."
+    alone = tmp_path / "part.2.parquet"
+    assert open_source(alone, settings).locate(1) == f" It is in {alone}. Its ID is n11."
+    assert open_source(X).locate(1) == ""
+
+
+def test_the_error_for_infinity_names_the_part(tmp_path):
+    pd.DataFrame({"x": [1.0, 2, 3]}).to_parquet(tmp_path / "a.parquet")
+    pd.DataFrame({"x": [4.0, np.inf]}).to_parquet(tmp_path / "b.parquet")
+    with pytest.raises(InputError, match=r"Row 4 .* It is row 1 of .*/b\.parquet\."):
+        KMeans(2).fit(tmp_path)
