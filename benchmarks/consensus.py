@@ -11,7 +11,7 @@ import numpy as np
 import dkm
 from benchmarks.generated_sets import CLUSTERED, UNCLUSTERED, clustered, unclustered
 from benchmarks.measure import print_header, print_row
-from dkm.selection.catalogue import INDICES
+from dkm.selection.consensus import INDICES
 
 
 def share(hits: list[bool]) -> str:

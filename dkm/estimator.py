@@ -1,12 +1,12 @@
 """The scikit-learn front."""
 
 import copy
-import dataclasses
 import logging
 import os
 import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -23,12 +23,11 @@ from sklearn.utils.validation import check_array, check_is_fitted, check_random_
 from dkm import engine, values
 from dkm.engine.streaming import masses_of
 from dkm.errors import InputError
-from dkm.jobs import summary
-from dkm.jobs.identity import restored, settings_record
-from dkm.jobs.job import COMPILING
-from dkm.jobs.new_data import open_for_model
-from dkm.jobs.pickling import axes_of, label_values
-from dkm.jobs.starts import drift, load_start, starts_from_result
+from dkm.jobs import COMPILING
+from dkm.jobs.identity import restored
+from dkm.jobs.matching import load_start, open_for_model
+from dkm.jobs.results import build_results
+from dkm.jobs.saving import axes_of, label_values, save_result
 from dkm.model import Fit
 from dkm.readers import open_source
 from dkm.selection import plot_rows
@@ -123,9 +122,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         opening = engine.open_dataset(source, settings, [k], sample_rows=_sample_rows(source, k))
         with compile_notice(), opening as data:
             (fit,) = engine.fit(data, settings, [k])
-            result = build_result(data, fit, given, started)
-        if starts_from_result(given.init):
-            result.summary["drift"] = drift(settings.init, fit.model)
+            result = _labelled_result(data, fit, given, started, settings.init)
         return self._adopt(result, source.description)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -143,13 +140,17 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             )
             if len(seen) != k:
                 raise InputError(f"n_clusters is {k}, but the model so far has {len(seen)}.")
-        with compile_notice():
-            model, seen = engine.partial_fit(source, settings, k, model, seen)
-            with engine.open_dataset(source, settings, [k], space=model.space) as data:
-                fit = Fit(model, len(history) + 1, "max_iter", history)
-                result = build_result(data, fit, given, started)
-        fit = dataclasses.replace(fit, objectives=np.append(history, result.clusters.inertia))
-        return self._adopt(dataclasses.replace(result, fit=fit, seen=seen), source.description)
+        if settings.metric == "manhattan":
+            raise InputError(
+                "partial_fit cannot use the manhattan metric: medians need all rows at once."
+            )
+        opening = engine.open_dataset(source, settings, [k], space=model.space if model else None)
+        with compile_notice(), opening as data:
+            model, seen = engine.partial_fit(data, settings, k, model, seen)
+            fit = Fit(model, len(history) + 1, "max_iter", history)
+            result = _labelled_result(data, fit, given, started)
+        fit = replace(fit, objectives=np.append(history, result.clusters.inertia))
+        return self._adopt(replace(result, fit=fit, seen=seen), source.description)
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         return self.fit(X, sample_weight=sample_weight).labels_
@@ -174,8 +175,6 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a result, which `load_model`, `dkm predict` and `dkm report` read."""
-        from dkm.jobs.save import save_result
-
         save_result(self._fitted(), self._description, path, overwrite)
 
     def plot(self, name: str) -> Any:
@@ -218,12 +217,12 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             )
         if labels is None:
             return state | {"_description": InputDescription(dims=result.dims)}
-        self.result_ = dataclasses.replace(result, labels=labels)
+        self.result_ = replace(result, labels=labels)
         return state | {"_labels": labels, "_description": axes_of(result, self._description)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_labels" in state:
-            state["result_"] = dataclasses.replace(state["result_"], labels=state.pop("_labels"))
+            state["result_"] = replace(state["result_"], labels=state.pop("_labels"))
         super().__setstate__(state)
 
     def __copy__(self) -> Self:
@@ -315,14 +314,13 @@ def open_for_fit(estimator: KMeans, X: Any, sample_weight: Any) -> tuple[Source,
     return open_source(_as_data(X), settings, weights=_weight_array(sample_weight)), settings
 
 
-def build_result(data: engine.Dataset, fit: Fit, settings: Settings, started: float) -> Result:
-    source = data.source
+def _labelled_result(
+    data: engine.Dataset, fit: Fit, given: Settings, started: float, start: Any = None
+) -> Result:
     clusters, labels = engine.describe_with_labels(data, fit.model)
-    sample = engine.sample(data, _sample_rows(source, len(clusters.counts)))
-    figures = summary.describe_fit(fit, clusters, data.n_skipped) | summary.describe_input(source)
-    figures |= summary.describe_run(time.perf_counter() - started, data.store_reads, None)
-    record, dims = settings_record(settings), source.description.dims
-    return Result(fit, clusters, figures, record, sample, labels=labels, dims=dims)
+    sample = engine.sample(data, _sample_rows(data.source, len(clusters.counts)))
+    (result,) = build_results(data, [fit], [clusters], sample, given, started, start=start)
+    return replace(result, labels=labels, dims=data.source.description.dims)
 
 
 def _sample_rows(source: Source, k: int) -> int:

@@ -1,9 +1,9 @@
 """`dkm.sweep`: the Python front for choosing k."""
 
-import dataclasses
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -12,10 +12,9 @@ import numpy as np
 from dkm import engine, values
 from dkm.errors import InputError
 from dkm.estimator import KMeans, compile_notice, from_result, open_for_fit
-from dkm.jobs.identity import settings_record
-from dkm.jobs.pickling import axes_of, label_values
-from dkm.jobs.starts import load_start
-from dkm.jobs.summary import describe_fit, describe_input, describe_run, describe_sweep
+from dkm.jobs.matching import load_start
+from dkm.jobs.results import build_results, describe_sweep
+from dkm.jobs.saving import axes_of, label_values
 from dkm.model import Model
 from dkm.selection import SWEEP_TOL, sample_size
 from dkm.selection.choice import Candidates, gather
@@ -61,7 +60,7 @@ class Sweep:
     def summary(self) -> dict[str, Any]:
         with compile_notice():
             choice = self._candidates.choose()
-        return describe_sweep(choice, [result.summary for result in self._results.values()])
+        return describe_sweep(choice, list(self._results.values()))
 
     @property
     def best_k(self) -> int:
@@ -94,7 +93,7 @@ class Sweep:
             )
         labels = self._labels_for(k)
         labels = None if labels is None else labels.astype(np.int32, copy=k in self._labels)
-        result = dataclasses.replace(self._results[k], labels=labels, dims=self._description.dims)
+        result = replace(self._results[k], labels=labels, dims=self._description.dims)
         return from_result(result, self._description)
 
     def _labels_for(self, k: int) -> Any:
@@ -105,7 +104,7 @@ class Sweep:
     @property
     def result_(self) -> Result:
         """The best model's result, together with the vote: what a report shows."""
-        return dataclasses.replace(self.model().result_, sweep=self.summary)
+        return replace(self.model().result_, sweep=self.summary)
 
     def plot(self, name: str, k: int | None = None) -> Any:
         """One of the report's plots, by name. With `k`, a plot of that model."""
@@ -130,7 +129,7 @@ class Sweep:
                 is_numpy = isinstance(labels, np.ndarray)
                 self._labels[k] = labels.astype(np.min_scalar_type(-k)) if is_numpy else labels
         dims = self._description.dims
-        axes = axes_of(dataclasses.replace(result, dims=dims), self._description)
+        axes = axes_of(replace(result, dims=dims), self._description)
         kept = {"ks": self.ks, "summary": self.summary, "_results": self._results}
         return kept | {"_labels": dict.fromkeys(self.ks) | self._labels, "_description": axes}
 
@@ -148,7 +147,7 @@ class Sweep:
     def _repr_html_(self) -> str:
         from dkm.report import notebook_html
 
-        return notebook_html(dataclasses.replace(self._results[self.best_k], sweep=self.summary))
+        return notebook_html(replace(self._results[self.best_k], sweep=self.summary))
 
 
 def sweep(
@@ -184,13 +183,7 @@ def sweep(
         clusters = engine.describe(data, [fit.model for fit in fits])
         sample = engine.sample(data, index_rows or sample_size(ks[-1], source.n_features))
         candidates = gather(data, fits, clusters, sample, settings.seed)
-    shared = describe_input(source)
-    shared |= describe_run(time.perf_counter() - started, data.store_reads, None)
-    record = settings_record(given)
-    results = [
-        Result(fit, found, describe_fit(fit, found, data.n_skipped) | shared, record, sample)
-        for fit, found in zip(fits, clusters, strict=True)
-    ]
+    results = build_results(data, fits, clusters, sample, given, started)
     return Sweep(results, candidates, source.description, engine.labeller(data))
 
 

@@ -14,7 +14,7 @@ import pytest
 import zarr
 
 from dkm.cli import main
-from dkm.storage.labels import LabelSink
+from dkm.storage.arrays import LabelSink
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["warm_process"])

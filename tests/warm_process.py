@@ -3,7 +3,8 @@
 import numpy as np
 import pytest  # noqa: F401
 
-import dkm.cli.fit  # noqa: F401
+import dkm.cli
+import dkm.jobs.fit  # noqa: F401
 from dkm import KMeans
 
 # Loads the kernels. So small a fit starts no thread, which a fork would lose.

@@ -1,95 +1,126 @@
-"""The commands and what each one takes. `dkm NAME` calls `run` in `dkm/cli/NAME.py`."""
+"""Run a command, and print its summary."""
 
-from dataclasses import dataclass, field
+import atexit
+import gc
+import importlib
+import json
+import shlex
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
 
-from dkm import values
-from dkm.selection import SWEEP_TOL
-from dkm.settings import DATA, OPTIONS, RUNNING
+from dkm.cli import display
+from dkm.cli.arguments import Invocation
+from dkm.cli.display import Display
+from dkm.errors import InputError
+from dkm.jobs import Job
+from dkm.storage.location import redact
 
-
-@dataclass(frozen=True)
-class Argument:
-    name: str
-    metavar: str
-    help: str
-    flags: tuple[str, ...] = ()  # none for a positional argument
-    kind: values.Kind = values.File()  # noqa: RUF009 (frozen)
-    required: bool = True
-
-    @property
-    def called(self) -> str:
-        return self.flags[0] if self.flags else self.metavar
-
-    @property
-    def usage(self) -> str:
-        return " ".join([*self.flags[:1], self.metavar])
-
-    @property
-    def synopsis(self) -> str:
-        return self.usage if self.required else f"[{self.usage}]"
+DEMO_CHUNKS, DEMO_CHUNK_ROWS, DEMO_FEATURES, DEMO_K = 8, 250_000, 4, 6
 
 
-@dataclass(frozen=True)
-class Command:
-    help: str
-    arguments: tuple[Argument, ...]
-    options: tuple[str, ...]
-    takes_config: bool = True
-    takes_dry_run: bool = False
-    defaults: dict[str, object] = field(default_factory=dict)  # where they are not the option's
+def run(asked: Invocation) -> None:
+    function, module = _COMMANDS[asked.command]
+    if module not in sys.modules:
+        gc.disable()  # looking for garbage among the libraries would be a fifth of a small job
+        try:
+            importlib.import_module(module)
+        finally:
+            gc.freeze()
+            gc.enable()
+        atexit.register(gc.freeze)  # for those that load later
+    function(asked)
 
 
-def _output(metavar: str, help: str, required: bool = True) -> Argument:
-    return Argument("output", metavar, help, ("-o", "--output"), required=required)
+def _show(job: Job, summary: dict[str, Any], describe: Callable[[], str]) -> None:
+    print(json.dumps(summary) if job.options.json else describe())
 
 
-def _group(group: str) -> tuple[str, ...]:
-    return tuple(name for name, option in OPTIONS.items() if option.group == group)
+def _fit(asked: Invocation) -> None:
+    from dkm.jobs.fit import plan_fit, run_fit
+    from dkm.storage.result import read_model
+
+    job = asked.job()
+    if asked.values.get("dry_run"):
+        plan = plan_fit(job, asked.command)
+        return _show(job, plan, lambda: display.describe_plan(plan))
+    with Display() as monitor:
+        summary = run_fit(job, monitor, asked.command)
+    if asked.command == "sweep":
+        return _show(job, summary, lambda: display.describe_sweep(job, summary))
+    return _show(job, summary, lambda: display.describe_fit(job, summary, read_model(job.output)))
 
 
-_INPUT = Argument("input", "INPUT", "the data: a path or URL, which may point inside a Zarr group")
-_RESULT = Argument("result", "RESULT.zarr", "the result of a fit or a sweep")
-_WHICH_K = Argument(
-    "k", "K", "which of a sweep's models (default: the best)", ("-k",), values.Count(), False
-)
+def _predict(asked: Invocation) -> None:
+    from dkm.jobs.predict import run_predict
+
+    job = asked.job()
+    with Display() as monitor:
+        summary = run_predict(job, asked.values["result"], asked.values.get("k"), monitor)
+    _show(job, summary, lambda: display.describe_labels(job, summary))
 
 
-def _clustering(help: str, k: Argument, output: Argument, **defaults: object) -> Command:
-    return Command(help, (_INPUT, k, output), tuple(OPTIONS), takes_dry_run=True, defaults=defaults)
+def _convert(asked: Invocation) -> None:
+    from dkm.jobs.convert import run_convert
+
+    job = asked.job()
+    with Display() as monitor:
+        summary = run_convert(job, monitor)
+    facts = [*display.input_facts(summary), ("Output", redact(job.output))]
+    _show(job, summary, lambda: display.format_facts(facts))
 
 
-COMMANDS = {
-    "demo": Command(
-        "make a sample Zarr store, cluster it and show the result",
-        (_output("FOLDER", "keep the data and the result here", required=False),),
-        ("json",),
-        takes_config=False,
-    ),
-    "fit": _clustering(
-        "cluster the rows of a dataset",
-        Argument("k", "K", "the number of clusters", ("-k",), values.Count()),
-        _output("RESULT.zarr", "where the result goes"),
-    ),
-    "predict": Command(
-        "label new data with a fitted model",
-        (_RESULT, _INPUT, _output("LABELS.zarr", "where the labels go"), _WHICH_K),
-        (*_group(DATA), *_group(RUNNING), "overwrite", "distances", "table", "json"),
-    ),
-    "sweep": _clustering(
-        "fit several values of k and recommend one",
-        Argument("k", "RANGE", "2:10 (both ends), 2:50:4 or 4,8,16", ("-k",), values.Counts()),
-        _output("SWEEP.zarr", "where the results go"),
-        tol=SWEEP_TOL,
-    ),
-    "report": Command(
-        "describe a fit or a sweep in one HTML file",
-        (_RESULT, _output("REPORT.html", "where the report goes"), _WHICH_K),
-        ("overwrite",),
-        takes_config=False,
-    ),
-    "convert": Command(
-        "write any input as well-chunked Zarr",
-        (_INPUT, _output("DATA.zarr", "where the data goes")),
-        ("weights", "columns", "id_column", "feature_dim", "nodata", "memory", "overwrite", "json"),
-    ),
+def _report(asked: Invocation) -> None:
+    from dkm.jobs.outputs import check_report_name
+    from dkm.report import write_report
+    from dkm.storage.paths import StoragePath
+
+    given, output = asked.values, asked.values["output"]
+    check_report_name(output)
+    StoragePath.at(output).check_destination()
+    write_report(given["result"], output, k=given.get("k"), overwrite=given.get("overwrite", False))
+    print(f"Wrote {redact(output)}")
+
+
+def _demo(asked: Invocation) -> None:
+    kept, say = asked.values.get("output"), Display().say
+    with ExitStack() as stack:
+        folder = Path(kept or stack.enter_context(tempfile.TemporaryDirectory(prefix="dkm-demo-")))
+        data, result = folder / "data.zarr", folder / "result.zarr"
+        if data.exists() or result.exists() or folder.is_file():
+            raise InputError(f"The demo needs {data} and {result} to be free. Name a new folder.")
+        say(f"Making {DEMO_CHUNKS * DEMO_CHUNK_ROWS:,} rows around {DEMO_K} centres in {data}.")
+        _make_demo_store(data)
+        say(f"$ {shlex.join(['dkm', 'fit', str(data), '-k', str(DEMO_K), '-o', str(result)])}")
+        job = {"input": str(data), "output": str(result), "k": DEMO_K}
+        _fit(Invocation("fit", asked.values | job))
+    if kept is None:
+        say("The files were temporary. To keep them, run: dkm demo -o FOLDER")
+
+
+def _make_demo_store(path: Path) -> None:
+    import numpy as np
+    import zarr
+
+    random = np.random.default_rng(0)
+    centers = random.integers(0, 5, (DEMO_K, DEMO_FEATURES)) * 10
+    shares = random.dirichlet(np.full(DEMO_K, 4.0))
+    shape, chunks = (DEMO_CHUNKS * DEMO_CHUNK_ROWS, DEMO_FEATURES), (DEMO_CHUNK_ROWS, DEMO_FEATURES)
+    array = zarr.create_array(path, shape=shape, chunks=chunks, dtype="float32")
+    for chunk in range(DEMO_CHUNKS):
+        labels = random.choice(DEMO_K, DEMO_CHUNK_ROWS, p=shares)
+        array.blocks[chunk] = random.normal(centers[labels], 3.0)
+
+
+# Each command's function, and the module that loads its libraries.
+_COMMANDS = {
+    "demo": (_demo, "dkm.jobs.fit"),
+    "fit": (_fit, "dkm.jobs.fit"),
+    "sweep": (_fit, "dkm.jobs.fit"),
+    "predict": (_predict, "dkm.jobs.predict"),
+    "convert": (_convert, "dkm.jobs.convert"),
+    "report": (_report, "dkm.report"),
 }

@@ -15,7 +15,7 @@ from dkm.settings import OPTIONS, SEEDINGS, checked
 from dkm.storage.location import is_url
 
 
-class Word(values.Kind):
+class HeaderWord(values.Kind):
     """Goes into a job script's header. Batch systems differ on quotes, so it must need none."""
 
     def check(self, value: Any) -> str:
@@ -43,7 +43,7 @@ class Duration(values.Kind):
         raise InputError(f"must be a time such as '90s' or '30m', not {value!r}.")
 
 
-class Table(values.Kind):
+class TomlTable(values.Kind):
     def check(self, value: Any) -> dict[str, Any]:
         if not isinstance(value, dict):
             raise InputError(f"must be a table, written [cluster], not {value!r}.")
@@ -56,14 +56,14 @@ JOB_KEYS: dict[str, values.Kind] = {
     "k": values.Counts(),
     **{option.key: option.kind for option in OPTIONS.values()},
     "dry-run": values.Flag(),
-    "cluster": Table(),
+    "cluster": TomlTable(),
 }
 CLUSTER_KEYS: dict[str, values.Kind] = {
     "type": values.Choice(("local", *BATCH_SYSTEMS)),
     **dict.fromkeys(("workers", "max-workers", "threads"), values.Count()),
     "memory": values.Size(),
     "wait": Duration(),
-    **dict.fromkeys(("queue", "account", "walltime", "interface"), Word()),
+    **dict.fromkeys(("queue", "account", "walltime", "interface"), HeaderWord()),
     **dict.fromkeys(("directives", "prologue"), Lines()),
     "directory": values.File(),
     "tls": values.Flag(),

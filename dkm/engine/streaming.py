@@ -4,12 +4,10 @@ import numpy as np
 
 from dkm.engine.describing import describe
 from dkm.engine.fitting import fit
-from dkm.engine.opening import open_dataset
-from dkm.errors import InputError
 from dkm.kernels.base.rows import as_rows, embed
 from dkm.model import Clusters, Model, Space
+from dkm.passes.dataset import Dataset
 from dkm.settings import Settings
-from dkm.source import Source
 
 
 def masses_of(clusters: Clusters, space: Space) -> np.ndarray:
@@ -18,26 +16,20 @@ def masses_of(clusters: Clusters, space: Space) -> np.ndarray:
 
 
 def partial_fit(
-    source: Source, settings: Settings, k: int, model: Model | None, weights: np.ndarray | None
+    data: Dataset, settings: Settings, k: int, model: Model | None, weights: np.ndarray | None
 ) -> tuple[Model, np.ndarray]:
     """The first batch gets a whole fit, and fixes the scaling. Returns the new masses too."""
-    if settings.metric == "manhattan":
-        raise InputError(
-            "partial_fit cannot use the manhattan metric: medians need all rows at once."
-        )
     if model is None or weights is None:
-        with open_dataset(source, settings, [k]) as data:
-            model = fit(data, settings, [k])[0].model
-            return model, masses_of(describe(data, [model])[0], model.space)
+        model = fit(data, settings, [k])[0].model
+        return model, masses_of(describe(data, [model])[0], model.space)
 
-    with open_dataset(source, settings, [k], space=model.space) as data:
-        batch = describe(data, [model])[0]
+    batch = describe(data, [model])[0]
     masses = weights + batch.weights
     share = np.divide(batch.weights, masses, out=np.zeros(k), where=masses > 0)
     centers = model.centers + share[:, None] * (batch.means - model.centers)
     if model.space.spherical:
         lengths = np.linalg.norm(centers, axis=1)
         centers = np.where(lengths[:, None] > 0, centers, model.centers)
-        centers = embed(as_rows(centers, None, Space("cosine")))[:, : source.n_features].copy()
+        centers = embed(as_rows(centers, None, Space("cosine")))[:, : data.source.n_features].copy()
         masses *= lengths
     return Model(model.space, centers, model.feature_names), masses

@@ -1,1 +1,39 @@
-"""Stored jobs: the engine, joined to a result, its checkpoints and its lock."""
+"""Jobs join the engine to a stored result, its checkpoints and its lock.
+
+This module loads no heavy library, so that `dkm --help` is instant.
+"""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeGuard
+
+from dkm.runtime.cluster_spec import ClusterSpec
+from dkm.settings import SEEDINGS, RunOptions, Settings
+
+if TYPE_CHECKING:
+    from dkm.model import Progress
+
+COMPILING = "Compiling kernels for this CPU, which takes up to a minute. Later runs reuse them."
+
+
+@dataclass(frozen=True)
+class Job:
+    input: str
+    output: str
+    ks: tuple[int, ...] = ()  # one value for a fit, several for a sweep
+    settings: Settings = field(default_factory=Settings)
+    options: RunOptions = field(default_factory=RunOptions)
+    cluster: ClusterSpec | None = None
+
+
+def names_a_file(init: object) -> TypeGuard[str]:
+    return isinstance(init, str) and init not in SEEDINGS
+
+
+class Monitor:
+    """Hears how a job goes. This one says nothing."""
+
+    def say(self, message: str) -> None:
+        pass
+
+    def advance(self, progress: "Progress") -> None:
+        pass

@@ -3,52 +3,79 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+import zarr
+
 from dkm import engine
+from dkm.jobs import COMPILING, Job, Monitor
 from dkm.jobs.identity import Identity, identify, settings_record
-from dkm.jobs.job import COMPILING, Job, Monitor
-from dkm.jobs.output import Output
-from dkm.jobs.run import Run
-from dkm.jobs.starts import load_start
+from dkm.jobs.matching import load_start
+from dkm.jobs.outputs import JobOutputs, check_written
+from dkm.jobs.results import build_results, describe_input, describe_sweep
+from dkm.model import Clusters, Fit, Model, Progress
 from dkm.readers import open_source
 from dkm.runtime.clusters import connect
+from dkm.selection import plot_rows, sample_size
+from dkm.selection.plot_data import with_plot_data
 from dkm.settings import Settings
 from dkm.source import Source
+from dkm.storage.arrays import LabelSink
+from dkm.storage.checkpoints import Checkpointer, load_checkpoint
+from dkm.storage.paths import StoragePath
+from dkm.storage.result import Result, read_model, subgroup_name
+from dkm.storage.result_writer import create_sink, stored_ids, write_result
 
 
-def run_job(job: Job, monitor: Monitor, kind: type[Run] = Run) -> dict[str, Any]:
-    """Returns the result's summary."""
+def run_fit(job: Job, monitor: Monitor, command: str = "fit") -> dict[str, Any]:
+    """`command` is "fit" or "sweep". Returns the result's summary."""
     started = time.perf_counter()
-    output = Output(job)
+    outputs = JobOutputs(job)
     with (
-        output.claimed() as scratch,
-        open_source(job.input, job.settings, temporary=scratch) as source,
+        outputs.claimed() as temporary,
+        open_source(job.input, job.settings, temporary=temporary) as source,
     ):
-        settings, identity = _prepare(output, source, kind.command)
+        settings, identity = _prepare(outputs, source, command)
         with (
-            output.begun(identity),
+            outputs.begun(identity),
             running(job, monitor),
             engine.open_dataset(source, settings, job.ks, with_fingerprint=True) as data,
         ):
             identity = identity | {"values": data.fingerprint}
-            run = kind(output, data, settings, identity, monitor, started)
-            if not output.is_done(identity):
-                run.publish()
-            elif output.lacks_distances():
-                run.add_distances()
+            stored = StoredFit(outputs, data, settings, identity, monitor)
+            if not outputs.is_done(identity):
+                stored.publish(started)
+            elif outputs.lacks_distances():
+                stored.add_distances()
             else:
-                monitor.say(f"{output.workspace.output} already holds this job's result.")
-        return output.finish(identity)
+                monitor.say(f"{outputs.workspace.output} already holds this job's result.")
+        return outputs.finish(identity)
 
 
-@contextmanager
-def check_job(job: Job, command: str) -> Iterator[tuple[Source, Settings]]:
-    """Check what can be checked without a pass over the data, and write nothing."""
-    output = Output(job)
+def plan_fit(job: Job, command: str) -> dict[str, Any]:
+    """Check a job and say how it would run, with no pass over the data and no cluster started."""
+    outputs, cluster, size = JobOutputs(job), job.cluster, {}
     with open_source(job.input, job.settings) as source:
-        settings, _ = _prepare(output, source, command)
-        yield source, settings
+        settings, _ = _prepare(outputs, source, command)
+        if cluster is not None:
+            threads, memory = cluster.worker_size()
+            size = {"workers": cluster.workers, "threads": threads, "worker_memory": memory}
+        plan = engine.plan(source, settings, job.ks, **size)
+        return describe_input(source) | {
+            "n_rows": source.n_rows,
+            "data_bytes": round(source.n_rows * source.row_bytes),
+            "k": list(job.ks),
+            "cluster": cluster and cluster.type,
+            "workers": plan.workers,
+            "threads": plan.threads,
+            "n_partitions": plan.n_partitions,
+            "n_blocks": plan.n_blocks,
+            "block_bytes": plan.block_bytes,
+            "memory": plan.budget,
+            "fits_in_memory": plan.resident,
+        }
 
 
 @contextmanager
@@ -62,9 +89,115 @@ def running(job: Job, monitor: Monitor) -> Iterator[None]:
         yield
 
 
-def _prepare(output: Output, source: Source, command: str) -> tuple[Settings, Identity]:
-    job = output.job
+def _prepare(outputs: JobOutputs, source: Source, command: str) -> tuple[Settings, Identity]:
+    job = outputs.job
     settings = load_start(job.settings, source, job.ks)
     identity = identify(command, {"k": list(job.ks)} | settings_record(settings), source)
-    output.check(identity, source)
+    outputs.check(identity, source)
     return settings, identity
+
+
+@dataclass
+class StoredFit:
+    """Resume or start, label, and write a draft of the result.
+
+    A sweep has a result for each k in a subgroup, its parts, and a copy of the best in the root.
+    """
+
+    outputs: JobOutputs
+    data: engine.Dataset
+    settings: Settings
+    identity: Identity
+    monitor: Monitor
+
+    def publish(self, started: float) -> None:
+        data, job, command = self.data, self.outputs.job, self.identity["command"]
+        fits, resumed_from = self._fit()
+        parts = self._create_parts()
+        clusters = self._label([*parts.values()] or [self._root], [fit.model for fit in fits])
+        count = (sample_size if parts else plot_rows)(max(job.ks), data.source.n_features)
+        sample = engine.sample(data, count)
+        if parts:
+            from dkm.selection.choice import gather
+
+            self.monitor.say("Comparing the values of k.")
+            choice = gather(data, fits, clusters, sample, self.settings.seed).choose()
+            self._copy_labels_to_root(parts[choice["best_k"]])
+        origin = {"start": self.settings.init, "resumed_from": resumed_from}
+        built = build_results(data, fits, clusters, sample, job.settings, started, **origin)
+        results = with_plot_data(*built)
+        root = results[0]
+        if parts:
+            for part, result in zip(parts.values(), results, strict=True):
+                self._write(part, result, {"kind": "part"})
+            best = results[job.ks.index(choice["best_k"])]
+            root = replace(best, summary=describe_sweep(choice, results))
+        self._write(self._root, root, {"kind": command, "job": self.identity})
+        self.outputs.publish(self._draft, command)
+
+    def add_distances(self) -> None:
+        """A finished result gains distances. Its root gets them last: that marks them as done."""
+        workspace = self.outputs.workspace
+        self.monitor.say(f"Adding distances to {workspace.output}.")
+        parts = self._create_parts()
+        groups = [*parts.values(), self._root]
+        self._label(groups, [read_model(workspace.output.url, k) for k in (*parts, None)])
+        workspace.attach(self._draft, [group["distances"].path for group in groups])
+
+    @cached_property
+    def _draft(self) -> StoragePath:
+        return self.outputs.workspace.new_path("draft")
+
+    @cached_property
+    def _root(self) -> zarr.Group:
+        return self._draft.open_group("w-")
+
+    def _create_parts(self) -> dict[int, zarr.Group]:
+        ks = self.outputs.job.ks if self.identity["command"] == "sweep" else ()
+        return {k: self._root.create_group(subgroup_name(k)) for k in ks}
+
+    def _fit(self) -> tuple[list[Fit], int | None]:
+        """Also returns the iteration that it resumed from."""
+        data, outputs = self.data, self.outputs
+        outputs.adopt(self.identity)
+        checkpoint, resumed_from = load_checkpoint(outputs.workspace)
+        self.monitor.say(f"Clustering {data.n_rows:,} rows of {data.source.n_features:,} features.")
+        if resumed_from is not None:
+            self.monitor.say(f"Resuming from iteration {resumed_from}.")
+        with Checkpointer(outputs.workspace) as checkpointer:
+
+            def observe(progress: Progress) -> None:
+                checkpointer.offer(progress)
+                self.monitor.advance(progress)
+
+            ks = outputs.job.ks
+            fits = engine.fit(data, self.settings, ks, resume=checkpoint, observe=observe)
+        return fits, resumed_from
+
+    def _label(self, groups: list[zarr.Group], models: list[Model]) -> list[Clusters]:
+        self.monitor.say("Writing labels.")
+        clusters = engine.describe(self.data, models, [self._sink(group) for group in groups])
+        for group in groups:
+            check_written(self._draft, group)
+        return clusters
+
+    def _sink(self, group: zarr.Group) -> LabelSink:
+        source = self.data.source
+        description, digest = source.description, self.identity["coordinates"]
+        if group is not self._root:  # the IDs are stored and checked once, in the root, last of all
+            kept = {n: c for n, c in description.coordinates.items() if n != description.id_name}
+            description, digest = replace(description, coordinates=kept, id_name=None), None
+        shapes, distances = (
+            (source.shape, self.data.block_shape),
+            self.outputs.job.options.distances,
+        )
+        return create_sink(group, description, *shapes, distances, digest)
+
+    def _copy_labels_to_root(self, part: zarr.Group) -> None:
+        for array in self._sink(self._root).arrays:
+            chunks = f"{array.path}/c"
+            (self._draft / part.path / chunks).copy(self._draft / chunks)
+
+    def _write(self, group: zarr.Group, result: Result, attributes: dict[str, Any]) -> None:
+        ids = stored_ids(self._root, result.clusters.exemplars)
+        write_result(group, replace(result, exemplar_ids=ids), attributes)

@@ -1,19 +1,17 @@
-"""What makes two runs the same job: the data, k, and the Method and Data options."""
+"""What makes two commands the same job: the data, k, and the Method and Data options."""
 
-import hashlib
 import math
 from typing import Any
 
 import numpy as np
 
 from dkm.settings import DATA, METHOD, OPTIONS, Settings
-from dkm.source import InputDescription, Source
-from dkm.storage.coordinates import cells_per_read
+from dkm.source import Source
+from dkm.storage.coordinates import digest, digest_coordinates
 from dkm.storage.location import redact
 
 Identity = dict[str, Any]
 
-_CELLS_PER_DIGEST = 2**18  # stored identities depend on it
 _CONTENTS = {
     "model": "the model differs",
     "features": "the input has other features",
@@ -42,7 +40,7 @@ def identify(command: str, record: dict[str, Any], source: Source) -> Identity:
         "weights": source.weighted,
         "shape": [*source.shape, source.n_features],
         "features": digest(np.array(source.feature_names or (), dtype=object)),
-        "coordinates": _digest_coordinates(source.description),
+        "coordinates": digest_coordinates(source.description),
     }
 
 
@@ -54,48 +52,6 @@ def differences(earlier: Identity, now: Identity) -> list[str]:
     # An option such as --columns changes the contents too, and is the better explanation.
     keys = [key for key in keys if key not in _CONTENTS] or keys
     return [_CONTENTS.get(key) or _change(key, earlier[key], now[key]) for key in keys]
-
-
-def digest(*arrays: np.ndarray | None) -> str:
-    hashed = hashlib.sha256()
-    for array in arrays:
-        if array is not None and array.dtype.kind in "OSTU":
-            hashed.update(repr(array.tolist()).encode())
-        elif array is not None:
-            hashed.update(array.tobytes())
-        hashed.update(b"|")
-    return hashed.hexdigest()[:32]
-
-
-def _digest_coordinates(description: InputDescription) -> str:
-    total = digest(np.array([*description.dims, *sorted(description.coordinates)]))
-    for _, coordinate in sorted(description.coordinates.items()):
-        meaning = [str(coordinate.attrs.get(key)) for key in ("units", "calendar", "crs_wkt")]
-        total = digest(np.array([total, *meaning]))
-        total = _digest_values(total, coordinate.values)
-    return total
-
-
-def _digest_values(total: str, values: Any) -> str:
-    """`digest(total, piece)` for each piece in turn. Long text is read in smaller parts."""
-    n_rows, *others = values.shape or (0,)
-    step = max(1, _CELLS_PER_DIGEST // max(1, math.prod(others)))
-    rows = min(step, cells_per_read(values))
-    is_text = values.dtype.kind in "OSTU"
-    for start in range(0, n_rows, step):
-        hashed = hashlib.sha256(f"{total!r}|".encode())
-        stop = min(start + step, n_rows)
-        for row in range(start, stop, rows):
-            box = (slice(row, min(row + rows, stop)), *(slice(0, size) for size in others))
-            part = np.asarray(values[box])
-            if is_text:
-                hashed.update(b"[" if row == start else b", ")
-                hashed.update(repr(part.tolist())[1:-1].encode())
-            else:
-                hashed.update(part.tobytes())
-        hashed.update(b"]|" if is_text else b"|")
-        total = hashed.hexdigest()[:32]
-    return total
 
 
 def _plain(value: Any) -> Any:

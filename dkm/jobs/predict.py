@@ -5,17 +5,18 @@ from functools import partial
 from typing import Any
 
 from dkm import engine
-from dkm.jobs import summary
+from dkm.jobs import Job, Monitor
 from dkm.jobs.fit import running
-from dkm.jobs.identity import Identity, digest, identify, settings_record
-from dkm.jobs.job import Job, Monitor
-from dkm.jobs.new_data import open_for_model
-from dkm.jobs.output import Output, check_written
+from dkm.jobs.identity import Identity, identify, settings_record
+from dkm.jobs.matching import open_for_model
+from dkm.jobs.outputs import JobOutputs, check_written
+from dkm.jobs.results import describe_cost, describe_input
 from dkm.model import Model
 from dkm.settings import DATA
 from dkm.source import Source
+from dkm.storage.coordinates import digest
 from dkm.storage.location import absolute, reaching, redact
-from dkm.storage.place import Place
+from dkm.storage.paths import StoragePath
 from dkm.storage.result import Result, read_result
 from dkm.storage.result_writer import create_sink, write_attributes, write_counts
 
@@ -26,18 +27,18 @@ def run_predict(job: Job, model_path: str, k: int | None, monitor: Monitor) -> d
     with reaching(f"Cannot read {model_path}"):
         trained = read_result(model_path, k)
     model = trained.fit.model
-    output = Output(job, model_path)
+    outputs = JobOutputs(job, model_path)
     with (
-        output.claimed() as scratch,
-        open_for_model(job.input, job.settings, trained, temporary=scratch) as source,
+        outputs.claimed() as temporary,
+        open_for_model(job.input, job.settings, trained, temporary=temporary) as source,
     ):
         identity = _identify(job, model, source)
-        output.check(identity, source)
+        outputs.check(identity, source)
         # Only the labelling pass tells whether the values are those of a finished result.
-        draft = output.workspace.temporary("draft")
-        labelled = _label(job, source, model, draft, monitor)
+        draft = outputs.workspace.new_path("draft")
+        labelled = _label(job, source, model, draft, identity["coordinates"], monitor)
         identity |= {"values": labelled.fingerprint}
-        if not output.is_done(identity):
+        if not outputs.is_done(identity):
             group = draft.open_group("r+")
             write_counts(group, model, labelled.counts)
             figures = _describe(labelled, trained, source, time.perf_counter() - started)
@@ -48,21 +49,20 @@ def run_predict(job: Job, model_path: str, k: int | None, monitor: Monitor) -> d
                 "summary": figures | {"model": redact(absolute(model_path))},
             }
             write_attributes(group, attributes)
-            output.workspace.publish(draft, "labels")
-        elif output.lacks_distances():
-            output.workspace.attach(draft, ["distances"])
+            outputs.publish(draft, "labels")
+        elif outputs.lacks_distances():
+            outputs.workspace.attach(draft, ["distances"])
         else:
-            monitor.say(f"{output.workspace.output} already holds these labels.")
-        return output.finish(identity)
+            monitor.say(f"{outputs.workspace.output} already holds these labels.")
+        return outputs.finish(identity)
 
 
 def _label(
-    job: Job, source: Source, model: Model, draft: Place, monitor: Monitor
+    job: Job, source: Source, model: Model, draft: StoragePath, coordinates: str, monitor: Monitor
 ) -> engine.Labelled:
     group = draft.open_group("w-")
-    make_sink = partial(
-        create_sink, group, source.description, source.shape, distances=job.options.distances
-    )
+    make_sink = partial(create_sink, group, source.description, source.shape)
+    make_sink = partial(make_sink, distances=job.options.distances, expected=coordinates)
     with running(job, monitor):
         monitor.say(f"Labelling {source.n_rows:,} rows.")
         labelled = engine.label(source, model, job.settings, make_sink)
@@ -85,6 +85,6 @@ def _describe(
         "n_skipped": int(labelled.n_skipped),
         "inertia": float(labelled.inertia),
         "counts": labelled.counts.tolist(),
-        **summary.describe_input(source),
-        **summary.describe_run(seconds, labelled.store_reads, None),
+        **describe_input(source),
+        **describe_cost(seconds, labelled.store_reads, None),
     }

@@ -12,8 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from dkm.report.portrait import Portrait
-from dkm.report.words import shortened
+from dkm.report.data import ReportData, shortened
 from dkm.selection.geometry import project
 
 INK, ACCENT, MUTED = "#1f4e79", "#c2410c", "#6b7280"
@@ -83,13 +82,13 @@ def literal(name: str) -> str:
     return shortened(name, 28).replace("$", r"\$")
 
 
-def cluster_colours(portrait: Portrait) -> np.ndarray:
+def cluster_colours(report: ReportData) -> np.ndarray:
     """(k, 3) distinct colours for a few clusters; for many, alike colours for nearby centres."""
-    if portrait.k <= DISTINCT_COLOURS:
+    if report.k <= DISTINCT_COLOURS:
         paired = matplotlib.colormaps["tab20"](np.arange(20))[:, :3]
-        return np.concatenate([paired[::2], paired[1::2]])[: portrait.k]
-    (places,) = project(portrait.model.centers, count=3)
-    ranks = places.argsort(axis=0).argsort(axis=0) / (portrait.k - 1)
+        return np.concatenate([paired[::2], paired[1::2]])[: report.k]
+    (places,) = project(report.model.centers, count=3)
+    ranks = places.argsort(axis=0).argsort(axis=0) / (report.k - 1)
     if ranks.shape[1] == 1:
         return matplotlib.colormaps["viridis"](ranks[:, 0])[:, :3]
     # The first axis sets the brightness, and the others the hue.

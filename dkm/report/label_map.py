@@ -9,9 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from dkm.report import drawing
+from dkm.report.data import ReportData
 from dkm.report.drawing import Panel
-from dkm.report.portrait import Portrait
-from dkm.storage.result import Result, get_array
+from dkm.storage.arrays import get_array
+from dkm.storage.result import Result
 
 # In all slices together, so that the report stays small. Many colours compress less well than few.
 MOST_CELLS, MOST_CELLS_IN_MANY_COLOURS = 600_000, 300_000
@@ -37,14 +38,14 @@ class _Slices:
         return plane if self.up < self.across else plane.T
 
 
-def label_map(portrait: Portrait) -> Panel | None:
-    if not portrait.is_cube:
+def label_map(report: ReportData) -> Panel | None:
+    if not report.is_cube:
         return None
-    result = portrait.result
-    few_colours = portrait.k <= drawing.DISTINCT_COLOURS
+    result = report.result
+    few_colours = report.k <= drawing.DISTINCT_COLOURS
     slices = _choose_slices(result, MOST_CELLS if few_colours else MOST_CELLS_IN_MANY_COLOURS)
     planes = [slices.read(result.labels, place) for place in slices.places]
-    colours = drawing.cluster_colours(portrait)
+    colours = drawing.cluster_colours(report)
     palette = np.round(255 * np.vstack([colours, [1, 1, 1]])).astype(np.uint8)  # -1 is white
 
     shape = result.labels.shape
@@ -55,7 +56,7 @@ def label_map(portrait: Portrait) -> Panel | None:
         axes.set_title(title, size=10)
     if few_colours:
         keys = [Patch(color=colour, label=str(cluster)) for cluster, colour in enumerate(colours)]
-        columns = math.ceil(portrait.k / 10)
+        columns = math.ceil(report.k / 10)
         figure.legend(handles=keys, title="cluster", loc="outside right center", ncols=columns)
     return Panel("Map", figure, _caption(slices, planes, few_colours))
 

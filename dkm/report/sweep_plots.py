@@ -7,12 +7,12 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from dkm.report import drawing
+from dkm.report.data import ReportData
 from dkm.report.drawing import Panel
-from dkm.report.portrait import Portrait
 
 
-def vote(portrait: Portrait) -> Panel:
-    sweep, ks = _sweep(portrait)
+def vote(report: ReportData) -> Panel:
+    sweep, ks = _sweep(report)
     figure, axes = drawing.chart("k", "support", height=3.2)
     colours = [drawing.ACCENT if k == sweep["best_k"] else drawing.INK for k in ks]
     support = np.nan_to_num(np.array(sweep["support"], float))
@@ -25,11 +25,11 @@ def vote(portrait: Portrait) -> Panel:
     return Panel("The vote", figure, caption)
 
 
-def elbow(portrait: Portrait) -> Panel | None:
-    sweep, ks = _sweep(portrait)
-    name = "wcss" if portrait.model.space.metric == "euclidean" else "objective"
+def elbow(report: ReportData) -> Panel | None:
+    sweep, ks = _sweep(report)
+    name = "wcss" if report.model.space.metric == "euclidean" else "objective"
     caption = "Past the right k, one more cluster gains little. The dashed line is the vote's k."
-    panel = _curve(portrait, name, "Elbow", portrait.objective_name, caption)
+    panel = _curve(report, name, "Elbow", report.objective_name, caption)
     if panel and ks[0] == 2:  # without k=1, a bend at 2 could not be seen
         (axes,) = panel.figure.axes
         start = [sweep["single_cluster_inertia"], sweep["indices"][name]["values"][0]]
@@ -38,23 +38,23 @@ def elbow(portrait: Portrait) -> Panel | None:
     return panel
 
 
-def silhouettes(portrait: Portrait) -> Panel | None:
-    return _curve(portrait, "silhouette", "Silhouette", "mean silhouette", "Higher is better.")
+def silhouettes(report: ReportData) -> Panel | None:
+    return _curve(report, "silhouette", "Silhouette", "mean silhouette", "Higher is better.")
 
 
-def gap(portrait: Portrait) -> Panel | None:
+def gap(report: ReportData) -> Panel | None:
     caption = "Higher means tighter clusters than uniform noise would give."
-    return _curve(portrait, "gap", "Gap statistic", "gap", caption)
+    return _curve(report, "gap", "Gap statistic", "gap", caption)
 
 
-def _sweep(portrait: Portrait) -> tuple[dict[str, Any], list[int]]:
-    sweep = portrait.result.sweep
+def _sweep(report: ReportData) -> tuple[dict[str, Any], list[int]]:
+    sweep = report.result.sweep
     assert sweep is not None
     return sweep, [one["k"] for one in sweep["results"]]
 
 
-def _curve(portrait: Portrait, name: str, title: str, label: str, caption: str) -> Panel | None:
-    sweep, ks = _sweep(portrait)
+def _curve(report: ReportData, name: str, title: str, label: str, caption: str) -> Panel | None:
+    sweep, ks = _sweep(report)
     index = sweep["indices"].get(name, {"values": []})
     values = np.array(index["values"], float)
     if np.isnan(values).all():

@@ -12,7 +12,7 @@ from dkm.model import Sample
 
 # Up to here, direct differences are about as fast as a matrix product.
 _FEW_FEATURES = 8
-_BLOCK = 256  # centres measured at a time, so that memory does not grow with k
+_AT_ONCE = 256  # centres measured at a time, so that memory does not grow with k
 
 
 @cache
@@ -25,7 +25,7 @@ def serial_blas() -> AbstractContextManager:
     return _thread_pools().limit(limits=1, user_api="blas")
 
 
-class Cloud:
+class MetricSample:
     """A sample's rows, in the space of a metric. Spherical metrics have rows of unit length."""
 
     def __init__(self, sample: Sample, metric: str) -> None:
@@ -51,12 +51,12 @@ class Cloud:
         """Each row's nearest centre."""
         labels = np.zeros(len(self), np.intp)
         least = np.full(len(self), np.inf)
-        for first in range(0, len(centers), _BLOCK):
-            block = centers[first : first + _BLOCK]
+        for first in range(0, len(centers), _AT_ONCE):
+            some = centers[first : first + _AT_ONCE]
             if self.metric == "manhattan":
-                costs = scipy.spatial.distance.cdist(block, self.rows, "cityblock")
+                costs = scipy.spatial.distance.cdist(some, self.rows, "cityblock")
             else:
-                costs = self.squares_to(block)
+                costs = self.squares_to(some)
             lowest = costs.min(axis=0)
             labels = np.where(lowest < least, first + costs.argmin(axis=0), labels)
             least = np.minimum(lowest, least)

@@ -12,10 +12,10 @@ from dkm.kernels.tables import tabulate
 from dkm.model import Model, PlotData, Space
 from dkm.selection import ROWS_PER_CLUSTER, plot_rows
 from dkm.selection.geometry import project
-from dkm.selection.pairwise import silhouettes
+from dkm.selection.sample_indices import silhouettes
 from dkm.storage.result import Result
 
-_BLOCK = 128  # points measured at a time, so that memory grows with neither k nor the pairs
+_AT_ONCE = 128  # points measured at a time, so that memory grows with neither k nor the pairs
 _CELLS = 256  # along each axis of the projection: a cell is smaller than a drawn point
 
 
@@ -53,8 +53,8 @@ def _projected(
     if rows.shape[1] <= 2:
         centers = [model.cluster_centers for model in models]
         return _coarse(models[0].space.to_data_units(rows)), np.ones(rows.shape[1]), centers
-    blocks = [block for model in models for block in _blocks(model.centers)]
-    points, *parts = project(rows, *blocks, count=2)
+    slices = [some for model in models for some in _slices(model.centers)]
+    points, *parts = project(rows, *slices, count=2)
     shares = points.var(axis=0) / (rows.var(axis=0).sum() or 1)
     ends = np.cumsum([len(model.centers) for model in models])
     return _coarse(points), shares, np.split(np.concatenate(parts), ends[:-1])
@@ -67,16 +67,16 @@ def _coarse(points: np.ndarray) -> np.ndarray:
         return np.where(steps > 0, (np.floor(points / steps) + 0.5) * steps, points)
 
 
-def _blocks(points: np.ndarray) -> list[np.ndarray]:
-    return np.split(points, range(_BLOCK, len(points), _BLOCK))
+def _slices(points: np.ndarray) -> list[np.ndarray]:
+    return np.split(points, range(_AT_ONCE, len(points), _AT_ONCE))
 
 
 def _distances(rows: np.ndarray, points: np.ndarray, space: Space) -> Iterator[np.ndarray]:
-    """From every row to each block of the points. All are scaled already."""
+    """From every row to each slice of the points. All are scaled already."""
     measured = as_rows(rows, None, Space("cosine" if space.spherical else "euclidean"))
-    for block in _blocks(points):
-        distances = np.empty((len(rows), len(block)))
-        tabulate(measured, padded(block), space.metric == "manhattan", distances)
+    for some in _slices(points):
+        distances = np.empty((len(rows), len(some)))
+        tabulate(measured, padded(some), space.metric == "manhattan", distances)
         yield distances
 
 
@@ -85,7 +85,7 @@ def _by_centers(rows: np.ndarray, model: Model) -> tuple[np.ndarray, np.ndarray]
     labels, least = np.zeros(len(rows), np.int32), np.full((len(rows), 2), np.inf)
     for number, distances in enumerate(_distances(rows, model.centers, model.space)):
         nearer = distances.min(axis=1) < least[:, 0]
-        labels[nearer] = number * _BLOCK + distances.argmin(axis=1)[nearer]
+        labels[nearer] = number * _AT_ONCE + distances.argmin(axis=1)[nearer]
         least = np.partition(np.hstack([least, distances]), 1, axis=1)[:, :2]
     own, other = least.T
     return labels, 1 - own / np.where(other > 0, other, np.inf)
@@ -103,7 +103,7 @@ def _by_pairs(
         starts = np.flatnonzero(np.diff(own[order], prepend=-1))
         groups.append((order, starts, own, np.bincount(own, weights)))
     for number, distances in enumerate(_distances(rows, rows, space) if groups else ()):
-        here = slice(number * _BLOCK, (number + 1) * _BLOCK)
+        here = slice(number * _AT_ONCE, (number + 1) * _AT_ONCE)
         distances *= weights[:, None]
         for width, (order, starts, own, sizes) in zip(widths, groups, strict=True):
             sums = np.add.reduceat(distances[order], starts)

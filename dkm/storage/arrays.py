@@ -1,6 +1,7 @@
-"""The Zarr arrays that dkm writes. Every chunk is stored, and has a checksum."""
+"""The Zarr arrays that dkm writes. Every chunk is stored, and has a checksum and one writer."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import google_crc32c
 import numcodecs
@@ -11,21 +12,25 @@ from zarr.codecs import BloscCodec, Crc32cCodec, ZstdCodec
 from zarr.core.sync import sync
 
 from dkm.boxes import Box, extent, pieces, regular_starts, whole, within
+from dkm.storage.paths import StoragePath
 
 # Shuffled, the bytes that all labels or values share lie in runs, which even LZ4 finds.
 _BLOSC: dict[str, Any] = {"cname": "lz4", "clevel": 5}
+
+
+def is_text(dtype: Any) -> bool:
+    return np.dtype(dtype).kind in "OSTU"
 
 
 def create_array(
     group: zarr.Group, name: str, shape: tuple[int, ...], dtype: Any, **options: Any
 ) -> zarr.Array:
     """`options` are those of Zarr's `create_array`."""
-    is_text = np.dtype(dtype).kind in "OSTU"
-    compressor = ZstdCodec() if is_text else BloscCodec(**_BLOSC, shuffle="shuffle")
+    compressor = ZstdCodec() if is_text(dtype) else BloscCodec(**_BLOSC, shuffle="shuffle")
     return group.create_array(
         name,
         shape=shape,
-        dtype=str if is_text else dtype,
+        dtype=str if is_text(dtype) else dtype,
         compressors=(compressor, Crc32cCodec()),
         config={"write_empty_chunks": True},  # so that an absent chunk is a lost one
         **options,
@@ -46,8 +51,8 @@ def write_chunks(array: zarr.Array, box: Box, values: np.ndarray) -> None:
             padded[whole(chunk.shape)] = chunk
             chunk = padded
         encoded = _encode(np.ascontiguousarray(chunk, array.dtype))
-        place = array.store_path / array.metadata.encode_chunk_key(position)
-        sync(place.set(cpu.Buffer.from_bytes(encoded)))
+        stored = array.store_path / array.metadata.encode_chunk_key(position)
+        sync(stored.set(cpu.Buffer.from_bytes(encoded)))
 
 
 def _encode(chunk: np.ndarray) -> bytes:
@@ -69,3 +74,89 @@ def read_array(group: zarr.Group, name: str) -> np.ndarray:
     if array.size and not all(sync((array.store_path / key).exists()) for key in keys):
         raise ValueError(f"part of {array.path} is missing")
     return np.asarray(array[...])
+
+
+class Fragment(NamedTuple):
+    """Consecutive rows of a one-dimensional input that do not yet fill their stored chunk."""
+
+    start: int
+    columns: tuple[np.ndarray, ...]  # labels, and distances if they are wanted
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.columns[0])
+
+    def between(self, start: int, stop: int) -> tuple[np.ndarray, ...]:
+        return tuple(column[start - self.start : stop - self.start] for column in self.columns)
+
+    def cut(self, start: int, stop: int) -> "Fragment":
+        """A copy, which does not keep the whole block alive."""
+        return Fragment(start, tuple(column.copy() for column in self.between(start, stop)))
+
+
+@dataclass
+class LabelSink:
+    arrays: tuple[zarr.Array, ...]
+    wants_distances: bool
+
+    @classmethod
+    def create(
+        cls,
+        group: zarr.Group,
+        shape: tuple[int, ...],
+        block_shape: tuple[int, ...],
+        dims: tuple[str, ...],
+        attributes: dict[str, Any],
+        distances: bool,
+    ) -> "LabelSink":
+        fills = {"labels": np.int32(-1)} | ({"distances": np.float64("nan")} if distances else {})
+        arrays = [
+            create_array(
+                group,
+                name,
+                shape,
+                fill.dtype,
+                chunks=tuple(max(size, 1) for size in block_shape),
+                fill_value=fill,
+                dimension_names=dims,
+                attributes=attributes,
+            )
+            for name, fill in fills.items()
+        ]
+        return cls(tuple(arrays), distances)
+
+    def write(self, box: Box, labels: np.ndarray, distances: np.ndarray | None) -> list[Fragment]:
+        columns = (labels,) if distances is None else (labels, distances)
+        if len(box) == 1:
+            return self._write_whole_chunks(Fragment(box[0].start, columns))
+        self._write(box, columns)
+        return []
+
+    def merge(self, left: list[Fragment] | None, right: list[Fragment] | None) -> list[Fragment]:
+        if not left or not right or left[-1].stop != right[0].start:
+            return [*(left or ()), *(right or ())]
+        pairs = zip(left[-1].columns, right[0].columns, strict=True)
+        joined = Fragment(left[-1].start, tuple(np.concatenate(pair) for pair in pairs))
+        return [*left[:-1], *self._write_whole_chunks(joined), *right[1:]]
+
+    def _write_whole_chunks(self, rows: Fragment) -> list[Fragment]:
+        """Write the chunks that `rows` cover, and return what is left over at each end."""
+        (size,), (total,) = self.arrays[0].chunks, self.arrays[0].shape
+        start = -(-rows.start // size) * size
+        stop = total if rows.stop == total else rows.stop // size * size
+        ends = [(rows.start, rows.stop)]
+        if start < stop:
+            self._write((slice(start, stop),), rows.between(start, stop))
+            ends = [(rows.start, start), (stop, rows.stop)]
+        return [rows.cut(first, last) for first, last in ends if first < last]
+
+    def _write(self, box: Box, columns: tuple[np.ndarray, ...]) -> None:
+        for array, column in zip(self.arrays, columns, strict=False):
+            write_chunks(array, box, column)
+
+
+def lacks_labels(root: StoragePath, group: zarr.Group) -> bool:
+    """Whether any chunk of a group's labels or distances is absent from the store at `root`."""
+    arrays = (get_array(group, name) for name in ("labels", "distances") if name in group)
+    # Zarr's own count takes time that grows with the square of the chunks.
+    return any(len((root / array.path / "c").files()) < array.nchunks for array in arrays)

@@ -14,10 +14,10 @@ import zarr
 
 from dkm.boxes import extent, split_in_order
 from dkm.errors import InputError
-from dkm.storage.arrays import get_array
+from dkm.storage.arrays import get_array, is_text
 from dkm.storage.attributes import decode_times
 from dkm.storage.location import is_transient
-from dkm.storage.place import Place
+from dkm.storage.paths import StoragePath
 
 # Both are fixed, so that the file's bytes do not depend on the budget.
 BATCH_ROWS = 2**16
@@ -32,22 +32,22 @@ _NEGATIVE_NUMBER = r"^-\d+(\.\d+)?$"
 
 class LabelTable:
     def __init__(self, location: str) -> None:
-        self.place = Place.at(location)
-        self._format = Path(self.place.name).suffix.lower()
+        self.path = StoragePath.at(location)
+        self._format = Path(self.path.name).suffix.lower()
         if self._format not in (".csv", ".parquet"):
-            raise InputError(f"--table must end in .parquet or .csv, but is {self.place}.")
+            raise InputError(f"--table must end in .parquet or .csv, but is {self.path}.")
 
     def check_replaceable(self, *possible_keys: tuple[str, ...]) -> None:
         """Refuse a path that holds anything but a table of labels with one of these keys."""
-        if not self.place.exists():
+        if not self.path.exists():
             return
-        if not self.place.is_file() or not any(
+        if not self.path.is_file() or not any(
             self._has_columns(keys, distances)
             for keys in possible_keys
             for distances in (False, True)
         ):
             raise InputError(
-                f"{self.place} already holds something that is not a table of these labels, and "
+                f"{self.path} already holds something that is not a table of these labels, and "
                 "that is never replaced. Choose another --table."
             )
 
@@ -56,14 +56,14 @@ class LabelTable:
     ) -> None:
         """Write the table, unless it is already there."""
         rows = READ_ROWS if memory is None else min(READ_ROWS, memory // _BUDGET_PER_ROW)
-        if self.place.exists():
+        if self.path.exists():
             keys = _stored_keys(group)
             has_distances = self._has_columns(keys, distances=True)
             same = self._holds(self._tables(group, has_distances and "distances" in group, rows))
             if same and (has_distances or not distances):
                 return
             if not same and not overwrite:
-                raise InputError(f"{self.place} holds other labels. Add --overwrite to replace it.")
+                raise InputError(f"{self.path} holds other labels. Add --overwrite to replace it.")
         self._write(self._tables(group, distances, rows))
 
     def _names(self, keys: tuple[str, ...], distances: bool) -> list[str]:
@@ -79,7 +79,7 @@ class LabelTable:
         import pyarrow.parquet
 
         names = self._names(keys, distances)
-        with self.place.open() as file:
+        with self.path.open() as file:
             if self._format == ".csv":
                 header = _as_csv(pa.table([[]] * len(names), names), header=True)
                 return file.read(len(header)) == header
@@ -104,7 +104,7 @@ class LabelTable:
         """Whether the file has just these rows, in whatever row groups."""
         import pyarrow.parquet
 
-        with self.place.open() as file:
+        with self.path.open() as file:
             if self._format == ".csv":
                 texts = (_as_csv(table, header=not n) for n, table in enumerate(tables))
                 return all(file.read(len(text)) == text for text in texts) and not file.read(1)
@@ -129,9 +129,8 @@ class LabelTable:
         is_csv = self._format == ".csv"
         writer_type = pyarrow.csv.CSVWriter if is_csv else pyarrow.parquet.ParquetWriter
         first = next(tables)
-        if self.place.local:
-            Path(self.place.path).parent.mkdir(parents=True, exist_ok=True)
-        with self.place.replacing() as file, writer_type(file, first.schema) as writer:
+        self.path.parent.make_folder()
+        with self.path.replacing() as file, writer_type(file, first.schema) as writer:
             for table in itertools.chain([first], tables):
                 writer.write_table(table)
 
@@ -208,7 +207,7 @@ def _key(coordinate: zarr.Array | None, axis: slice) -> pa.Array:
     if coordinate is None:
         return pa.array(np.arange(axis.start, axis.stop))
     values = decode_times(np.asarray(coordinate[axis]), coordinate.attrs.asdict())
-    if values.dtype.kind in "OSTU":
+    if is_text(values.dtype):
         return pa.array([str(value) for value in values.tolist()], pa.string())
     return pa.array(values)
 

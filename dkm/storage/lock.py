@@ -14,7 +14,7 @@ import psutil
 
 from dkm.errors import InputError, RunError
 from dkm.storage.location import service_answer
-from dkm.storage.place import Place
+from dkm.storage.paths import StoragePath
 
 RENEW_SECONDS = 2.0
 EXPIRE_SECONDS = 30.0
@@ -32,14 +32,14 @@ class Lock(Protocol):
         """Give the lock up and delete its file."""
 
 
-def lock_for(file: Place) -> Lock:
+def lock_for(file: StoragePath) -> Lock:
     return FileLock(file) if file.local else Lease(file)
 
 
 class FileLock:
     """The operating system's lock, which ends with its process. A lease, where there is none."""
 
-    def __init__(self, file: Place) -> None:
+    def __init__(self, file: StoragePath) -> None:
         self._file = file
         self._lease: Lease | None = None
 
@@ -76,7 +76,7 @@ class FileLock:
 class Lease:
     """An object that its holder keeps rewriting. Only changes are watched, so no clocks meet."""
 
-    def __init__(self, file: Place) -> None:
+    def __init__(self, file: StoragePath) -> None:
         self._file = file
         self._holder = {"run": uuid.uuid4().hex, "process": _identify(psutil.Process())}
         self._released = threading.Event()

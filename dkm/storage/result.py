@@ -12,7 +12,7 @@ import zarr
 from dkm.errors import InputError
 from dkm.model import Clusters, Fit, Model, PlotData, Sample, Space
 from dkm.storage.arrays import get_array, read_array
-from dkm.storage.place import UNFINISHED, Place
+from dkm.storage.paths import UNFINISHED, StoragePath
 
 FORMAT_VERSION = 1
 DETAILS = "details"  # the subgroup that holds the model's own units, which only dkm needs
@@ -31,12 +31,12 @@ class Result:
     group: zarr.Group | None = None  # holds the coordinates
     sweep: dict[str, Any] | None = None  # a sweep's summary, if no single k was asked for
     seen: np.ndarray | None = None  # (k,) the weight of all batches so far, after `partial_fit`
-    place: Place | None = None  # where `group` is
+    path: StoragePath | None = None  # where `group` is
     plot_data: PlotData | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Without all that holds rows, IDs or credentials, or leads to them."""
-        return vars(self) | dict.fromkeys(("sample", "exemplar_ids", "labels", "group", "place"))
+        return vars(self) | dict.fromkeys(("sample", "exemplar_ids", "labels", "group", "path"))
 
 
 def subgroup_name(k: int) -> str:
@@ -57,7 +57,7 @@ def read_result(path: str | os.PathLike[str], k: int | None = None) -> Result:
         sweep = summary if "best_k" in summary else None
         if sweep:
             summary = next(each for each in sweep["results"] if each["k"] == sweep["best_k"])
-        place = Place.at(path) / group.path
+        stored = StoragePath.at(path) / group.path
         details = _group(group, DETAILS)
         history = read_array(details, "history")
         ids = _read_optional(group, "exemplar_ids")
@@ -67,13 +67,13 @@ def read_result(path: str | os.PathLike[str], k: int | None = None) -> Result:
             Clusters(summary["inertia"], **_read_fields(details, Clusters, "cluster")),
             summary,
             attributes["settings"],
-            sample=None if plot_data else _sample(place, group),
+            sample=None if plot_data else _sample(stored, group),
             plot_data=plot_data,
             exemplar_ids=None if ids is None else ids.astype(object),
             group=group,
             sweep=sweep,
             seen=_read_optional(details, "seen"),
-            place=place,
+            path=stored,
         )
         return _with_labels(result, get_array(group, "labels")) if "labels" in group else result
 
@@ -93,47 +93,47 @@ def array_fields(record: Any) -> list[str]:
 
 @contextmanager
 def _opened(path: str | os.PathLike[str], k: int | None) -> Iterator[zarr.Group]:
-    place = Place.at(path)
-    _check_finished(place)
+    stored = StoragePath.at(path)
+    _check_finished(stored)
     try:
-        group = place.open_group()
+        group = stored.open_group()
     except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError) as error:
-        raise InputError(f"{place} is not a result of dkm fit or dkm sweep.") from error
-    _check_format(place, group)
+        raise InputError(f"{stored} is not a result of dkm fit or dkm sweep.") from error
+    _check_format(stored, group)
     try:
-        yield _choose(place, group, k)
+        yield _choose(stored, group, k)
     except InputError:
         raise
     except (KeyError, ValueError, RuntimeError) as error:
-        raise InputError(f"The result {place} is damaged: {error}") from error
+        raise InputError(f"The result {stored} is damaged: {error}") from error
 
 
-def _check_finished(place: Place) -> None:
-    if (place / "zarr.json").exists():
+def _check_finished(stored: StoragePath) -> None:
+    if (stored / "zarr.json").exists():
         return
-    if place.suffixed(UNFINISHED).exists() or place.path.endswith(UNFINISHED):
-        raise InputError(f"{place} is not finished. Run its job again to resume it.")
-    if not place.exists():
-        raise InputError(f"There is no result at {place}.")
+    if stored.suffixed(UNFINISHED).exists() or stored.path.endswith(UNFINISHED):
+        raise InputError(f"{stored} is not finished. Run its job again to resume it.")
+    if not stored.exists():
+        raise InputError(f"There is no result at {stored}.")
 
 
-def _check_format(place: Place, group: zarr.Group) -> None:
+def _check_format(stored: StoragePath, group: zarr.Group) -> None:
     version = group.attrs.get("format_version")
     if version is None or "summary" not in group.attrs:
-        raise InputError(f"{place} is not a result of dkm fit or dkm sweep.")
+        raise InputError(f"{stored} is not a result of dkm fit or dkm sweep.")
     if version != FORMAT_VERSION:
         raise InputError(
-            f"{place} has result format {version}, but this dkm reads format {FORMAT_VERSION}."
+            f"{stored} has result format {version}, but this dkm reads format {FORMAT_VERSION}."
         )
     if group.attrs.get("kind") == "labels":
-        raise InputError(f"{place} holds only labels. Give the result that they came from.")
+        raise InputError(f"{stored} holds only labels. Give the result that they came from.")
 
 
-def _choose(place: Place, group: zarr.Group, k: int | None) -> zarr.Group:
+def _choose(stored: StoragePath, group: zarr.Group, k: int | None) -> zarr.Group:
     summary: Any = group.attrs["summary"]
     held = [result["k"] for result in summary.get("results", [summary])]
     if k is not None and k not in held:
-        raise InputError(f"{place} has no model for k={k}, only for {', '.join(map(str, held))}.")
+        raise InputError(f"{stored} has no model for k={k}, only for {', '.join(map(str, held))}.")
     return _group(group, subgroup_name(k)) if k and "results" in summary else group
 
 
@@ -151,10 +151,10 @@ def _plot_data(details: zarr.Group) -> PlotData | None:
     return scalars and PlotData(**_read_fields(details, PlotData, "plot"), **scalars)
 
 
-def _sample(place: Place, group: zarr.Group) -> Sample | None:
+def _sample(stored: StoragePath, group: zarr.Group) -> Sample | None:
     """Version 0.1.0 stored rows for the plots. The parts of a sweep share those in its root."""
-    if group.attrs["kind"] == "part" and (place.parent / DETAILS).exists():
-        group = place.parent.open_group()
+    if group.attrs["kind"] == "part" and (stored.parent / DETAILS).exists():
+        group = stored.parent.open_group()
     details = _group(group, DETAILS)
     return Sample(**_read_fields(details, Sample, "sample")) if "sample_rows" in details else None
 

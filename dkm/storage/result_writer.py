@@ -11,10 +11,8 @@ import zarr
 import dkm
 from dkm.model import Clusters, Model
 from dkm.source import InputDescription
-from dkm.storage.arrays import create_array, get_array
-from dkm.storage.coordinates import array_name, write_coordinates
-from dkm.storage.labels import LabelSink
-from dkm.storage.names import distinct_names
+from dkm.storage.arrays import LabelSink, create_array, get_array
+from dkm.storage.coordinates import array_name, distinct_names, write_coordinates
 from dkm.storage.result import DETAILS, FORMAT_VERSION, Result, array_fields
 
 # Each array's dimensions and values, by name.
@@ -42,13 +40,14 @@ def create_sink(
     shape: tuple[int, ...],
     block_shape: tuple[int, ...],
     distances: bool,
+    expected: str | None = None,
 ) -> LabelSink:
-    """Write the input's coordinates, and make room for labels along them."""
+    """Write the input's coordinates, whose digest is `expected`, and make room for labels."""
     stored = distinct_names(description, OWN_NAMES)  # an input may have a column `cluster`
     arrays = [array_name(n) if n in stored.coordinates else None for n in key_names(stored)]
     keys = dict(zip(key_names(description), arrays, strict=True))
     group.attrs["row_keys"] = {"ids": stored.id_name is not None, "columns": list(keys.items())}
-    links = write_coordinates(group, stored)
+    links = write_coordinates(group, description, OWN_NAMES, expected)
     return LabelSink.create(group, shape, block_shape, stored.dims, links, distances)
 
 

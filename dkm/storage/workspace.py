@@ -22,7 +22,7 @@ import zarr
 from dkm.errors import InputError
 from dkm.storage.location import reaching
 from dkm.storage.lock import lock_for
-from dkm.storage.place import DRAFT_FILE, UNFINISHED, Place
+from dkm.storage.paths import DRAFT_FILE, UNFINISHED, StoragePath
 
 ROOT = "zarr.json"
 SEAL = "dkm"  # the attribute that marks a finished output: its kind and its members
@@ -36,8 +36,9 @@ _CHUNK = re.compile(rf"(.+)/c(/\d+)*({_KILLED})?")
 _UNLISTED = re.compile(
     r"details/(history|seen|offset|scale|centers|(cluster|sample)_\w+)|X_*/(data|indices|indptr)"
 )
+# Version 0.1.0 called the temporary folder "scratch".
 _LEFTOVER = re.compile(
-    r"(draft|old|scratch)-[0-9a-f]{32}|(job\.json|ready\.json|checkpoint\.npz)\.partial|"
+    r"(draft|old|temporary|scratch)-[0-9a-f]{32}|(job\.json|ready\.json|checkpoint\.npz)\.partial|"
     + DRAFT_FILE.pattern
 )
 _KEPT = {"lock", "job.json", "ready.json", "checkpoint.npz"}
@@ -54,7 +55,7 @@ class Workspace:
 
         `advice`: how to get other formats, by their suffix.
         """
-        self.output = Place.at(output)
+        self.output = StoragePath.at(output)
         self.folder = self.output.suffixed(UNFINISHED)
         self.checkpoint = self.folder / "checkpoint.npz"
         self.lock = lock_for(self.folder / "lock")
@@ -95,8 +96,7 @@ class Workspace:
     def claimed(self) -> Iterator[None]:
         """Hold the lock. On leaving, keep only what a later run needs."""
         with reaching(f"Cannot write {self.output}"):
-            if self.folder.local:
-                Path(self.folder.path).mkdir(parents=True, exist_ok=True)
+            self.folder.make_folder()
             acquired = self.lock.acquire()
         if not acquired:
             raise InputError(f"Another run of dkm is writing {self.output}. Wait, or stop it.")
@@ -121,11 +121,11 @@ class Workspace:
         self.checkpoint.remove()
         self._job.remove()
 
-    def temporary(self, purpose: str) -> Place:
+    def new_path(self, purpose: str) -> StoragePath:
         """A new name in the folder, out of reach of tasks that an earlier run left running."""
         return self.folder / f"{purpose}-{uuid.uuid4().hex}"
 
-    def publish(self, draft: Place, kind: str) -> None:
+    def publish(self, draft: StoragePath, kind: str) -> None:
         """Make a whole draft the output."""
         nodes = {found[1] for found in map(_METADATA.fullmatch, draft.contents()) if found}
         seal = {
@@ -142,14 +142,14 @@ class Workspace:
         self._ready.write(json.dumps(ready).encode())
         self._move(draft)
 
-    def holds(self, draft: Place) -> bool:
+    def holds(self, draft: StoragePath) -> bool:
         """Whether the output has each member of a draft, byte for byte."""
         names = draft.entries() - {ROOT}
         return names <= self.output.entries() and all(
             (self.output / name).digest() == (draft / name).digest() for name in names
         )
 
-    def attach(self, draft: Place, arrays: list[str]) -> None:
+    def attach(self, draft: StoragePath, arrays: list[str]) -> None:
         """Add arrays of a draft to the finished output. Readers see them at the last step."""
         seal = _attributes(self.output)[SEAL]
         for path in self._foreign(seal):
@@ -187,11 +187,11 @@ class Workspace:
 
         return sorted(filter(is_foreign, self.output.contents()))
 
-    def _move(self, draft: Place) -> None:
+    def _move(self, draft: StoragePath) -> None:
         if self.output.local:
             draft.sync()
             if self.output.exists():
-                Path(self.output.path).rename(self.temporary("old").path)
+                Path(self.output.path).rename(self.new_path("old").path)
             Path(draft.path).rename(self.output.path)
         else:
             # There is no rename. The root object makes it a group, so it goes first, comes last.
@@ -201,7 +201,7 @@ class Workspace:
                 (draft / name).copy(self.output / name)
         self._ready.remove()
 
-    def _interrupted_move(self) -> Place | None:
+    def _interrupted_move(self) -> StoragePath | None:
         """The whole draft that was on its way into place when its run was killed."""
         ready = _read_json(self._ready)
         if ready is None or self.output.is_file():
@@ -257,20 +257,20 @@ class Workspace:
         return names <= _KEPT and ("checkpoint.npz" not in names or "job.json" in names)
 
 
-def _read_json(file: Place) -> Any:
+def _read_json(file: StoragePath) -> Any:
     try:
         return json.loads(file.read() or "null")
     except (ValueError, IsADirectoryError, NotADirectoryError):
         return None
 
 
-def _attributes(group: Place) -> dict[str, Any]:
+def _attributes(group: StoragePath) -> dict[str, Any]:
     metadata = _read_json(group / ROOT)
     return metadata.get("attributes", {}) if isinstance(metadata, dict) else {}
 
 
-def _consolidate(place: Place) -> None:
+def _consolidate(stored: StoragePath) -> None:
     """List a group's arrays in its root object, where xarray looks first."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
-        zarr.consolidate_metadata(place.open_group("r+").store)
+        zarr.consolidate_metadata(stored.open_group("r+").store)

@@ -16,8 +16,8 @@ from distributed import Client
 from sklearn.base import clone
 
 from dkm import KMeans, load_model
-from dkm.cli.progress import Display
-from dkm.storage.labels import LabelSink
+from dkm.cli.display import Display
+from dkm.storage.arrays import LabelSink
 
 FIT = ("fit", "data.zarr", "-k", 3, "-o", "out.zarr")
 TIMESTAMP = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d[+-]\d{4} "

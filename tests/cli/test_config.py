@@ -9,8 +9,8 @@ import zarr
 from shell_tools import AWKWARD, REPOSITORY, run
 
 from dkm.cli import main
+from dkm.cli.arguments import parse_arguments
 from dkm.cli.config import load_config
-from dkm.cli.request import parse_request
 from dkm.errors import InputError
 from dkm.runtime.cluster_spec import ClusterSpec
 
@@ -36,7 +36,7 @@ def config(folder):
 @pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.stem)
 def test_every_example_is_a_whole_valid_job_with_its_commented_keys_too(file, config):
     command = "sweep" if "dkm sweep" in file.read_text() else "fit"
-    assert parse_request([command, "--config", str(file)]).job().ks
+    assert parse_arguments([command, "--config", str(file)]).job().ks
     lines = file.read_text().splitlines()
     uncommented = [
         line[2:] if line[:2] == "# " and line.split()[2:3] == ["="] else line for line in lines
@@ -86,7 +86,9 @@ def test_names_of_seedings_and_columns_are_not_paths(config, folder):
 
 def test_flags_win(config):
     file = config(f'input = "a"\noutput = "b"\nk = 3\nn-init = 4\ntol = 0.5\n{SLURM}')
-    request = parse_request(["fit", "--config", file, "c", "-k", "5", "--tol=0", "--scheduler=x:1"])
+    request = parse_arguments(
+        ["fit", "--config", file, "c", "-k", "5", "--tol=0", "--scheduler=x:1"]
+    )
     job = request.job()
     assert (job.input, job.ks, job.settings.n_init, job.settings.tol) == ("c", (5,), 4, 0)
     assert "cluster" not in request.values

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from dkm import values
-from dkm.cli.commands import COMMANDS
-from dkm.cli.request import parse_request
+from dkm.cli.arguments import COMMANDS, parse_arguments
 from dkm.errors import InputError
 from dkm.settings import OPTIONS, Settings, checked
 
@@ -36,7 +35,7 @@ FIT = ["fit", "in.zarr", "-k", "3", "-o", "out.zarr"]
     ],
 )
 def test_typed_values(words, name, expected):
-    value = getattr(parse_request([*FIT, *words.split()]).job().settings, name)
+    value = getattr(parse_arguments([*FIT, *words.split()]).job().settings, name)
     assert value == expected and type(value) is type(expected)
 
 
@@ -62,7 +61,7 @@ def test_typed_values(words, name, expected):
 )
 def test_bad_values_name_their_option(words, message):
     with pytest.raises(InputError, match=message):
-        parse_request([*FIT, *words.split()]).job()
+        parse_arguments([*FIT, *words.split()]).job()
 
 
 @pytest.mark.parametrize(
@@ -103,19 +102,19 @@ def test_python_takes_the_command_lines_text():
 
 
 def test_arguments_may_come_in_any_order():
-    request = parse_request(["predict", "model.zarr", "-o", "out.zarr", "in.csv"])
+    request = parse_arguments(["predict", "model.zarr", "-o", "out.zarr", "in.csv"])
     assert (request.values["result"], request.job().input) == ("model.zarr", "in.csv")
 
 
 def test_missing_arguments_are_named():
     with pytest.raises(InputError, match=r"needs -k K, -o RESULT\.zarr"):
-        parse_request(["fit", "in.zarr"])
+        parse_arguments(["fit", "in.zarr"])
 
 
 def test_flags_beat_the_config_file(tmp_path):
     config = tmp_path / "job.toml"
     config.write_text('input="in.zarr"\noutput="out.zarr"\nk=4\nseed=5\ntol=0.5\n[cluster]\n')
-    job = parse_request(["fit", "--config", str(config), "--seed=0", "--scheduler=here:1"]).job()
+    job = parse_arguments(["fit", "--config", str(config), "--seed=0", "--scheduler=here:1"]).job()
     assert (job.input, job.ks) == (str(tmp_path / "in.zarr"), (4,))
     assert (job.settings.seed, job.settings.tol, job.cluster) == (0, 0.5, None)
 
@@ -123,7 +122,7 @@ def test_flags_beat_the_config_file(tmp_path):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_lists_every_option(command, capsys):
     with pytest.raises(SystemExit, match="0"):
-        parse_request([command, "--help"])
+        parse_arguments([command, "--help"])
     text = capsys.readouterr().out
     assert all(f"--{OPTIONS[name].key}" in text for name in COMMANDS[command].options)
 

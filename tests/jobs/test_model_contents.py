@@ -21,9 +21,9 @@ from released.make_archive import ARCHIVE
 from sklearn.metrics import silhouette_samples
 
 from dkm import KMeans, load_model, sweep
-from dkm.jobs import pickling
+from dkm.jobs import saving
 from dkm.report import plot, report_html
-from dkm.report.portrait import Portrait
+from dkm.report.data import ReportData
 
 ROWS = blobs()
 FRAME = pd.DataFrame(ROWS, columns=list("abc")).assign(
@@ -79,7 +79,7 @@ def test_a_pickle_keeps_the_labels_and_plots_but_no_rows(kind):
     data, options = INPUTS[kind]()
     model = KMeans(3, random_state=0, **options).fit(data)
     labels, kind_of_labels = np.asarray(model.labels_), type(model.labels_)
-    points = Portrait(model.result_).sample.points
+    points = ReportData(model.result_).sample.points
     assert_clean(cloudpickle.dumps(model.result_))
     for dumps in (pickle.dumps, cloudpickle.dumps, joblib_dumps):
         assert_clean(dumps(copy.deepcopy(model)))
@@ -90,7 +90,7 @@ def test_a_pickle_keeps_the_labels_and_plots_but_no_rows(kind):
     unpickled.save("unpickled.zarr")
     np.testing.assert_array_equal(load_model("unpickled.zarr").labels_, labels)
     np.testing.assert_array_equal(
-        Portrait(load_model("unpickled.zarr").result_).sample.points, points
+        ReportData(load_model("unpickled.zarr").result_).sample.points, points
     )
     model.save("model.zarr")  # being pickled took nothing from it
     assert ("name" in zarr.open_group("model.zarr")) == bool(options)
@@ -121,7 +121,7 @@ def test_a_model_whose_labels_cannot_be_had_is_pickled_without_them(reason, monk
     if reason == "gone":
         Path("rows.npy").write_bytes(b"")
     elif reason == "large":
-        monkeypatch.setattr(pickling, "MOST_VALUES", ROWS.size - 1)
+        monkeypatch.setattr(saving, "MOST_VALUES", ROWS.size - 1)
     else:
         del model.labels_
     unpickled = pickle.loads(pickle.dumps(model))

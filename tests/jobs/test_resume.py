@@ -14,8 +14,8 @@ from command_line import die_while_labelling, dkm, refusal, snapshot, start, sto
 from shell_tools import bits, eventually, slow_rows, text_of
 
 from dkm import load_model
-from dkm.cli.progress import Display
-from dkm.cli.signals import Stopped, StopSignals
+from dkm.cli import Stopped, StopSignals
+from dkm.cli.display import Display
 from dkm.errors import InputError
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from dkm import InputError, KMeans, sweep
-from dkm.cli.progress import Display
+from dkm.cli.display import Display
 from dkm.kernels.base.rows import as_rows
 from dkm.kernels.direct import nearest_by_manhattan
 from dkm.kernels.hashes import checksum

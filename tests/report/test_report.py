@@ -10,9 +10,9 @@ from sklearn.datasets import load_digits
 from sklearn.metrics import silhouette_score
 
 from dkm import InputError, KMeans, sweep
-from dkm.report import plot, report_html, words
+from dkm.report import plot, report_html
+from dkm.report.data import ReportData, number, percent
 from dkm.report.drawing import cluster_colours
-from dkm.report.portrait import Portrait
 
 
 def test_only_a_report_is_replaced_and_only_when_asked(tmp_path):
@@ -45,7 +45,7 @@ def test_a_map_has_north_up_and_the_labels_colours(tmp_path, rising):
     (image,) = axes.images
     assert image.get_extent()[3] == (39.5 if rising else 49.5)  # the edge of its first row
     labels = xarray.open_zarr(tmp_path / "fit")["labels"].transpose("lat", "lon").values
-    colours = np.vstack([cluster_colours(Portrait(KMeans(2).fit(np.eye(2)).result_)), [1, 1, 1]])
+    colours = np.vstack([cluster_colours(ReportData(KMeans(2).fit(np.eye(2)).result_)), [1, 1, 1]])
     np.testing.assert_allclose(image.get_array() / 255, colours[labels], atol=0.01)
 
 
@@ -78,7 +78,7 @@ def test_many_clusters_get_the_silhouette_of_the_two_nearest_centres(metric):
     rows = np.random.default_rng(0).normal(size=(4_000, 10))
     model = KMeans(700, init="forgy", metric=metric, max_iter=1, random_state=0).fit(rows)
     drawn = rows[model.result_.sample.index]
-    sample = Portrait(model.result_).sample
+    sample = ReportData(model.result_).sample
     own, other = np.sort(model.transform(drawn))[:, :2].T
     found = sorted(zip(sample.labels, sample.silhouettes, strict=True))
     expected = sorted(zip(model.predict(drawn), 1 - own / other, strict=True))
@@ -94,11 +94,11 @@ def test_only_pixels_are_drawn_as_images():
 
 
 def test_numbers_keep_the_digits_that_tell_them_apart():
-    assert words.number(1_000_000.25, resolution=0.5) == "1,000,000.2"
-    assert [words.number(value) for value in (5076.2, 17.25, 2.5e-7, 0)] == [
+    assert number(1_000_000.25, resolution=0.5) == "1,000,000.2"
+    assert [number(value) for value in (5076.2, 17.25, 2.5e-7, 0)] == [
         "5,076",
         "17.2",
         "2.5e-07",
         "0",
     ]
-    assert words.percent(2e-6) == "<0.01%"
+    assert percent(2e-6) == "<0.01%"

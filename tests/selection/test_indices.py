@@ -11,8 +11,8 @@ from threadpoolctl import threadpool_limits
 
 from dkm.model import Sample
 from dkm.selection import geometry, resampling, sample_size
-from dkm.selection.geometry import Cloud
-from dkm.selection.pairwise import pairwise_indices
+from dkm.selection.geometry import MetricSample
+from dkm.selection.sample_indices import pairwise_indices
 
 
 def blobs(seed, n=120, d=3, k=4):
@@ -22,7 +22,7 @@ def blobs(seed, n=120, d=3, k=4):
 
 def cloud_of(rows, metric="euclidean", weights=None):
     weights = np.ones(len(rows)) if weights is None else weights
-    return Cloud(Sample(np.arange(len(rows)), rows, weights), metric)
+    return MetricSample(Sample(np.arange(len(rows)), rows, weights), metric)
 
 
 @settings(max_examples=30)

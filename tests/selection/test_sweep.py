@@ -14,8 +14,8 @@ from command_line import blobs, dkm, nearest, refusal, store, summary_of
 from sklearn import metrics
 
 from dkm import InputError, KMeans, load_model, sweep
-from dkm.jobs.job import Job, Monitor
-from dkm.jobs.sweep import run_sweep
+from dkm.jobs import Job, Monitor
+from dkm.jobs.fit import run_fit
 from dkm.settings import Settings
 
 ORACLES = {
@@ -242,7 +242,7 @@ def test_an_interrupted_sweep_resumes_to_the_same_bits(tmp_path):
     path, out = str(store(tmp_path / "rows", rows)), str(tmp_path / "out")
     job = Job(path, out, (2, 5, 9), Settings(init="forgy", tol=1e-4))
     with pytest.raises(KeyboardInterrupt):
-        run_sweep(job, Interrupting())
-    resumed = run_sweep(job, Monitor())
+        run_fit(job, job, Interrupting(), "sweep")
+    resumed = run_fit(job, job, Monitor(), "sweep")
     assert resumed["resumed_from"] == 5
     assert repeatable_part(resumed) == repeatable_part(sweep(rows, job.ks, init="forgy").summary)

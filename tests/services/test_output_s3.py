@@ -20,7 +20,7 @@ from s3 import ACCESS_KEY, SECRET_KEY
 from dkm import KMeans, load_model, sweep
 from dkm.errors import InputError, RunError
 from dkm.storage import lock
-from dkm.storage.place import Place
+from dkm.storage.paths import StoragePath
 from dkm.storage.workspace import Workspace
 
 
@@ -35,14 +35,14 @@ def objects(bucket):
 
 
 def die_at_the_commit():
-    copy = Place.copy
+    copy = StoragePath.copy
 
     def dying(self, target):
         if target.path.endswith("out.zarr/zarr.json"):
             os.kill(os.getpid(), signal.SIGKILL)
         copy(self, target)
 
-    Place.copy = dying
+    StoragePath.copy = dying
 
 
 def connect_then(environment, action):

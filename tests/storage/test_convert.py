@@ -13,10 +13,10 @@ from reading import assert_reads, read_all
 
 from dkm.boxes import whole
 from dkm.errors import InputError
+from dkm.jobs.convert import write_source
 from dkm.readers import open_source
 from dkm.settings import Settings
 from dkm.storage.arrays import create_array, write_chunks
-from dkm.storage.convert import write_source
 
 X = np.random.default_rng(0).normal(size=(5000, 4))
 SMALL = Settings(memory=2**20)

@@ -18,14 +18,14 @@ from hypothesis import strategies as st
 from dkm.errors import InputError
 from dkm.model import Progress
 from dkm.storage import checkpoints, lock
-from dkm.storage.labels import LabelSink
+from dkm.storage.arrays import LabelSink
 from dkm.storage.workspace import Workspace
 
 
 def publish(output, value, before=lambda: None):
     workspace = Workspace(output, ("fit",))
     with workspace.claimed():
-        draft = workspace.temporary("draft")
+        draft = workspace.new_path("draft")
         group = draft.open_group("w-")
         for name in ("a", "b"):
             group.create_array(name, data=np.full(2, value))

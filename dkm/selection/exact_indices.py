@@ -1,15 +1,51 @@
-"""Indices that follow exactly from per-cluster summaries of all the rows."""
+"""Indices that follow exactly from each cluster's weight, mean and scatter."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.spatial.distance import cdist
+import scipy  # its subpackages load on first use
 
 from dkm.model import Clusters
-from dkm.selection.pooling import scatter_between
-from dkm.selection.radii import MeasuredClusters
 
-_BLOCK = 256  # centres compared at a time, so that memory grows with k and not its square
+if TYPE_CHECKING:  # `dkm convert` must not wait for the kernels
+    from dkm.selection.radii import MeasuredClusters
+
+_AT_ONCE = 256  # centres compared at a time, so that memory grows with k and not its square
+
+
+def _about_the_mean(clusters: Clusters) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of all rows, and each cluster's mean less that."""
+    # From one of the means, so that data far from the origin loses no digits.
+    origin = clusters.means[np.argmax(clusters.weights)]
+    offsets = clusters.means - origin
+    shift = np.einsum("k,kd->d", clusters.weights / clusters.weights.sum(), offsets)
+    return origin + shift, offsets - shift
+
+
+def scatter_between(clusters: Clusters) -> np.ndarray:
+    """Each feature's between-cluster sum of squares."""
+    _, offsets = _about_the_mean(clusters)
+    return np.einsum("k,kd->d", clusters.weights, np.square(offsets))
+
+
+def pooled(clusters: Clusters, spherical: bool) -> Clusters:
+    """The same rows as one cluster."""
+    mean, _ = _about_the_mean(clusters)
+    scatter = clusters.scatter.sum(axis=0) + scatter_between(clusters)
+    inertia = scatter.sum()
+    if spherical:  # the objective is weight * (1 - |mean|), and the scatter weight * (1 - |mean|²)
+        inertia /= 1 + np.sqrt(np.square(mean).sum())
+    return Clusters(
+        inertia=float(inertia),
+        counts=clusters.counts.sum(keepdims=True),
+        weights=clusters.weights.sum(keepdims=True),
+        objectives=np.array([inertia]),
+        means=mean[None],
+        scatter=scatter[None],
+        exemplars=np.empty((1, 0), np.int64),
+        exemplar_distances=np.empty((1, 0)),
+    )
 
 
 def effective_rows(clusters: Clusters) -> float:
@@ -17,7 +53,7 @@ def effective_rows(clusters: Clusters) -> float:
     return float(max(clusters.weights.sum(), clusters.counts.sum()))
 
 
-def variance_indices(clusters: MeasuredClusters, whole: MeasuredClusters) -> dict[str, float]:
+def variance_indices(clusters: "MeasuredClusters", whole: "MeasuredClusters") -> dict[str, float]:
     """The indices of one model. `whole` describes the same rows as a single cluster."""
     n = effective_rows(clusters)
     rows_per_weight = n / clusters.weights.sum()
@@ -66,13 +102,13 @@ def _compare_means(means: np.ndarray, radii: np.ndarray) -> tuple[float, float, 
     """The least and greatest distance between means, and each cluster's worst overlap."""
     closest, widest = np.inf, 0.0
     overlaps = []
-    for start in range(0, len(means), _BLOCK):
-        block = slice(start, start + _BLOCK)
-        apart = cdist(means[block], means)
+    for start in range(0, len(means), _AT_ONCE):
+        some = slice(start, start + _AT_ONCE)
+        apart = scipy.spatial.distance.cdist(means[some], means)
         widest = max(widest, apart.max())
         np.fill_diagonal(apart[:, start:], np.inf)
         closest = min(closest, apart.min())
-        overlaps.append(((radii[block, None] + radii) / apart).max(axis=1))
+        overlaps.append(((radii[some, None] + radii) / apart).max(axis=1))
     return closest, widest, np.concatenate(overlaps)
 
 

@@ -35,14 +35,14 @@ _FILE_FORMATS = re.compile(
 
 
 @dataclass(frozen=True)
-class Place:
+class StoragePath:
     filesystem: Any
     path: str  # as the filesystem names it
     url: str  # as any process would: workers have other working directories
     name: str  # as the user typed it, for messages
 
     @classmethod
-    def at(cls, location: str | os.PathLike[str]) -> "Place":
+    def at(cls, location: str | os.PathLike[str]) -> "StoragePath":
         typed = os.fspath(location)
         url = absolute(typed) if is_url(typed) else os.path.realpath(absolute(typed))
         filesystem, path = open_filesystem(url)
@@ -51,15 +51,17 @@ class Place:
     def __str__(self) -> str:
         return self.name
 
-    def __truediv__(self, child: str) -> "Place":
+    def __truediv__(self, child: str) -> "StoragePath":
         return self.suffixed(f"/{child}") if child else self
 
-    def suffixed(self, suffix: str) -> "Place":
-        return Place(self.filesystem, self.path + suffix, self.url + suffix, self.name + suffix)
+    def suffixed(self, suffix: str) -> "StoragePath":
+        return StoragePath(
+            self.filesystem, self.path + suffix, self.url + suffix, self.name + suffix
+        )
 
     @property
-    def parent(self) -> "Place":
-        return Place.at(self.url.rpartition("/")[0] or "/")
+    def parent(self) -> "StoragePath":
+        return StoragePath.at(self.url.rpartition("/")[0] or "/")
 
     @property
     def local(self) -> bool:
@@ -93,6 +95,11 @@ class Place:
                 self.filesystem.pipe_file(draft := self._draft_path(), b"")
                 self.filesystem.rm_file(draft)
 
+    def make_folder(self) -> None:
+        """An object store has no folders to make."""
+        if self.local:
+            Path(self.path).mkdir(parents=True, exist_ok=True)
+
     def exists(self) -> bool:
         return bool(self.filesystem.exists(self.path))
 
@@ -105,7 +112,7 @@ class Place:
         return {path.removeprefix(self.path).strip("/") for path in paths} - {""}
 
     def files(self) -> list[str]:
-        """The paths of all files at or below this place."""
+        """The paths of all files at or below this path."""
         return list(self.filesystem.find(self.path))
 
     def contents(self) -> list[str]:
@@ -176,7 +183,7 @@ class Place:
         with ThreadPoolExecutor() as pool:  # a journal commits concurrent syncs together
             list(pool.map(_sync, self.files()))
 
-    def move(self, target: "Place") -> None:
+    def move(self, target: "StoragePath") -> None:
         """On a local disk this is one step. An object store has no rename."""
         if self.local:
             self.sync()
@@ -185,7 +192,7 @@ class Place:
             self.copy(target)
             self.remove()
 
-    def copy(self, target: "Place") -> None:
+    def copy(self, target: "StoragePath") -> None:
         # Whole lists of files, since fsspec would read a * or [ in one path as a pattern.
         sources = self.files()
         targets = [target.path + source.removeprefix(self.path) for source in sources]

@@ -2,19 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import zarr
 
 from dkm.errors import InputError, RunError
+from dkm.jobs import Job, names_a_file
 from dkm.jobs.identity import Identity, differences
-from dkm.jobs.job import Job
-from dkm.settings import SEEDINGS
 from dkm.source import Source
-from dkm.storage.labels import lacks_labels
+from dkm.storage.arrays import lacks_labels
 from dkm.storage.location import absolute, overlaps, redact
-from dkm.storage.place import Place
+from dkm.storage.paths import StoragePath
 from dkm.storage.result import read_result
 from dkm.storage.result_writer import key_names
 from dkm.storage.workspace import Workspace
@@ -36,7 +34,7 @@ _ADVICE = {
 }
 
 
-class Output:
+class JobOutputs:
     def __init__(self, job: Job, *also_read: str, kinds: tuple[str, ...] = RESULT_KINDS):
         """Check the paths, writing nothing. `also_read`: files of the job that must survive it."""
         self.job = job
@@ -46,10 +44,12 @@ class Output:
             from dkm.storage.label_table import LabelTable
 
             self._table = LabelTable(job.options.table)
-        self._extras = [Place.at(path) for path in (job.options.table, job.options.report) if path]
+        self._extras = [
+            StoragePath.at(path) for path in (job.options.table, job.options.report) if path
+        ]
         self._check_overlaps([*_inputs(job), *also_read])
-        for place in self._extras:
-            place.check_destination()
+        for stored in self._extras:
+            stored.check_destination()
         if job.options.report is not None:
             check_report_name(job.options.report)
         self.workspace.finished()  # refuses a path that holds anything else
@@ -58,13 +58,12 @@ class Output:
     def claimed(self) -> Iterator[str | None]:
         """Lock the output. Gives a folder for temporary files that every worker can reach."""
         with self.workspace.claimed():
-            for place in self._extras:
-                if not place.exists():
-                    place.probe()
-            scratch = self.workspace.temporary("scratch")
-            if scratch.local:
-                Path(scratch.path).mkdir()
-            yield scratch.path if scratch.local else None
+            for stored in self._extras:
+                if not stored.exists():
+                    stored.probe()
+            temporary = self.workspace.new_path("temporary")
+            temporary.make_folder()
+            yield temporary.path if temporary.local else None
 
     def is_done(self, identity: Identity) -> bool:
         """Whether this job's result is there. Raises if another job's work is in the way."""
@@ -86,14 +85,14 @@ class Output:
     def check(self, identity: Identity, source: Source) -> None:
         """Refuse before any reading what can be refused then."""
         done = self.is_done(identity)
-        if self._table is not None and self._table.place.exists():
+        if self._table is not None and self._table.path.exists():
             finished = (self.workspace.finished() or {}).get("row_keys", {"columns": []})
             earlier_keys = tuple(name for name, _ in finished["columns"])
             self._table.check_replaceable(key_names(source.description), earlier_keys)
             if not done:
-                self._refuse(f"{self._table.place} holds other labels", "replace it")
+                self._refuse(f"{self._table.path} holds other labels", "replace it")
         if self.job.options.report is not None:
-            from dkm.report.pages import check_destination
+            from dkm.report import check_destination
 
             if (report := check_destination(self.job.options.report)).exists() and not done:
                 self._refuse(f"{report} holds another report", "replace it")
@@ -116,6 +115,9 @@ class Output:
         if self.workspace.unfinished() != identity:
             self.workspace.forget()
             self.workspace.record(identity)
+
+    def publish(self, draft: StoragePath, kind: str) -> None:
+        self.workspace.publish(draft, kind)
 
     def finish(self, identity: Identity) -> dict[str, Any]:
         """Drop this job's checkpoint, write the table and the report, and return the summary."""
@@ -161,7 +163,7 @@ class Output:
 def _inputs(job: Job) -> list[str]:
     """Every path that a job may read."""
     paths = [job.input]
-    if isinstance(init := job.settings.init, str) and init not in SEEDINGS:
+    if names_a_file(init := job.settings.init):
         paths.append(init)
     if weights := job.settings.weights:  # they may also lie beside the input
         paths += [weights, f"{absolute(job.input).rpartition('/')[0]}/{weights}"]
@@ -169,12 +171,12 @@ def _inputs(job: Job) -> list[str]:
 
 
 def check_report_name(path: str) -> None:
-    place = Place.at(path)
-    if place.file_format not in ("", ".html", ".htm"):
-        raise InputError(f"A report is HTML, so {place} cannot hold one. Choose another path.")
+    stored = StoragePath.at(path)
+    if stored.file_format not in ("", ".html", ".htm"):
+        raise InputError(f"A report is HTML, so {stored} cannot hold one. Choose another path.")
 
 
-def _is_damaged(result: Place, command: str) -> bool:
+def _is_damaged(result: StoragePath, command: str) -> bool:
     try:
         if command in ("fit", "sweep"):
             read_result(result.url)
@@ -183,7 +185,7 @@ def _is_damaged(result: Place, command: str) -> bool:
     return lacks_labels(result, result.open_group())
 
 
-def check_written(draft: Place, group: zarr.Group) -> None:
+def check_written(draft: StoragePath, group: zarr.Group) -> None:
     if lacks_labels(draft, group):
         raise RunError(
             f"Some labels never reached {draft}. The output must be on a filesystem or in an "

@@ -1,30 +1,73 @@
-"""Start from given centres, and measure how far a fit moved from an earlier model."""
+"""Match features between data and centres: given ones to start from, or a fitted model's."""
 
 import dataclasses
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from dkm.boxes import whole
 from dkm.errors import InputError, suggestion
-from dkm.model import Model
+from dkm.jobs import names_a_file
 from dkm.readers import open_source
 from dkm.readers.cf import as_names
 from dkm.readers.objects import is_instance
-from dkm.readers.options import ReadOptions, listing
+from dkm.readers.options import FeatureError, ReadOptions, listing
 from dkm.settings import SEEDINGS, Settings
 from dkm.source import Source
-from dkm.storage.place import UNFINISHED, Place
-from dkm.storage.result import read_model
+from dkm.storage.paths import UNFINISHED, StoragePath
+from dkm.storage.result import Result, read_model
 
 
-def names_a_file(init: Any) -> bool:
-    return isinstance(init, str) and init not in SEEDINGS
+def open_for_model(data: Any, settings: Settings, trained: Result, **options: Any) -> Source:
+    """The fit's nodata value holds, unless `settings` has one.
+
+    Its feature dimension, ID column and variable hold too, where the new data has them.
+    """
+    earlier = trained.settings
+    if settings.nodata is None and earlier["nodata"] is not None:
+        settings = dataclasses.replace(settings, nodata=earlier["nodata"])
+    names = ["feature_dim", "id_column"]
+    columns, features = earlier["columns"], trained.fit.model.feature_names
+    if columns and len(columns) == 1 and earlier["feature_dim"] is not None and features:
+        names += [] if columns[0] in features else ["columns"]  # one variable held the features
+    names = [n for n in names if getattr(settings, n) is None and earlier[n] is not None]
+    subsets = [some for size in range(len(names), -1, -1) for some in combinations(names, size)]
+    by_number = isinstance(earlier["feature_dim"], int)
+    mismatch: InputError | None = None
+    for some in subsets:
+        if mismatch and "feature_dim" in set(names) - set(some) and not by_number:
+            continue  # the data has that dimension, and no other may stand in for it
+        inherited = {name: earlier[name] for name in some}
+        try:
+            source = _open(data, dataclasses.replace(settings, **inherited), trained, options)
+        except FeatureError as error:
+            mismatch = mismatch or error
+        except InputError as error:
+            failure = error  # the last attempt is what the user asked for
+        else:
+            if not (by_number and "feature_dim" in some) or len(source.shape) == len(trained.dims):
+                return source
+            source.close()
+    raise mismatch or failure
 
 
-def starts_from_result(init: Any) -> bool:
-    return names_a_file(init) and not init.lower().endswith(".npy")
+def _open(data: Any, settings: Settings, trained: Result, options: dict[str, Any]) -> Source:
+    model = trained.fit.model
+    # Bands are numbered from 1, and must not be taken for an array's positions.
+    numbered = model.feature_names == tuple(str(n + 1) for n in range(model.centers.shape[1]))
+    picked = bool(settings.columns or trained.settings["columns"]) or not numbered
+    source = open_source(data, settings, features=model.feature_names, picked=picked, **options)
+    expected = model.centers.shape[1]
+    if source.n_features == expected:
+        return source
+    source.close()
+    has = f"has {source.n_features} features"
+    if location := source.description.location:
+        raise FeatureError(f"{location} {has}, but the model has {expected}.")
+    # scikit-learn's checks look for these very words.
+    raise FeatureError(f"X {has}, but KMeans is expecting {expected} features as input.")
 
 
 def load_start(settings: Settings, source: Source, ks: Sequence[int]) -> Settings:
@@ -47,30 +90,17 @@ def load_start(settings: Settings, source: Source, ks: Sequence[int]) -> Setting
     return settings
 
 
-def drift(start: np.ndarray, model: Model) -> dict[str, Any]:
-    """Each centre's Euclidean distance from its start, in scaled units where the fit has them."""
-    moves = model.cluster_centers - start
-    if model.space.scale is not None and not model.space.spherical:
-        moves = moves / model.space.scale
-    lengths = np.linalg.norm(moves, axis=1)
-    return {
-        "max": float(lengths.max()),
-        "mean": float(lengths.mean()),
-        "clusters": lengths.tolist(),
-    }
-
-
 def _read_centers(settings: Settings, source: Source, k: int) -> np.ndarray:
-    place = Place.at(settings.init)
-    if not place.exists() and not place.suffixed(UNFINISHED).exists():
+    stored = StoragePath.at(settings.init)
+    if not stored.exists() and not stored.suffixed(UNFINISHED).exists():
         raise InputError(
             f"init must be one of {', '.join(SEEDINGS)}, a .npy file or a result, but there is no "
-            f"file {place}.{suggestion(place.name, SEEDINGS)}"
+            f"file {stored}.{suggestion(stored.name, SEEDINGS)}"
         )
-    if place.is_file():
-        return _read_npy(place)
+    if stored.is_file():
+        return _read_npy(stored)
     model = read_model(settings.init, k)
-    return _in_order(model.cluster_centers, model.feature_names, source, str(place))
+    return _in_order(model.cluster_centers, model.feature_names, source, str(stored))
 
 
 def _named_centers(init: Any, settings: Settings, source: Source) -> tuple[np.ndarray, Any]:
@@ -105,9 +135,9 @@ def _in_order(centers: np.ndarray, names: Any, source: Source, called: str) -> n
     return centers[:, order]
 
 
-def _read_npy(place: Place) -> np.ndarray:
+def _read_npy(stored: StoragePath) -> np.ndarray:
     try:
-        with place.open() as file:
+        with stored.open() as file:
             return np.lib.format.read_array(file, allow_pickle=False)
     except (ValueError, EOFError) as error:
-        raise InputError(f"{place} is not a .npy file of centres: {error}") from error
+        raise InputError(f"{stored} is not a .npy file of centres: {error}") from error

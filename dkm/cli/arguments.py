@@ -1,27 +1,111 @@
-"""What a command line asks for: its flags, laid over its config file."""
+"""What each command takes, and what a command line asks for: its flags over its config file."""
 
 import argparse
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import dkm
 from dkm import values
-from dkm.cli.commands import COMMANDS, Argument, Command
 from dkm.errors import InputError, suggestion
-from dkm.jobs.job import Job
-from dkm.settings import OPTIONS, OUTPUT, RUNNING, Option, RunOptions, Settings, checked
+from dkm.jobs import Job
+from dkm.selection import SWEEP_TOL
+from dkm.settings import DATA, OPTIONS, OUTPUT, RUNNING, Option, RunOptions, Settings, checked
 
 
 @dataclass(frozen=True)
-class Request:
-    command: str
-    values: dict[str, Any]  # those that were given, checked, by field name
+class Argument:
+    name: str
+    metavar: str
+    help: str
+    flags: tuple[str, ...] = ()  # none for a positional argument
+    kind: values.Kind = values.File()  # noqa: RUF009 (frozen)
+    required: bool = True
 
     @property
-    def dry_run(self) -> bool:
-        return COMMANDS[self.command].takes_dry_run and self.values.get("dry_run", False)
+    def called(self) -> str:
+        return self.flags[0] if self.flags else self.metavar
+
+    @property
+    def usage(self) -> str:
+        return " ".join([*self.flags[:1], self.metavar])
+
+    @property
+    def synopsis(self) -> str:
+        return self.usage if self.required else f"[{self.usage}]"
+
+
+@dataclass(frozen=True)
+class Command:
+    help: str
+    arguments: tuple[Argument, ...]
+    options: tuple[str, ...]
+    takes_config: bool = True
+    takes_dry_run: bool = False
+    defaults: dict[str, object] = field(default_factory=dict)  # where they are not the option's
+
+
+def _output(metavar: str, help: str, required: bool = True) -> Argument:
+    return Argument("output", metavar, help, ("-o", "--output"), required=required)
+
+
+def _group(group: str) -> tuple[str, ...]:
+    return tuple(name for name, option in OPTIONS.items() if option.group == group)
+
+
+_INPUT = Argument("input", "INPUT", "the data: a path or URL, which may point inside a Zarr group")
+_RESULT = Argument("result", "RESULT.zarr", "the result of a fit or a sweep")
+_WHICH_K = Argument(
+    "k", "K", "which of a sweep's models (default: the best)", ("-k",), values.Count(), False
+)
+
+
+def _clustering(help: str, k: Argument, output: Argument, **defaults: object) -> Command:
+    return Command(help, (_INPUT, k, output), tuple(OPTIONS), takes_dry_run=True, defaults=defaults)
+
+
+COMMANDS = {
+    "demo": Command(
+        "make a sample Zarr store, cluster it and show the result",
+        (_output("FOLDER", "keep the data and the result here", required=False),),
+        ("json",),
+        takes_config=False,
+    ),
+    "fit": _clustering(
+        "cluster the rows of a dataset",
+        Argument("k", "K", "the number of clusters", ("-k",), values.Count()),
+        _output("RESULT.zarr", "where the result goes"),
+    ),
+    "predict": Command(
+        "label new data with a fitted model",
+        (_RESULT, _INPUT, _output("LABELS.zarr", "where the labels go"), _WHICH_K),
+        (*_group(DATA), *_group(RUNNING), "overwrite", "distances", "table", "json"),
+    ),
+    "sweep": _clustering(
+        "fit several values of k and recommend one",
+        Argument("k", "RANGE", "2:10 (both ends), 2:50:4 or 4,8,16", ("-k",), values.Counts()),
+        _output("SWEEP.zarr", "where the results go"),
+        tol=SWEEP_TOL,
+    ),
+    "report": Command(
+        "describe a fit or a sweep in one HTML file",
+        (_RESULT, _output("REPORT.html", "where the report goes"), _WHICH_K),
+        ("overwrite",),
+        takes_config=False,
+    ),
+    "convert": Command(
+        "write any input as well-chunked Zarr",
+        (_INPUT, _output("DATA.zarr", "where the data goes")),
+        ("weights", "columns", "id_column", "feature_dim", "nodata", "memory", "overwrite", "json"),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Invocation:
+    command: str
+    values: dict[str, Any]  # those that were given, checked, by field name
 
     def job(self) -> Job:
         k = self.values.get("k", ())
@@ -38,7 +122,7 @@ class Request:
         return {name: self.values[name] for name in names if name in self.values}
 
 
-def parse_request(argv: Sequence[str]) -> Request:
+def parse_arguments(argv: Sequence[str]) -> Invocation:
     parser = _parser()
     parsed, unknown = parser.parse_known_args(_join_negatives(argv))
     flags = vars(parsed)
@@ -51,7 +135,7 @@ def parse_request(argv: Sequence[str]) -> Request:
         hint = suggestion(unknown[0].partition("=")[0], known) or f" See dkm {name} --help."
         raise InputError(f"dkm {name} does not take {unknown[0]!r}.{hint}")
     given = command.defaults | _configured(flags) | flags
-    return Request(name, _check(name, command, given))
+    return Invocation(name, _check(name, command, given))
 
 
 def _join_negatives(argv: Sequence[str]) -> list[str]:

@@ -1,0 +1,248 @@
+"""What the command line prints: progress on stderr, and a job's summary on stdout."""
+
+import shutil
+import sys
+import textwrap
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from dkm.jobs import Job, Monitor
+from dkm.storage.location import redact
+
+if TYPE_CHECKING:  # `dkm --help` must not wait for NumPy
+    from dkm.model import Model, Progress
+
+_REDRAW_SECONDS = 0.1
+_CLEAR_LINE = "\r\x1b[K"
+Summary = dict[str, Any]
+
+MOST_NAMES = 30
+MOST_CLUSTERS = 20
+MOST_COLUMNS = 6
+_ENDINGS = {
+    "converged": "no row changed cluster",
+    "tol": "the objective fell by less than --tol",
+    "near-ties": "the only moves left were near-ties",
+    "max_iter": "NOT converged: it reached --max-iter",
+}
+_INDEX_COLUMNS = {
+    "explained_variance": ("explained", "{:.1%}"),
+    "calinski_harabasz": ("Calinski-Harabasz", "{:,.1f}"),
+    "davies_bouldin": ("Davies-Bouldin", "{:.3f}"),
+    "silhouette": ("silhouette", "{:.3f}"),
+}
+
+
+class Display(Monitor):
+    """Progress as one line that updates on a terminal, or as timestamped lines in a log."""
+
+    def __init__(self) -> None:
+        self._live = sys.stderr.isatty()
+        self._started = time.monotonic()
+        self._drawn: float | None = None  # when the line that is still open was drawn
+        self._lock = threading.RLock()  # the compile notice may come from any thread
+
+    def say(self, message: str) -> None:
+        with self._lock:
+            self._erase()
+            stamp = "" if self._live else time.strftime("%Y-%m-%dT%H:%M:%S%z ")
+            print(f"{stamp}{redact(message)}", file=sys.stderr, flush=True)
+
+    def advance(self, progress: "Progress") -> None:
+        text = _describe_progress(progress)
+        now = time.monotonic()
+        if not self._live:
+            self.say(text)
+        elif self._drawn is None or now - self._drawn > _REDRAW_SECONDS:
+            line = f"{text}  [{now - self._started:.1f} s]"
+            width = shutil.get_terminal_size().columns - 1  # a wrapped line cannot be redrawn
+            print(_CLEAR_LINE + line[:width], end="", file=sys.stderr, flush=True)
+            self._drawn = now
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._erase()
+
+    def _erase(self) -> None:
+        if self._drawn is not None:
+            print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+            self._drawn = None
+
+
+def _describe_progress(progress: "Progress") -> str:
+    parts = ["seeding" if progress.stage == "seeding" else f"iteration {progress.iteration}"]
+    if progress.objective is not None:
+        parts.append(f"objective {progress.objective:.10g}")
+    if progress.moved is not None:
+        parts.append(f"rows moved {progress.moved:,}")
+    return "  ".join(parts)
+
+
+def describe_fit(job: Job, summary: Summary, model: "Model") -> str:
+    squares = summary["sums_of_squares"]
+    share = squares["between"] / squares["total"] if squares["total"] else 0.0
+    facts = [
+        *input_facts(summary),
+        ("Iterations", f"{summary['n_iter']:,}; {_ENDINGS[summary['stop_reason']]}"),
+        ("Inertia", f"{summary['inertia']:.10g}"),
+        (
+            "Squares",
+            f"total {squares['total']:.6g} = within {squares['within']:.6g} + between "
+            f"{squares['between']:.6g} ({share:.1%})",
+        ),
+    ]
+    if drift := summary.get("drift"):
+        farthest = drift["clusters"].index(drift["max"])
+        moved = f"mean {drift['mean']:.4g}, most {drift['max']:.4g} (cluster {farthest})"
+        facts.append(("Drift", moved))
+    return _page(job, summary, facts, _clusters(summary, model.cluster_centers))
+
+
+def describe_labels(job: Job, summary: Summary) -> str:
+    facts = [*input_facts(summary), ("Inertia", f"{summary['inertia']:.10g}")]
+    return _page(job, summary, facts, _clusters(summary, None))
+
+
+def input_facts(summary: Summary) -> Iterator[tuple[str, str]]:
+    rows = f"{summary['n_rows']:,}"
+    if summary.get("n_skipped"):
+        rows += f" used; {summary['n_skipped']:,} skipped as missing, and labelled -1"
+    yield "Rows", rows
+    names = f": {_listed(summary['features'])}" if summary.get("features") else ""
+    yield "Features", f"{summary['n_features']:,}{names}"
+    if summary.get("left_out"):
+        yield "Left out", _listed(summary["left_out"])
+    yield from (("Note", note) for note in summary.get("notes", ()))
+
+
+def _cost_facts(job: Job, summary: Summary) -> Iterator[tuple[str, str]]:
+    cost = f"{summary['seconds']:.2f} s, {summary['store_reads']:.3g} x the input read"
+    if summary["resumed_from"] is not None:
+        cost += f", resumed from iteration {summary['resumed_from']}"
+    yield "Cost", cost
+    outputs = (job.output, job.options.table, job.options.report)
+    yield "Output", ", ".join(redact(path) for path in outputs if path)
+
+
+def format_facts(facts: Sequence[tuple[str, str]]) -> str:
+    return "\n".join(f"{name:<12}{_printable(text)}" for name, text in facts)
+
+
+def _format_table(rows: Sequence[Sequence[str]]) -> str:
+    cells = [[_printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in cells)
+
+
+def _printable(text: str) -> str:
+    """Names come from the user's data, and must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def _page(job: Job, summary: Summary, facts: list[tuple[str, str]], table: str) -> str:
+    return f"{table}\n\n{format_facts([*facts, *_cost_facts(job, summary)])}"
+
+
+def _clusters(summary: Summary, centers: Any) -> str:
+    """The sizes, and the centres if they fit beside them."""
+    counts = summary["counts"]
+    width = summary["n_features"]
+    names: list[str] = []
+    if centers is not None and width <= MOST_COLUMNS:
+        names = summary["features"] or [f"x{column}" for column in range(width)]
+    rows = [["cluster", "rows", "share", *names]]
+    for cluster, count in enumerate(counts[:MOST_CLUSTERS]):
+        center = [f"{value:.5g}" for value in centers[cluster]] if names else []
+        rows.append([str(cluster), f"{count:,}", f"{count / max(sum(counts), 1):.1%}", *center])
+    if len(counts) <= MOST_CLUSTERS:
+        return _format_table(rows)
+    return (
+        f"{_format_table(rows)}\n... and {len(counts) - MOST_CLUSTERS:,} more. Sizes run from "
+        f"{min(counts):,} to {max(counts):,} rows."
+    )
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - MOST_NAMES
+    return ", ".join(names[:MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def describe_plan(plan: Summary) -> str:
+    from dask.utils import format_bytes
+
+    where = f"a {plan['cluster']} cluster" if plan["cluster"] else "this machine"
+    keeping = "the rows stay in memory" if plan["fits_in_memory"] else "the rows are streamed"
+    facts = [
+        *input_facts(plan),
+        ("Size", f"{format_bytes(plan['data_bytes'])} when decoded"),
+        ("k", ", ".join(map(str, plan["k"]))),
+        ("Plan for", f"{where}; processes: {plan['workers']}, threads in each: {plan['threads']}"),
+        ("Partitions", f"{plan['n_partitions']:,}"),
+        ("Blocks", f"{plan['n_blocks']:,}, of up to {format_bytes(plan['block_bytes'])}"),
+        ("Memory", f"{format_bytes(plan['memory'])} per process; {keeping}"),
+    ]
+    return f"{format_facts(facts)}\nDry run: nothing was clustered or written."
+
+
+def describe_sweep(job: Job, summary: Summary) -> str:
+    facts = [*input_facts(summary["results"][0])]
+    if sampled := summary["indices"].get("silhouette"):
+        facts.append(("Sample", f"{sampled['sample_size']:,} rows for the silhouette"))
+    facts += _cost_facts(job, summary)
+    return "\n\n".join(
+        [_index_table(summary), _choices(summary), format_facts(facts), _verdict(summary)]
+    )
+
+
+def _index_table(summary: Summary) -> str:
+    columns = [
+        (*column, summary["indices"][name]["values"])
+        for name, column in _INDEX_COLUMNS.items()
+        if name in summary["indices"]
+    ]
+    columns.append(("support", "{:.0%}", summary["support"]))
+    rows = [["k", "inertia", *(title for title, _, _ in columns), ""]]
+    for place, result in enumerate(summary["results"]):
+        cells = ["-" if at[place] is None else form.format(at[place]) for _, form, at in columns]
+        rows.append([str(result["k"]), f"{result['inertia']:.6g}", *cells, _marks(summary, result)])
+    return "\n".join(line.rstrip() for line in _format_table(rows).splitlines())
+
+
+def _marks(summary: Summary, result: Summary) -> str:
+    marks = []
+    if result["k"] == summary["best_k"] and summary["has_clusters"] is not False:
+        marks.append("<- best")
+    if not result["converged"]:
+        marks.append("(not converged)")
+    return " ".join(marks)
+
+
+def _choices(summary: Summary) -> str:
+    from dkm.selection.consensus import INDICES
+
+    chosen_by: dict[int, list[str]] = {}
+    for name, index in summary["indices"].items():
+        if index["choice"]:
+            chosen_by.setdefault(index["choice"], []).append(INDICES[name].title)
+    lines = [
+        textwrap.fill(
+            ", ".join(titles),
+            width=90,
+            initial_indent=f"k={k}".ljust(12),
+            subsequent_indent=" " * 12,
+            break_on_hyphens=False,
+        )
+        for k, titles in sorted(chosen_by.items())
+    ]
+    return "\n".join(["Each index's choice:", *lines])
+
+
+def _verdict(summary: Summary) -> str:
+    headline = f"Best k: {summary['best_k']}"
+    if summary["has_clusters"] is False:
+        headline = f"No clusters found. The stored default is k={summary['best_k']}."
+    return "\n".join([headline, *summary["cautions"]])

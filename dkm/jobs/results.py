@@ -1,0 +1,94 @@
+"""Build a `Result`, and its summary: what `--json` prints and the attributes hold."""
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dkm.jobs import names_a_file
+from dkm.jobs.identity import settings_record
+from dkm.model import Clusters, Fit, Model, Sample
+from dkm.selection.exact_indices import scatter_between
+from dkm.settings import Settings
+from dkm.source import Source
+from dkm.storage.result import Result
+
+if TYPE_CHECKING:  # `dkm convert` must not wait for the kernels
+    from dkm.engine import Dataset
+
+
+def build_results(
+    data: "Dataset",
+    fits: Sequence[Fit],
+    clusters: Sequence[Clusters],
+    sample: Sample,
+    given: Settings,
+    started: float,
+    *,
+    start: np.ndarray | None = None,
+    resumed_from: int | None = None,
+) -> list[Result]:
+    """A result for each of the fits that shared `data`.
+
+    `given` are the settings as the user gave them, and `start` the centres that their `init` names.
+    """
+    cost = describe_cost(time.perf_counter() - started, data.store_reads, resumed_from)
+    shared = describe_input(data.source) | cost
+    from_result = names_a_file(given.init) and not given.init.lower().endswith(".npy")
+    results = []
+    for fit, found in zip(fits, clusters, strict=True):
+        summary = _describe_fit(fit, found, data.n_skipped) | shared
+        if from_result and start is not None:
+            summary["drift"] = _drift(start, fit.model)
+        results.append(Result(fit, found, summary, settings_record(given), sample))
+    return results
+
+
+def describe_input(source: Source) -> dict[str, Any]:
+    return {
+        "input": source.description.location,
+        "n_features": source.n_features,
+        "features": None if source.feature_names is None else list(source.feature_names),
+        "left_out": list(source.description.left_out),
+        "notes": source.notes(),
+    }
+
+
+def _describe_fit(fit: Fit, clusters: Clusters, n_skipped: int) -> dict[str, Any]:
+    # About the means of the final labels, where total = within + between is an identity.
+    within, between = float(clusters.scatter.sum()), float(scatter_between(clusters).sum())
+    return {
+        "k": len(clusters.counts),
+        "n_rows": int(clusters.counts.sum()),
+        "n_skipped": int(n_skipped),
+        "inertia": float(clusters.inertia),
+        "n_iter": int(fit.n_iter),
+        "converged": fit.converged,
+        "stop_reason": fit.stop_reason,
+        "counts": clusters.counts.tolist(),
+        "sums_of_squares": {"total": within + between, "within": within, "between": between},
+    }
+
+
+def describe_cost(seconds: float, store_reads: float, resumed_from: int | None) -> dict[str, Any]:
+    return {"seconds": seconds, "store_reads": float(store_reads), "resumed_from": resumed_from}
+
+
+def describe_sweep(choice: dict[str, Any], results: Sequence[Result]) -> dict[str, Any]:
+    """The fits of a sweep share their reads, so each of their summaries has the whole cost."""
+    cost = {key: results[0].summary[key] for key in ("seconds", "store_reads", "resumed_from")}
+    return choice | cost | {"results": [result.summary for result in results]}
+
+
+def _drift(start: np.ndarray, model: Model) -> dict[str, Any]:
+    """Each centre's Euclidean distance from its start, in scaled units where the fit has them."""
+    moves = model.cluster_centers - start
+    if model.space.scale is not None and not model.space.spherical:
+        moves = moves / model.space.scale
+    lengths = np.linalg.norm(moves, axis=1)
+    return {
+        "max": float(lengths.max()),
+        "mean": float(lengths.mean()),
+        "clusters": lengths.tolist(),
+    }
