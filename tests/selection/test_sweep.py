@@ -242,7 +242,7 @@ def test_an_interrupted_sweep_resumes_to_the_same_bits(tmp_path):
     path, out = str(store(tmp_path / "rows", rows)), str(tmp_path / "out")
     job = Job(path, out, (2, 5, 9), Settings(init="forgy", tol=1e-4))
     with pytest.raises(KeyboardInterrupt):
-        run_fit(job, job, Interrupting(), "sweep")
-    resumed = run_fit(job, job, Monitor(), "sweep")
+        run_fit(job, Interrupting(), "sweep")
+    resumed = run_fit(job, Monitor(), "sweep")
     assert resumed["resumed_from"] == 5
     assert repeatable_part(resumed) == repeatable_part(sweep(rows, job.ks, init="forgy").summary)
