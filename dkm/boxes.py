@@ -1,4 +1,4 @@
-"""Boxes of an N-D grid, and how they meet its chunks."""
+"""Boxes, the rectangular parts of an N-D array, and how they meet its chunks."""
 
 import itertools
 import math
@@ -42,7 +42,7 @@ def touched(starts: Sequence[int], part: slice) -> range:
 
 
 def pieces(box: Box, starts: Starts) -> Iterator[tuple[tuple[int, ...], Box]]:
-    """Each chunk that a box touches: its position in the grid, and the part of the box in it."""
+    """Each chunk that a box touches: its number along each axis, and the part of the box in it."""
     axes = [
         [(n, _clip(edges, n, n + 1, part)) for n in touched(edges, part)]
         for part, edges in zip(box, starts, strict=True)
@@ -52,7 +52,7 @@ def pieces(box: Box, starts: Starts) -> Iterator[tuple[tuple[int, ...], Box]]:
 
 
 def split_box(box: Box, starts: Starts, cells: int) -> Iterator[Box]:
-    """Cut a box along chunk edges into tiles of about `cells` cells, or of one chunk if more."""
+    """Cut a box along chunk edges into boxes of about `cells` cells, or of one chunk if more."""
     if math.prod(extent(box)) <= cells:
         yield box
         return
@@ -68,7 +68,7 @@ def split_box(box: Box, starts: Starts, cells: int) -> Iterator[Box]:
 
 
 def split_in_order(shape: Sequence[int], cells: int) -> Iterator[Box]:
-    """Cut a grid into boxes of at most `cells` consecutive cells, in C order."""
+    """Cut an array into boxes of at most `cells` consecutive cells, in C order."""
     return split_box(whole(shape), tuple(map(range, shape)), cells)
 
 

@@ -1,4 +1,4 @@
-"""What the engine needs from any input: a grid of rows that can be read a box at a time."""
+"""What the engine needs from any input: rows that can be read a box at a time."""
 
 import math
 from abc import ABC, abstractmethod
@@ -48,7 +48,7 @@ class InputDescription:
 
 
 class Readable:
-    """Something that is opened in one process, and read in tasks that may run in others."""
+    """A source or an array: opened in one process, and read in tasks that may run in others."""
 
     def restrict(self, box: Box) -> Self:
         """What to send to a worker that will read only inside `box` (same coordinates).

@@ -15,8 +15,10 @@ from typing import Any
 
 from dkm.errors import InputError
 from dkm.readers import cube
+from dkm.readers.arrays import open_hdf5, open_npy
 from dkm.readers.objects import as_array, given_weights, is_instance, named_weights
 from dkm.readers.options import ReadOptions, can_match_by
+from dkm.readers.parquet_files import find_files
 from dkm.readers.rows import ArraySource, DenseSource
 from dkm.settings import Settings
 from dkm.source import Source
@@ -45,7 +47,7 @@ def open_source(
     `weights` is an array with one value per row, and takes the place of `settings.weights`.
     `features` are a model's feature names, to be found by name if the input has names.
     `picked` says that `--columns` chose them, so that numbers among them may be positions.
-    `scratch` is a folder for temporary files, which every worker must be able to read.
+    `temporary` is the folder for temporary copies, which every worker must be able to read.
     """
     if weights is not None and settings.weights is not None:
         settings = replace(settings, weights=None)
@@ -60,14 +62,14 @@ def open_source(
     if isinstance(data, str | os.PathLike):
         if not os.fspath(data):
             raise InputError("The input's path is empty.")
-        source = open_location(absolute(data), replace(options, name=redact(data)))
+        source = _open_location(absolute(data), replace(options, name=redact(data)))
         source.description = replace(source.description, location=redact(absolute(data)))
     else:
         source = _open_object(data, options)
     if weights is not None:
         source.set_weights(given_weights(weights, source, options))
     elif settings.weights is not None and not source.weighted:
-        source.set_weights(named_weights(settings.weights, source, options))
+        source.set_weights(named_weights(settings.weights, source))
     found = source.description.id_name or ""
     if settings.id_column and settings.id_column.strip().casefold() != found.casefold():
         raise InputError(f"The input has no column {settings.id_column!r} to take IDs from.")
@@ -103,7 +105,7 @@ def _open_object(data: Any, options: ReadOptions) -> ArraySource:
     return cube.open_array(cube.Variable(as_array(data, options)), options)
 
 
-def open_location(location: str, options: ReadOptions) -> ArraySource:
+def _open_location(location: str, options: ReadOptions) -> ArraySource:
     with reaching(f"Cannot read {options.name}"):
         try:
             return _open(location, options)
@@ -125,12 +127,9 @@ def _open(location: str, options: ReadOptions) -> ArraySource:
         return open_text(location, options)
     if name.endswith((".parquet", ".parq", ".pq")):
         from dkm.readers.parquet import open_parquet
-        from dkm.readers.parquet_files import find_files
 
         return open_parquet(location, find_files(location), options)
     if name.endswith(".npy"):
-        from dkm.readers.arrays import open_npy
-
         return cube.open_array(cube.Variable(open_npy(location)), options)
     if name.endswith((".tif", ".tiff", ".vrt", ".jp2")):
         from dkm.readers.raster import open_raster
@@ -143,7 +142,6 @@ def _open(location: str, options: ReadOptions) -> ArraySource:
 
 def _open_container(file: str, inside: str, options: ReadOptions) -> ArraySource:
     if file.lower().endswith(".h5ad"):
-        from dkm.readers.arrays import open_hdf5
         from dkm.readers.single_cell import is_anndata, open_element
 
         if not is_anndata(root := open_hdf5(file)):
@@ -160,10 +158,8 @@ def _open_folder(location: str, options: ReadOptions) -> ArraySource:
 
     if (node := find_node(location)) is not None:
         return open_zarr(node, options)
-    if ".zarr" not in location and is_folder(location):
+    if ".zarr" not in location and is_folder(location) and (files := find_files(location)):
         from dkm.readers.parquet import open_parquet
-        from dkm.readers.parquet_files import find_files
 
-        if files := find_files(location):
-            return open_parquet(location, files, options)
+        return open_parquet(location, files, options)
     raise InputError(why_not_zarr(location))

@@ -20,6 +20,8 @@ _MAPPED_BYTES = 2**22
 
 
 class Array(Readable, ABC):
+    """An N-D array that is read a box at a time, wherever it is kept."""
+
     shape: tuple[int, ...]
     dtype: np.dtype
     starts: Starts | None = None  # None if any box is as cheap as any other
@@ -38,7 +40,10 @@ class Array(Readable, ABC):
         if any(part.start >= part.stop for part in box):
             return np.empty([max(0, part.stop - part.start) for part in box], self.dtype)
         values = np.asarray(self.read(box))
-        return _as_text(values) if values.dtype.kind in "OSTU" else values
+        if values.dtype.kind not in "OSTU":
+            return values
+        text = [v.decode() if isinstance(v, bytes) else str(v) for v in values.ravel().tolist()]
+        return np.array(text, object).reshape(values.shape)
 
 
 class SlicedArray(Array):
@@ -72,11 +77,6 @@ class MemoryArray(Array):
         return copy_with(self, array=self.cut(box), held=box)
 
 
-def _as_text(values: np.ndarray) -> np.ndarray:
-    text = [v.decode() if isinstance(v, bytes) else str(v) for v in values.ravel().tolist()]
-    return np.array(text, object).reshape(values.shape)
-
-
 def copy_with(original: Any, **attributes: Any) -> Any:
     """A shallow copy with some attributes replaced."""
     result = copy.copy(original)
@@ -85,6 +85,8 @@ def copy_with(original: Any, **attributes: Any) -> Any:
 
 
 class Hdf5Array(SlicedArray):
+    """An HDF5 dataset, which a worker opens again by its file's name."""
+
     def __init__(self, dataset: Any, location: str | None = None) -> None:
         super().__init__(dataset, dataset.chunks)
         self.location = location or str(Path(dataset.file.filename).absolute())
@@ -125,17 +127,12 @@ def open_seekable(location: str) -> Any:
 
 
 class RawFileArray(Array):
-    """Keeps no map open, because touched pages count against a worker's memory limit."""
+    """An uncompressed array. No map is kept open: touched pages count against a memory limit."""
 
     missing_advice = "Every worker must be able to read it at that path."
 
     def __init__(
-        self,
-        path: str,
-        shape: tuple[int, ...],
-        dtype: np.dtype,
-        offset: int = 0,
-        strides: tuple[int, ...] | None = None,
+        self, path: str, shape: tuple[int, ...], dtype: np.dtype, offset: int, strides: Any = None
     ) -> None:
         self.path, self.shape, self.dtype, self.offset = path, shape, dtype, offset
         self.strides = strides or _strides(shape, dtype, fortran=False)

@@ -58,10 +58,10 @@ def fill_columns(
         target, out = np.hsplit(out, [length or 1])
         column = batch.column(key)
         if length is None:
-            target[:, 0] = _numbers(column)
+            target[:, 0] = _with_nan(column)
             continue
         column = getattr(column, "storage", column)
-        lengths = np.nan_to_num(_numbers(pc.list_value_length(column)))
+        lengths = np.nan_to_num(_with_nan(pc.list_value_length(column)))
         full = lengths == length
         is_gap = (lengths == 0) & (out.dtype.kind == "f")  # a null or empty list is a missing row
         if (wrong := ~full & ~is_gap).any():
@@ -69,7 +69,7 @@ def fill_columns(
                 f"In {name}, row {first + wrong.argmax()} (from 0) of column {key!r} has "
                 f"{lengths[wrong.argmax()]:.0f} values where the others have {length}."
             )
-        values = _numbers(column.flatten()).reshape(-1, length)
+        values = _with_nan(column.flatten()).reshape(-1, length)
         if full.all():
             target[...] = values
         else:
@@ -77,8 +77,8 @@ def fill_columns(
             target[is_gap] = np.nan
 
 
-def _numbers(column: pa.Array) -> np.ndarray:
-    """NaN for a null."""
+def _with_nan(column: pa.Array) -> np.ndarray:
+    """A column's numbers, with NaN for a null."""
     dtype = dtype_of(column.type)
     if pa.types.is_decimal(column.type):
         column = column.cast(pa.string())  # a direct cast is not correctly rounded
@@ -88,36 +88,31 @@ def _numbers(column: pa.Array) -> np.ndarray:
     return np.where(flags(column.is_null()), np.nan, values)
 
 
-def as_text(column: pa.Array) -> pa.Array:
+def as_text(column: pa.Array, pandas_type: str) -> pa.Array:
     """IDs as strings with no nulls."""
+    if pandas_type.startswith("period"):
+        import pandas as pd
+
+        ordinals = getattr(column, "storage", column).fill_null(pd.NaT.value).to_numpy()
+        periods = pd.arrays.PeriodArray(ordinals, pd.api.types.pandas_dtype(pandas_type))
+        return strings("" if period is pd.NaT else str(period) for period in periods)
     if is_text(column.type) and not column.null_count:
         return column.cast(pa.string())
     return strings("" if value is None else str(value) for value in column.to_pylist())
 
 
-def periods_as_text(column: pa.Array, dtype: str) -> pa.Array:
-    import pandas as pd
-
-    ordinals = getattr(column, "storage", column).fill_null(pd.NaT.value).to_numpy()
-    periods = pd.arrays.PeriodArray(ordinals, pd.api.types.pandas_dtype(dtype))
-    return strings("" if period is pd.NaT else str(period) for period in periods)
-
-
 def strings(values: Iterable[str]) -> pa.Array:
     encoded = [value.encode() for value in values]
     ends = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
-    return pa.StringArray.from_buffers(
-        len(encoded), pa.py_buffer(ends), pa.py_buffer(b"".join(encoded))
-    )
+    return pa.StringArray.from_buffers(len(encoded), *map(pa.py_buffer, (ends, b"".join(encoded))))
 
 
 def numbers(array: pa.Array, dtype: Any = np.float64) -> np.ndarray:
     """The array cast to `dtype`, with whatever lies under its nulls."""
     dtype = np.dtype(dtype)
     array = array.cast(pa.from_numpy_dtype(dtype))
-    return np.frombuffer(
-        array.buffers()[1] or b"", dtype, len(array), array.offset * dtype.itemsize
-    )
+    values = array.buffers()[1] or b""
+    return np.frombuffer(values, dtype, len(array), array.offset * dtype.itemsize)
 
 
 def flags(array: pa.Array) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dkm.errors import InputError
+from dkm.readers.options import ReadOptions
 from dkm.readers.rows import ColumnGroup, storable
 from dkm.storage.attributes import decode_times, has_times, signed_as, unpacked_dtype
 
@@ -28,9 +29,15 @@ def declared(attrs: dict[str, Any], keys: tuple[str, ...] = NODATA) -> list[Any]
         raise InputError(f"The declared nodata value is not a number: {values}.") from None
 
 
-def without_declared(attrs: dict[str, Any]) -> dict[str, Any]:
-    """For `--nodata none`. NaN stays missing."""
-    kept = {key: value for key, value in attrs.items() if key not in (*NODATA, *RANGES)}
+def without(attrs: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in attrs.items() if key not in keys}
+
+
+def in_force(attrs: dict[str, Any], options: ReadOptions) -> dict[str, Any]:
+    """`--nodata none` drops declared values and ranges. NaN stays missing."""
+    if not options.ignores_declared:
+        return attrs
+    kept = without(attrs, *NODATA, *RANGES)
     return kept | {"_FillValue": np.nan} if any(map(math.isnan, declared(attrs))) else kept
 
 

@@ -15,8 +15,8 @@ from dkm.readers.rows import ArraySource, ColumnGroup, DenseSource, check_numeri
 from dkm.settings import Settings
 from dkm.source import Coordinate, InputDescription
 
-FEATURE_DIMS = {"band", "bands", "c", "channel", "channels", "feature", "features", "variable"}
-FEATURE_DIMS |= {"wavelength", "wavelengths"}
+_FEATURE_DIMS = {"band", "bands", "c", "channel", "channels", "feature", "features", "variable"}
+_FEATURE_DIMS |= {"wavelength", "wavelengths"}
 _MAP_DIMS = {"x", "y", "lat", "lon", "latitude", "longitude"}
 
 
@@ -51,11 +51,11 @@ def open_array(
     *,
     names: Sequence[str] | None = None,
     beside: Variables | None = None,
-    spare: Collection[int] = (),
+    optional: Collection[int] = (),
 ) -> ArraySource:
     """Weights and IDs may be named among the coordinates, or among the variables `beside` it.
 
-    `spare` are positions along the feature axis that are features only if they are asked for.
+    `optional` are positions along the feature axis that are features only if they are asked for.
     """
     coordinates = coordinates or {}
     check_numeric(array.data.dtype, options.name)
@@ -70,12 +70,12 @@ def open_array(
     check_size(tuple(sizes.values()), count, options.name)
     names = names or names_along(along, coordinates, options)
     chosen, used = options.choose(names, count)
-    if spare and used and chosen is None and used != options.wanted:
-        chosen = [j for j in range(count) if j not in spare]
+    if optional and used and chosen is None and used != options.wanted:
+        chosen = [j for j in range(count) if j not in optional]
         used = tuple(used[j] for j in chosen)
     source: ArraySource
     if not array.data.sparse:
-        groups, order = _select(as_group(array, tuple(sizes), options), chosen)
+        groups, order = _select(_as_group(array, tuple(sizes), options), chosen)
         source = DenseSource(tuple(sizes.values()), groups, order)
     elif array.axes[1:] == (along,):
         from dkm.readers.sparse import SparseSource
@@ -84,7 +84,7 @@ def open_array(
     else:
         raise InputError("A sparse input must be a matrix with its features along the last axis.")
     source.feature_names = used
-    describe(source, [array], sizes, coordinates, beside or {}, options)
+    _describe(source, [array], sizes, coordinates, beside or {}, options)
     if chosen:
         unused = sorted(set(range(count)) - set(chosen))
         left_out = tuple(names[j] if names else str(j) for j in unused)
@@ -92,10 +92,10 @@ def open_array(
     return source
 
 
-def check_aligned(name: str, array: Variable, sizes: dict[str, int]) -> None:
+def _check_aligned(name: str, array: Variable, sizes: dict[str, int]) -> None:
     if not array.sizes.items() <= sizes.items():
         raise InputError(
-            f"{name!r} has dimensions {shown(array.sizes)}, which are not among {shown(sizes)}."
+            f"{name!r} has dimensions {_shown(array.sizes)}, which are not among {_shown(sizes)}."
         )
 
 
@@ -108,7 +108,7 @@ def feature_dim(array: Variable, options: ReadOptions) -> str:
         return str(given)
     if isinstance(given, int) and -len(axes) <= given < len(axes):
         return axes[given]
-    likely = [dim for dim in axes if dim.lower() in FEATURE_DIMS]
+    likely = [dim for dim in axes if dim.lower() in _FEATURE_DIMS]
     if given is None and len(likely) == 1:
         return likely[0]
     if given is None and len(axes) == 2:
@@ -138,21 +138,17 @@ def names_along(dim: str, coordinates: Variables, options: ReadOptions) -> list[
     return [" ".join(parts) for parts in zip(*levels, strict=True)] or None
 
 
-def as_group(array: Variable, row_dims: tuple[str, ...], options: ReadOptions) -> ColumnGroup:
+def _as_group(array: Variable, row_dims: tuple[str, ...], options: ReadOptions) -> ColumnGroup:
     axes = tuple(row_dims.index(dim) if dim in row_dims else None for dim in array.axes)
     width = array.data.shape[axes.index(None)] if None in axes else 1
     group = ColumnGroup(array.data, axes, slice(0, width))
-    return cf.unpacked(group, _attrs_in_force(array, options), options.settings.nodata)
-
-
-def _attrs_in_force(array: Variable, options: ReadOptions) -> dict[str, Any]:
-    return cf.without_declared(array.attrs) if options.ignores_declared else array.attrs
+    return cf.unpacked(group, cf.in_force(array.attrs, options), options.settings.nodata)
 
 
 def _select(
     group: ColumnGroup, chosen: list[int] | None
 ) -> tuple[list[ColumnGroup], list[int] | None]:
-    """Layers that read only the chunks with chosen features, and the order of their columns."""
+    """Groups that read only the chunks with chosen features, and the order of their columns."""
     if chosen is None:
         return [group], None
     starts = group.data.starts[group.axes.index(None)] if group.data.starts else [0]
@@ -166,7 +162,7 @@ def _select(
     return groups, None if stored == chosen else [places[column] for column in chosen]
 
 
-def describe(
+def _describe(
     source: ArraySource,
     arrays: list[Variable],
     sizes: dict[str, int],
@@ -180,15 +176,15 @@ def describe(
     named = coordinates | beside
     source.declares_nodata = settings.nodata is not None
     for array in arrays:
-        attrs, data = _attrs_in_force(array, options), array.data
+        attrs, data = cf.in_force(array.attrs, options), array.data
         notes = cf.notes(attrs, data.dtype, array.fill_origin)
         source.declares_nodata |= bool(notes or data.masked or cf.declared(attrs))
         source.known_notes += (*array.notes, *notes)
     if settings.weights in named:
         weights = named[settings.weights]
         check_numeric(weights.data.dtype, f"Variable {settings.weights!r}")
-        check_aligned(settings.weights, weights, sizes)
-        source.set_weights(as_group(weights, dims, replace(options, settings=Settings())))
+        _check_aligned(settings.weights, weights, sizes)
+        source.set_weights(_as_group(weights, dims, replace(options, settings=Settings())))
     kept = {n: c for n, c in coordinates.items() if c.sizes.items() <= sizes.items()}
     id_name = settings.id_column or arrays[0].attrs.get("id_column")
     if settings.id_column in named:
@@ -200,18 +196,15 @@ def describe(
     grid_mapping = str(arrays[0].attrs.get("grid_mapping", "spatial_ref")).partition(":")[0]
     source.description = InputDescription(
         dims=dims,
-        coordinates={name: _coordinate(variable) for name, variable in kept.items()},
+        coordinates={
+            n: Coordinate(c.axes, c.data, cf.without(c.attrs, *cf.LINKS)) for n, c in kept.items()
+        },
         grid_mapping=grid_mapping if grid_mapping in kept else None,
         id_name=id_name if id_name in kept and kept[id_name].axes == dims else None,
     )
 
 
-def _coordinate(variable: Variable) -> Coordinate:
-    attrs = {key: value for key, value in variable.attrs.items() if key not in cf.LINKS}
-    return Coordinate(variable.axes, variable.data, attrs)
-
-
-def shown(sizes: dict[str, int]) -> str:
+def _shown(sizes: dict[str, int]) -> str:
     return "(" + ", ".join(f"{dim}: {size}" for dim, size in sizes.items()) + ")"
 
 
@@ -219,11 +212,11 @@ def open_dataset(members: Variables, declared: set[str], options: ReadOptions) -
     """`declared` names coordinates, beside those that the members' attributes point to."""
     linked = declared | {n for m in members.values() for n in (*m.axes, *linked_from(m))}
     coordinates = {name: member for name, member in members.items() if name in linked}
-    spare = {*linked, options.settings.weights, options.settings.id_column}
+    reserved = {*linked, *options.weights_and_ids}
     numbers = [
         name
         for name, member in members.items()
-        if name not in spare and member.data.dtype.kind in "biuf" and member.data.shape
+        if name not in reserved and member.data.dtype.kind in "biuf" and member.data.shape
     ]
     describing = {n for m in members.values() for n in _named_by(m, cf.DESCRIBING)}
     usable = [name for name in numbers if name not in describing] or numbers
@@ -235,7 +228,7 @@ def open_dataset(members: Variables, declared: set[str], options: ReadOptions) -
         source = open_array(members[wanted[0]], options, coordinates, beside=members)
     else:
         source = open_stack({n: members[n] for n in wanted}, options, coordinates, members)
-    unlisted = {*(spare - describing), *wanted, options.settings.weights}
+    unlisted = {*(reserved - describing), *wanted, options.settings.weights}
     unused = [name for name in members if name not in unlisted]
     left_out = (*source.description.left_out, *(n for n in unused if members[n].data.shape))
     source.description = replace(source.description, left_out=left_out)
@@ -269,7 +262,7 @@ def _wanted(members: Variables, usable: list[str], options: ReadOptions) -> list
     if not usable:
         raise InputError(f"{options.name} holds no array of numbers.")
     if len({frozenset(members[name].sizes.items()) for name in usable}) > 1:
-        choices = "; ".join(f"{name} {shown(members[name].sizes)}" for name in usable[:20])
+        choices = "; ".join(f"{name} {_shown(members[name].sizes)}" for name in usable[:20])
         raise InputError(
             f"The variables of {options.name} differ in their dimensions. Choose with --columns "
             f"from: {choices}."
@@ -282,7 +275,7 @@ def _holds_features(array: Variable, name: str, options: ReadOptions) -> bool:
     dims = {dim.lower() for dim in array.axes}
     if options.features == (name,):
         return False
-    if options.settings.feature_dim is not None or dims & FEATURE_DIMS:
+    if options.settings.feature_dim is not None or dims & _FEATURE_DIMS:
         return True
     return options.settings.columns != (name,) and len(dims) > 1 and not dims <= _MAP_DIMS
 
@@ -301,15 +294,15 @@ def open_stack(
     names = []
     for name, array in arrays.items():
         check_numeric(array.data.dtype, f"Variable {name!r}")
-        check_aligned(name, array, sizes)
+        _check_aligned(name, array, sizes)
         names += [f"{name}:{step}" for step in steps] if along in array.axes else [name]
     sizes = {dim: size for dim, size in sizes.items() if dim != along}
     check_size(tuple(sizes.values()), len(names), options.name)
     order = options.match(names)
     if order and (extra := sorted(set(names) - set(options.features or ()))):
         raise FeatureError(f"{options.name} has features that the model lacks: {listing(extra)}.")
-    groups = [as_group(array, tuple(sizes), options) for array in arrays.values()]
+    groups = [_as_group(array, tuple(sizes), options) for array in arrays.values()]
     source = DenseSource(tuple(sizes.values()), groups, order)
     source.feature_names = options.features if order else tuple(names)
-    describe(source, list(arrays.values()), sizes, coordinates, beside or {}, options)
+    _describe(source, list(arrays.values()), sizes, coordinates, beside or {}, options)
     return source

@@ -1,4 +1,4 @@
-"""A Dask array, read inside a task by running its own graph for the blocks of one box."""
+"""A Dask array, read inside a task by running its own graph for the chunks of one box."""
 
 import itertools
 import math
@@ -17,19 +17,20 @@ from dkm.boxes import Box, extent, pieces, within
 from dkm.errors import InputError
 from dkm.readers.arrays import Array, copy_with
 
-_MOST_REPEATS = 8  # overlaps and rechunks share a block among neighbours; reductions go further
+_MOST_REPEATS = 8  # overlaps and rechunks share a chunk among neighbours; reductions, more
 _SHARED_BYTES = 2**26
 
 
 class DaskArray(Array):
     starts: tuple[list[int], ...]
+    _as_chunk: Any = staticmethod(np.asanyarray)
 
     def __init__(self, array: da.Array) -> None:
         if any(math.isnan(size) for size in array.shape):
             array = array.copy().compute_chunk_sizes()
         self.shape = tuple(map(int, array.shape))
         self.dtype, self.name = array.dtype, array.name
-        self.masked = isinstance(array._meta, np.ma.MaskedArray)
+        self.masked = isinstance(empty_chunk(array), np.ma.MaskedArray)
         # Empty chunks are left out.
         self.numbers = tuple([n for n, size in enumerate(axis) if size] for axis in array.chunks)
         edges = ([0, *itertools.accumulate(axis)] for axis in array.chunks)
@@ -37,20 +38,19 @@ class DaskArray(Array):
         self.stops = self.shape
         keys = list(flatten(array.__dask_keys__()))
         graph = dict(array.__dask_optimize__(array.__dask_graph__(), keys))
-        self.futures = _futures(array)
+        distributed = sys.modules.get("distributed")  # if it is not imported, there are no futures
+        self.futures = {f.key: f for f in distributed.futures_of(array)} if distributed else {}
         self.graph = {key: task for key, task in graph.items() if key not in self.futures}
         graph.update(self.futures)  # the optimizer drops some
         self.needs = {key: get_dependencies(graph, key) for key in self.graph}
-        self._compute_shared(keys)
+        if len(keys) > 1:
+            self._compute_shared(keys)
 
     def _compute_shared(self, keys: list[Any]) -> None:
-        """Compute once what many blocks need, as in `x - x.mean(0)`, so that a pass is linear."""
+        """Compute once what many chunks need, as in `x - x.mean(0)`, so that a pass is linear."""
         users: dict[Any, set[Any]] = {key: set() for key in [*self.graph, *self.futures]}
-        for key in keys:
-            users[key].add(key)
+        users |= {key: {key} for key in keys}
         many = min(_MOST_REPEATS + 1, len(keys))
-        if many < 2:
-            return
         needs = {key: self.needs.get(key, set()) for key in users}
         shared = []
         for key in reversed(toposort(needs, dependencies=needs)):
@@ -60,10 +60,8 @@ class DaskArray(Array):
             for needed in needs[key]:
                 if len(users[needed]) < many:
                     users[needed] |= users[key]
-        if shared:
-            self._keep_small(shared)
-
-    def _keep_small(self, shared: list[Any]) -> None:
+        if not shared:
+            return
         limit = _SHARED_BYTES // len(shared)
         probes = [Task(("shared", k), _if_small, TaskRef(k), limit) for k in shared]
         graph = {**self._cull(shared), **self.futures, **{probe.key: probe for probe in probes}}
@@ -86,45 +84,40 @@ class DaskArray(Array):
     def _key(self, position: tuple[int, ...]) -> tuple[Any, ...]:
         return (self.name, *(ns[n] for ns, n in zip(self.numbers, position, strict=True)))
 
-    def _block_box(self, position: tuple[int, ...]) -> Box:
+    def _chunk_box(self, position: tuple[int, ...]) -> Box:
         return tuple(
             slice(starts[n], starts[n + 1] if n + 1 < len(starts) else stop)
             for starts, stop, n in zip(self.starts, self.stops, position, strict=True)
         )
 
-    def blocks(self, box: Box) -> list[tuple[Box, Any]]:
+    def read_parts(self, box: Box) -> list[tuple[Box, Any]]:
         """The parts of a box, each with its values."""
         found = list(pieces(box, self.starts))
         keys = [self._key(position) for position, _ in found]
         graph = self._cull(keys)
         for key in graph.keys() - self.graph.keys():
             graph[key] = DataNode(key, self.futures[key].result())
-        blocks = get_sync(graph, keys, callbacks=[])  # not the caller's progress bar
+        chunks = get_sync(graph, keys, callbacks=[])  # not the caller's progress bar
         parts = []
-        for (position, part), block in zip(found, map(self._as_block, blocks), strict=True):
-            place = self._block_box(position)
-            self._check(block, extent(place))
-            parts.append((part, block if part == place else block[within(part, place)]))
+        for (position, part), chunk in zip(found, map(self._as_chunk, chunks), strict=True):
+            place = self._chunk_box(position)
+            if chunk.shape != extent(place) or not np.can_cast(chunk.dtype, self.dtype):
+                raise InputError(
+                    f"A block of the Dask array is {chunk.dtype} of shape {chunk.shape}, but the "
+                    f"array declares {self.dtype} of shape {extent(place)}. Correct its dtype= or "
+                    "chunks=."
+                )
+            parts.append((part, chunk if part == place else chunk[within(part, place)]))
         return parts
 
-    def _as_block(self, block: Any) -> Any:
-        return np.asanyarray(block)
-
-    def _check(self, block: Any, shape: tuple[int, ...]) -> None:
-        if block.shape != shape or not np.can_cast(block.dtype, self.dtype):
-            raise InputError(
-                f"A block of the Dask array is {block.dtype} of shape {block.shape}, but the array "
-                f"declares {self.dtype} of shape {shape}. Correct its dtype= or chunks=."
-            )
-
     def read(self, box: Box) -> np.ndarray:
-        parts = self.blocks(box)
+        parts = self.read_parts(box)
         if len(parts) == 1:
             return np.asanyarray(parts[0][1], self.dtype)
-        masked = any(np.ma.isMaskedArray(block) for _, block in parts)
+        masked = any(np.ma.isMaskedArray(chunk) for _, chunk in parts)
         out = (np.ma.empty if masked else np.empty)(extent(box), self.dtype)
-        for part, block in parts:
-            out[within(part, box)] = block
+        for part, chunk in parts:
+            out[within(part, box)] = chunk
         return out
 
     def restrict(self, box: Box) -> Self:
@@ -138,7 +131,7 @@ class DaskArray(Array):
             futures={key: task for key, task in graph.items() if key not in self.graph},
             starts=tuple(starts[part] for starts, part in zip(self.starts, kept, strict=True)),
             numbers=tuple(ns[part] for ns, part in zip(self.numbers, kept, strict=True)),
-            stops=tuple(part.stop for part in self._block_box(positions[-1])),
+            stops=tuple(part.stop for part in self._chunk_box(positions[-1])),
         )
 
     def dependencies(self) -> dict[Any, Any]:
@@ -149,9 +142,9 @@ class DaskArray(Array):
         return copy_with(self, graph={**self.graph, **values}, futures={})
 
 
-def _futures(array: da.Array) -> dict[Any, Any]:
-    distributed = sys.modules.get("distributed")
-    return {future.key: future for future in distributed.futures_of(array)} if distributed else {}
+def empty_chunk(array: da.Array) -> Any:
+    """An empty array of the chunks' type, which Dask has no public name for."""
+    return array._meta
 
 
 def _if_small(value: Any, limit: int) -> tuple[Any, ...]:

@@ -20,39 +20,26 @@ from dkm.readers.spill import LazySpill
 _NUMBERS = {"floating", "integer", "mixed-integer-float", "decimal", "boolean"}
 _IDS_PER_BATCH = 2**12
 
+Columns = dict[int, int | None]  # by position, the length of each list column, or None
+
 
 class FrameArray(MemoryArray):
-    def __init__(
-        self,
-        frame: pd.DataFrame,
-        columns: dict[int, int | None],
-        dtype: np.dtype,
-        *,
-        flat: bool = False,
-    ) -> None:
+    def __init__(self, frame: pd.DataFrame, columns: Columns, dtype: np.dtype) -> None:
         super().__init__(frame, dtype)
-        self.columns = columns
-        self.held = (slice(0, len(frame)),)
-        width = table.width_of(columns)
-        self.shape = (len(frame),) if flat else (len(frame), width)
+        self.columns, self.shape = columns, (len(frame), table.width_of(columns))
 
     def cut(self, box: Box) -> pd.DataFrame:
-        return self.array.iloc[within(box[:1], self.held[:1])[0]]
+        return self.array.iloc[within(box, self.held)[0]]
 
     def read(self, box: Box) -> np.ndarray:
-        rows = _as_rows(self.cut(box), self.columns, self.dtype)
-        return rows[:, 0] if len(box) == 1 else rows[:, box[1]]
+        return _as_rows(self.cut(box), self.columns, self.dtype)[:, box[1]]
 
 
 def open_pandas(frame: pd.DataFrame, options: ReadOptions) -> DenseSource:
-    roles, lengths, options = _plan(frame, options)
-    columns = {position: lengths.get(position) for position in roles.features}
-    rows = FrameArray(frame, columns, _dtype(frame, roles.features, lengths))
+    options = replace(options, unnamed=table.are_positions(frame.columns))
+    roles = _roles(frame, options, index=True)
     ids = None if roles.id is None else MemoryArray(_as_ids(frame, roles.id))
-    weights = None
-    if roles.weights is not None:
-        weights = FrameArray(frame, {roles.weights: None}, np.dtype(np.float64), flat=True)
-    return table.table_source(roles, options, rows, lengths=lengths, ids=ids, weights=weights)
+    return _source(frame, roles, options, partial(FrameArray, frame), ids)
 
 
 def open_dask_frame(frame: Any, options: ReadOptions) -> DenseSource:
@@ -61,29 +48,38 @@ def open_dask_frame(frame: Any, options: ReadOptions) -> DenseSource:
 
     from dkm.readers.dask_array import DaskArray
 
+    options = replace(options, unnamed=table.are_positions(frame.columns))
     sizes = tuple(frame.map_partitions(len).compute().tolist())
     enough = int(np.searchsorted(np.cumsum(sizes), table.PEEKED_ROWS)) + 1
     head = frame.head(min(table.PEEKED_ROWS, sum(sizes)), npartitions=min(enough, len(sizes)))
-    roles, lengths, options = _plan(head, options, index=frame.index.name is not None)
+    roles = _roles(head, options, index=frame.index.name is not None)
     # Merged partitions, which the optimizer may make, would no longer match `sizes`.
     partitions = frame.to_delayed(optimize_graph=False)
 
     def array(function: Any, shape: tuple[int, ...], dtype: np.dtype, *arguments: Any) -> Array:
-        blocks = [
+        chunks = [
             da.from_delayed(dask.delayed(function)(part, *arguments), (size, *shape), dtype)
             for part, size in zip(partitions, sizes, strict=True)
         ]
-        return DaskArray(da.concatenate(blocks))
+        return DaskArray(da.concatenate(chunks))
 
-    columns = {position: lengths.get(position) for position in roles.features}
-    dtype = _dtype(head, roles.features, lengths)
-    rows = array(_as_rows, (table.width_of(columns),), dtype, columns, dtype)
-    ids = weights = None
+    def numbers(columns: Columns, dtype: np.dtype) -> Array:
+        return array(_as_rows, (table.width_of(columns),), dtype, columns, dtype)
+
+    ids = None
     if roles.id is not None:
         lazy = array(_as_ids, (), _as_ids(head, roles.id).dtype, roles.id)
         ids = LazySpill(partial(_id_batches, lazy), sum(sizes), lazy.dtype, options)
-    if roles.weights is not None:
-        weights = array(_as_weights, (), np.dtype(np.float64), roles.weights)
+    return _source(head, roles, options, numbers, ids)
+
+
+def _source(
+    head: pd.DataFrame, roles: table.Roles, options: ReadOptions, numbers: Any, ids: Array | None
+) -> DenseSource:
+    """`numbers(columns, dtype)` makes an array of some columns of the whole frame."""
+    lengths = {n: len(_first(head.iloc[:, n])) for n in roles.vectors}
+    rows = numbers({n: lengths.get(n) for n in roles.features}, _dtype(head, roles))
+    weights = None if roles.weights is None else numbers({roles.weights: None}, np.dtype(float))
     return table.table_source(roles, options, rows, lengths=lengths, ids=ids, weights=weights)
 
 
@@ -97,12 +93,9 @@ def _id_batches(ids: Array) -> Iterator[Any]:
             yield strings(batch) if ids.dtype.kind == "O" else batch
 
 
-def _plan(
-    frame: pd.DataFrame, options: ReadOptions, *, index: bool = True
-) -> tuple[table.Roles, dict[int, int], ReadOptions]:
+def _roles(frame: pd.DataFrame, options: ReadOptions, *, index: bool) -> table.Roles:
     """The index, unless it only counts the rows, is one more column after the last."""
     names = [str(name) for name in frame.columns]
-    options = replace(options, unnamed=table.are_positions(names))
     kinds = [
         table.NUMBER if dtype.kind in "biuf" else _kind(frame.iloc[:, n])
         for n, dtype in enumerate(frame.dtypes)
@@ -118,22 +111,14 @@ def _plan(
 
     labels = [len(names) - 1] if labelled else []
     roles = table.assign_roles(names, kinds, options, head, labels, keys)
-    lengths = {n: len(_first(frame.iloc[:, n])) for n in roles.features if kinds[n] == table.VECTOR}
-    texts = [n for n in roles.left_out if n < frame.shape[1] and _is_text(frame.dtypes.iloc[n])]
-    if texts and not roles.chosen and not lengths:
-        _check_left_out(frame, texts, roles, options)
-    return roles, lengths, options
-
-
-def _check_left_out(
-    frame: pd.DataFrame, texts: list[int], roles: table.Roles, options: ReadOptions
-) -> None:
-    for position in texts:
-        column = frame.iloc[:, position]
-        # The whole of a column is searched only if its start has a number.
-        if column.iloc[: table.PEEKED_ROWS].astype(str).str.fullmatch(r"[\d\s.,eE+-]+").any():
-            cells = [None if pd.isna(cell) is True else str(cell) for cell in column]
-            table.check_left_out(roles.names[position], cells, options)
+    for n in () if roles.chosen or roles.vectors else roles.left_out:
+        if n < frame.shape[1] and _is_text((column := frame.iloc[:, n]).dtype):
+            # The whole of a column is searched only if its start has a number.
+            start = column.iloc[: table.PEEKED_ROWS].astype(str)
+            if start.str.fullmatch(r"[\d\s.,eE+-]+").any():
+                cells = [None if pd.isna(cell) is True else str(cell) for cell in column]
+                table.check_left_out(names[n], cells, options)
+    return roles
 
 
 def _is_text(dtype: Any) -> bool:
@@ -148,11 +133,8 @@ def _kind(column: pd.Series) -> str:
     if not _is_text(column.dtype):
         return table.OTHER
     if isinstance(first := _first(column), list | tuple | np.ndarray):
-        return (
-            table.VECTOR
-            if np.ndim(first) == 1 and np.asarray(first).dtype.kind in "biuf"
-            else table.OTHER
-        )
+        is_vector = np.ndim(first) == 1 and np.asarray(first).dtype.kind in "biuf"
+        return table.VECTOR if is_vector else table.OTHER
     return table.NUMBER if infer_dtype(column) in _NUMBERS else table.OTHER
 
 
@@ -164,25 +146,23 @@ def _is_gap(cell: Any) -> bool:
     return not len(cell) if isinstance(cell, list | tuple | np.ndarray) else pd.isna(cell) is True
 
 
-def _dtype(frame: pd.DataFrame, features: list[int], lengths: dict[int, int]) -> np.dtype:
+def _dtype(frame: pd.DataFrame, roles: table.Roles) -> np.dtype:
     types = frame.dtypes.tolist()
-    found = {
-        np.asarray(_first(frame.iloc[:, n])).dtype if n in lengths else types[n] for n in features
-    }
+    for n in roles.vectors:
+        types[n] = np.asarray(_first(frame.iloc[:, n])).dtype
+    found = {types[n] for n in roles.features}
     plain = [dtype for dtype in found if isinstance(dtype, np.dtype) and dtype.kind != "O"]
     # A list that starts with whole numbers may go on with fractions.
-    if len(plain) < len(found) or (lengths and any(dtype.kind != "f" for dtype in plain)):
+    if len(plain) < len(found) or (roles.vectors and any(dtype.kind != "f" for dtype in plain)):
         return np.dtype(np.float64)
     return table.common_dtype(plain, nullable=False)
 
 
-def _as_rows(frame: pd.DataFrame, columns: dict[int, int | None], dtype: np.dtype) -> np.ndarray:
+def _as_rows(frame: pd.DataFrame, columns: Columns, dtype: np.dtype) -> np.ndarray:
     if any(columns.values()):
         parts = [
-            _stacked(frame.iloc[:, n], length, dtype)
-            if length
-            else _as_rows(frame, {n: None}, dtype)
-            for n, length in columns.items()
+            _stacked(frame.iloc[:, n], size, dtype) if size else _as_rows(frame, {n: None}, dtype)
+            for n, size in columns.items()
         ]
         return gather_columns(parts, np.empty((len(frame), table.width_of(columns)), dtype))
     if list(columns) != list(range(frame.shape[1])):
@@ -209,10 +189,6 @@ def _stacked(column: pd.Series, length: int, dtype: np.dtype) -> np.ndarray:
             )
         out[row] = cell
     return out
-
-
-def _as_weights(frame: pd.DataFrame, position: int) -> np.ndarray:
-    return _as_rows(frame, {position: None}, np.dtype(np.float64))[:, 0]
 
 
 def _as_ids(frame: pd.DataFrame, position: int) -> np.ndarray:

@@ -14,7 +14,7 @@ import xarray
 from dkm.boxes import Box
 from dkm.errors import InputError
 from dkm.readers import cf, cube
-from dkm.readers.arrays import Array, MemoryArray, SlicedArray
+from dkm.readers.arrays import Array, MemoryArray, SlicedArray, open_seekable
 from dkm.readers.cube import Variable, Variables
 from dkm.readers.objects import as_array
 from dkm.readers.options import ReadOptions
@@ -60,15 +60,15 @@ def _no_netcdf_cache() -> Iterator[None]:
     if find_spec("netCDF4") is None:
         yield
         return
-    import netCDF4 as library
+    import netCDF4
 
     with _NETCDF_SETTINGS:
-        before = library.get_chunk_cache()
-        library.set_chunk_cache(0)
+        before = netCDF4.get_chunk_cache()
+        netCDF4.set_chunk_cache(0)
         try:
             yield
         finally:
-            library.set_chunk_cache(*before)
+            netCDF4.set_chunk_cache(*before)
 
 
 def open_xarray(
@@ -85,8 +85,6 @@ def open_xarray(
 
 def open_netcdf(location: str, options: ReadOptions, inside: str = "") -> ArraySource:
     """`inside` is a variable or a group."""
-    from dkm.readers.arrays import open_seekable
-
     group, _, name = inside.rpartition("/")
     # Values are unpacked a block at a time, and times stay as they are stored.
     keywords: Any = {"mask_and_scale": False, "decode_times": False, "decode_timedelta": False}
@@ -110,12 +108,8 @@ def open_netcdf(location: str, options: ReadOptions, inside: str = "") -> ArrayS
         return open_xarray(opened(inside) if name else data, options)
     linked = cube.linked_from(_variable(data[name].variable, options))
     data = data.set_coords([other for other in linked if other in data and other != name])
-    roles = [
-        role for role in (options.settings.weights, options.settings.id_column) if role in data
-    ]
-    return open_xarray(
-        data[name], options, {str(r): _data_variable(data[r], options) for r in roles}
-    )
+    beside = {n: _data_variable(data[n], options) for n in options.weights_and_ids if n in data}
+    return open_xarray(data[name], options, beside)
 
 
 def coordinates_of(data: xarray.DataArray | xarray.Dataset, options: ReadOptions) -> Variables:
@@ -168,7 +162,7 @@ def _data_variable(array: xarray.DataArray, options: ReadOptions) -> Variable:
     attrs, origin = dict(variable.attrs), None
     stored = np.dtype(encoding.get("dtype", array.dtype))
     if "rasterio_dtype" in encoding:
-        attrs = {key: value for key, value in attrs.items() if key not in cf.RANGES}
+        attrs = cf.without(attrs, *cf.RANGES)
         for key in {"scales", "offsets"} & attrs.keys():
             if "band" in array.coords and array["band"].isin(range(1, len(attrs[key]) + 1)).all():
                 attrs[key] = np.array(attrs[key])[array["band"].values.astype(int) - 1]
@@ -192,7 +186,7 @@ def _unpacked_attrs(
     def unpacked(values: Sequence[Any]) -> np.ndarray:
         return unpack(np.array(values).astype(stored), how, array.dtype)
 
-    kept = {key: value for key, value in attrs.items() if key not in cf.RANGES}
+    kept = cf.without(attrs, *cf.RANGES)
     for key in cf.NODATA:
         if values := storable(cf.declared(attrs, (key,)), stored):
             kept[key] = unpacked(values)
@@ -211,15 +205,12 @@ def _not_from_file(variable: Variable, array: xarray.DataArray) -> Variable:
     declared = [value for value in cf.declared(variable.attrs) if not np.isnan(value)]
     computed = was_read or array.dtype.kind == "b"
     kept = [v for v in declared if (abs(v) >= _UNLIKELY if computed else v != 0)]
-    stale = (*cf.NODATA, *cf.RANGES, *cf.PACKING)
-    attrs = {key: value for key, value in variable.attrs.items() if key not in stale}
+    attrs = cf.without(variable.attrs, *cf.NODATA, *cf.RANGES, *cf.PACKING)
     if cf.declared(variable.attrs):  # NaN in their place is still missing
         attrs["_FillValue"] = [*kept, np.nan]
     ignored = [f"nodata {value}" for value in declared if value not in kept]
     neutral = {"scale_factor": 1, "add_offset": 0}
-    ignored += [
-        key for key, value in neutral.items() if np.any(array.attrs.get(key, value) != value)
-    ]
+    ignored += [key for key, n in neutral.items() if np.any(array.attrs.get(key, n) != n)]
     note = f"The array seems computed, so its attributes are ignored: {', '.join(ignored)}."
     notes = (note,) if ignored else ()
     return replace(variable, attrs=attrs, fill_origin="the array's nodata", notes=notes)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dkm.errors import InputError
-from dkm.readers.arrays import Array, MemoryArray
+from dkm.readers.arrays import Array, Hdf5Array, MemoryArray, from_memmap, open_npy
 from dkm.readers.options import ReadOptions
 from dkm.readers.rows import ArraySource, ColumnGroup, check_numeric
 from dkm.storage.location import absolute, open_filesystem, redact
@@ -29,8 +29,6 @@ def _is_sparse(value: Any) -> bool:
 
 def as_array(array: Any, options: ReadOptions) -> Array:
     if isinstance(array, np.memmap) and array.nbytes > options.buffer_bytes:
-        from dkm.readers.arrays import from_memmap
-
         return from_memmap(array)
     if isinstance(array, np.memmap):
         array = np.array(array)  # its file could change, or end, under the kernels
@@ -38,21 +36,19 @@ def as_array(array: Any, options: ReadOptions) -> Array:
         from dkm.readers.sparse import MemoryCsr
 
         return MemoryCsr(array)
-    if is_instance(array, "dask.array", "Array") and _is_sparse(array._meta):
+    if is_instance(array, "dask.array", "Array"):
+        from dkm.readers.dask_array import DaskArray, empty_chunk
+
+        if not _is_sparse(empty_chunk(array)):
+            return DaskArray(array)
         from dkm.readers.sparse import DaskCsr
 
         return DaskCsr(array)
-    if is_instance(array, "dask.array", "Array"):
-        from dkm.readers.dask_array import DaskArray
-
-        return DaskArray(array)
     if is_instance(array, "zarr", "Array"):
         from dkm.readers.zarr_array import ZarrArray
 
         return ZarrArray(array)
     if is_instance(array, "h5py", "Dataset"):
-        from dkm.readers.arrays import Hdf5Array
-
         return Hdf5Array(array)
     return MemoryArray(_as_numbers(array, options.name))
 
@@ -75,7 +71,7 @@ def given_weights(weights: Any, source: ArraySource, options: ReadOptions) -> Co
     return _as_group(as_array(weights, replace(options, name="sample_weight")), source)
 
 
-def named_weights(name: str, source: ArraySource, options: ReadOptions) -> ColumnGroup:
+def named_weights(name: str, source: ArraySource) -> ColumnGroup:
     """An array at a path, or beside the input in its group."""
     places = [absolute(name)]
     if (location := source.description.location) is not None:
@@ -91,13 +87,13 @@ def named_weights(name: str, source: ArraySource, options: ReadOptions) -> Colum
 
 
 def _open_array(location: str) -> Array:
-    from dkm.readers.arrays import open_npy
-    from dkm.readers.zarr_array import ZarrArray
-    from dkm.readers.zarr_store import open_node
-
     if location.lower().endswith(".npy"):
         return open_npy(location)
-    node = open_node(location)
+    from dkm.readers.zarr_array import ZarrArray
+    from dkm.readers.zarr_store import find_node, why_not_zarr
+
+    if (node := find_node(location)) is None:
+        raise InputError(why_not_zarr(location))
     if not is_instance(node, "zarr", "Array"):
         raise InputError(f"The weights {redact(location)} are a group, not an array.")
     return ZarrArray(node)  # type: ignore[arg-type]

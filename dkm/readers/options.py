@@ -18,6 +18,8 @@ class FeatureError(InputError):
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """What the caller asked of an input, and what opening it has found out so far."""
+
     settings: Settings
     features: tuple[str, ...] | None = None  # a model's
     temporary: str | None = None
@@ -31,6 +33,11 @@ class ReadOptions:
     @property
     def wanted(self) -> tuple[str, ...] | None:
         return self.features or self.settings.columns
+
+    @property
+    def weights_and_ids(self) -> list[str]:
+        """The names of the columns or variables that the settings take these from."""
+        return [name for name in (self.settings.weights, self.settings.id_column) if name]
 
     @property
     def buffer_bytes(self) -> int:
@@ -59,14 +66,13 @@ class ReadOptions:
         positions = {name: position for position, name in enumerate(names)}
         wanted = [self.spelling(name, positions) for name in wanted]
         if missing := [name for name in wanted if name not in positions]:
-            lack = f"{self.name} has no {kind} {listing(missing)}."
+            problem = f"{self.name} has no {kind} {listing(missing)}."
             if self.features and _DATE.search(missing[0]):
-                lack = f"The dates differ from the model's. {lack}"
+                problem = f"The dates differ from the model's. {problem}"
             else:
-                lack += suggestion(missing[0], names)
-            raise (FeatureError if self.features else InputError)(
-                f"{lack} It has {listing(names)}."
-            )
+                problem += suggestion(missing[0], names)
+            error = FeatureError if self.features else InputError
+            raise error(f"{problem} It has {listing(names)}.")
         counts = Counter(names)
         if repeated := [name for name in wanted if counts[name] > 1]:
             raise InputError(f"{self.name} has more than one {kind} called {repeated[0]!r}.")

@@ -81,19 +81,15 @@ def _opened(location: str) -> Iterator[pq.ParquetFile]:
 
 
 class ParquetArray(Array):
-    """Some columns of a run of row groups: rows of features, or one column of weights."""
+    """Some columns of consecutive row groups. `columns` gives the length of each list column."""
 
-    starts: tuple[Any, ...]
+    starts: tuple[list[int], list[int]]
 
-    def __init__(
-        self, footers: list[Footer], columns: dict[str, int | None], dtype: np.dtype, *, flat: bool
-    ) -> None:
+    def __init__(self, footers: list[Footer], columns: dict[str, int | None]) -> None:
         self.groups = [group for footer in footers for group in footer.groups]
-        self.columns, self.dtype = columns, dtype
-        self.width = table.width_of(columns)
+        self.columns, self.dtype = columns, _dtype(footers, list(columns))
         *starts, count = accumulate((group.size for group in self.groups), initial=0)
-        self.shape = (count,) if flat else (count, self.width)
-        self.starts = (starts,) if flat else (starts, [0])
+        self.shape, self.starts = (count, table.width_of(columns)), (starts, [0])
         self.longest = max(group.size for group in self.groups)
 
         # The reader holds a few pages of each column that it reads, so it takes a few at a time.
@@ -103,12 +99,12 @@ class ParquetArray(Array):
 
     def read(self, box: Box) -> np.ndarray:
         order: Any = "C" if any(self.columns.values()) else "F"
-        out = np.empty((extent(box)[0], self.width), self.dtype, order)
+        out = np.empty((extent(box)[0], self.shape[1]), self.dtype, order)
         for (n,), (part,) in pieces(box[:1], self.starts[:1]):
             first = self.starts[0][n]
             wanted = range(part.start - first, part.stop - first)
             self._read_group(self.groups[n], wanted, out[within((part,), box[:1])])
-        return out[:, 0] if len(box) == 1 else out[:, box[1]]
+        return out[:, box[1]]
 
     def _read_group(self, group: RowGroup, wanted: range, out: np.ndarray) -> None:
         with _opened(group.location) as file:
@@ -117,28 +113,23 @@ class ParquetArray(Array):
                 for row, batch in _batches(file, group, bundle, wanted):
                     group.fill(target[row - wanted.start :][: len(batch)], batch, bundle, row)
 
-    def spilled(self, options: ReadOptions) -> list[Array]:
+    def spilled(self, options: ReadOptions) -> Iterator[Array]:
         """A row group can only be read from its start, so one that is too large is copied."""
-        return [self._spill(bundle, options) for bundle in self.bundles]
-
-    def _spill(self, bundle: dict[str, int | None], options: ReadOptions) -> Array:
-        width = table.width_of(bundle)
-        row_shape = () if len(self.shape) == 1 else (width,)
-        spill = Spill(options, self.dtype, row_shape, share=len(self.bundles))
-        for group in self.groups:
-            with _opened(group.location) as file:
-                for row, batch in _batches(file, group, bundle, range(group.size)):
-                    out = np.empty((len(batch), width), self.dtype)
-                    group.fill(out, batch, bundle, row)
-                    spill.append(out)
-        return spill.finish()
+        for bundle in self.bundles:
+            width = table.width_of(bundle)
+            spill = Spill(options, self.dtype, (width,), share=len(self.bundles))
+            for group in self.groups:
+                with _opened(group.location) as file:
+                    for row, batch in _batches(file, group, bundle, range(group.size)):
+                        out = np.empty((len(batch), width), self.dtype)
+                        group.fill(out, batch, bundle, row)
+                        spill.append(out)
+            yield spill.finish()
 
     def restrict(self, box: Box) -> Self:
         span = touched(self.starts[0], box[0])
         kept = slice(span.start, span.stop)
-        return copy_with(
-            self, groups=self.groups[kept], starts=(self.starts[0][kept], *self.starts[1:])
-        )
+        return copy_with(self, groups=self.groups[kept], starts=(self.starts[0][kept], [0]))
 
 
 def _batches(
@@ -197,22 +188,16 @@ def open_parquet(location: str, files: list[str], options: ReadOptions) -> Dense
     types = _unified(footers)
     roles = _roles(footers, types, stored, options)
     notes = _add_absent_columns(footers, types, roles)
-    lengths = {
-        position: _length(footers, roles.names[position])
-        for position in roles.features
-        if arrow.kind_of(types[roles.names[position]]) == table.VECTOR
-    }
-    columns = {roles.names[position]: lengths.get(position) for position in roles.features}
-    rows = ParquetArray(footers, columns, _dtype(footers, list(columns)), flat=False)
+    lengths = {n: _length(footers, roles.names[n]) for n in roles.vectors}
+    rows = ParquetArray(footers, {roles.names[n]: lengths.get(n) for n in roles.features})
     ids = None if roles.id is None else _ids(footers, roles.names[roles.id], options)
     weights: Any = None
     if roles.weights is not None:
-        name = roles.names[roles.weights]
-        weights = ParquetArray(footers, {name: None}, _dtype(footers, [name]), flat=True)
+        weights = ParquetArray(footers, {roles.names[roles.weights]: None})
     arrays: list[Array] = [rows]
-    if not options.fits_in_block(rows.longest * rows.width * rows.dtype.itemsize):
-        arrays = rows.spilled(options)
-        weights = weights and weights.spilled(options)[0]
+    if not options.fits_in_block(rows.longest * rows.shape[1] * rows.dtype.itemsize):
+        arrays = list(rows.spilled(options))
+        weights = weights and next(weights.spilled(options))
     source = table.table_source(roles, options, *arrays, lengths=lengths, ids=ids, weights=weights)
     source.known_notes += notes
     if files != [location]:
@@ -233,7 +218,7 @@ def _read_footer(location: str) -> Footer:
             for n, group in enumerate(stored)
             if group.num_rows
         ]
-        nullable = _nullable_integers(file)
+        nullable = _nullable_integers(file.schema, stored)
     # Parquet has no type for categories of numbers or for periods, and pandas stores no range.
     saved = schema.pandas_metadata or {}
     pandas_types = {
@@ -255,10 +240,9 @@ def _read_footer(location: str) -> Footer:
     return footer
 
 
-def _nullable_integers(file: pq.ParquetFile) -> set[str]:
-    groups = [file.metadata.row_group(n) for n in range(file.num_row_groups)]
+def _nullable_integers(schema: pq.ParquetSchema, groups: list[pq.RowGroupMetaData]) -> set[str]:
     names = set()
-    for n, leaf in enumerate(file.schema):
+    for n, leaf in enumerate(schema):
         if leaf.max_definition_level and leaf.physical_type.startswith(("INT", "BOOLEAN")):
             nulls = (getattr(group.column(n).statistics, "null_count", None) for group in groups)
             if any(count != 0 for count in nulls):
@@ -295,10 +279,10 @@ def _roles(
         for name, column in types.items()
     ]
     labels = {name for footer in footers for name in footer.index}
-    index = [n for n, name in enumerate(names) if name in labels]
+    everywhere = {name for name in labels if all(name in footer.types for footer in footers)}
+    index = [n for n, name in enumerate(names) if name in everywhere]
     default = {name for name in stored if saved.get(name) != "category"} - labels
     keys = {n for n, name in enumerate(names) if name not in default}
-    index = [n for n in index if all(names[n] in footer.types for footer in footers)]
 
     def head(position: int, count: int) -> list[Any]:
         name = names[position]
@@ -308,7 +292,7 @@ def _roles(
         return list(islice(chain.from_iterable(part.to_pylist() for part in batches), count))
 
     roles = table.assign_roles(names, kinds, options, head, index, keys)
-    if not roles.chosen and kinds[roles.features[0]] != table.VECTOR:
+    if not roles.chosen and not roles.vectors:
         for n in roles.left_out:
             if n not in keys and arrow.is_text(types[names[n]]):
                 cells = [cell and str(cell) for cell in head(n, table.PEEKED_ROWS)]
@@ -350,19 +334,15 @@ def _dtype(footers: list[Footer], names: list[str]) -> np.dtype:
 
 def _ids(footers: list[Footer], name: str, options: ReadOptions) -> Array:
     whole = all(pa.types.is_integer(f.types[name]) and name not in f.nullable for f in footers)
-    is_period = footers[0].pandas_types.get(name, "").startswith("period")
-    dtype = _dtype(footers, [name]) if whole and not is_period else np.dtype(object)
-    size = sum(group.size for footer in footers for group in footer.groups)
-    return LazySpill(partial(_id_batches, footers, name, dtype), size, dtype, options)
-
-
-def _id_batches(footers: list[Footer], name: str, dtype: np.dtype) -> Iterator[Any]:
     saved = footers[0].pandas_types.get(name, "")
+    dtype = _dtype(footers, [name]) if whole and not saved.startswith("period") else np.dtype("O")
+    size = sum(group.size for footer in footers for group in footer.groups)
+    return LazySpill(partial(_id_batches, footers, name, saved, dtype), size, dtype, options)
+
+
+def _id_batches(footers: list[Footer], name: str, saved: str, dtype: np.dtype) -> Iterator[Any]:
     for column in _column(footers, name):
-        if saved.startswith("period"):
-            yield arrow.periods_as_text(column, saved)
-        else:
-            yield arrow.as_text(column) if dtype.kind == "O" else arrow.numbers(column, dtype)
+        yield arrow.as_text(column, saved) if dtype.kind == "O" else arrow.numbers(column, dtype)
 
 
 def _length(footers: list[Footer], name: str) -> int:

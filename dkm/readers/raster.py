@@ -95,7 +95,7 @@ class RasterArray(Array):
 def open_raster(location: str, options: ReadOptions) -> ArraySource:
     # Closing a file that GDAL reads through a Python opener can crash the process.
     download = TemporaryFolder(options.temporary) if is_url(location) else None
-    path = _fetch(location, download) if download else location
+    path = _download(location, download) if download else location
     with _open(path) as file:
         if file.subdatasets:
             raise InputError(
@@ -113,7 +113,7 @@ def open_raster(location: str, options: ReadOptions) -> ArraySource:
     image = Variable(
         array, (along, "y", "x"), attrs | {"feature_dim": along}, "the raster's nodata"
     )
-    return cube.open_array(image, options, coordinates, names=names, spare=array.alpha)
+    return cube.open_array(image, options, coordinates, names=names, optional=array.alpha)
 
 
 def _open(path: str) -> Any:
@@ -121,7 +121,7 @@ def _open(path: str) -> Any:
         return rasterio.open(path)
 
 
-def _fetch(location: str, download: TemporaryFolder) -> str:
+def _download(location: str, download: TemporaryFolder) -> str:
     """Download a raster, and the files beside it that hold its mask, nodata or position."""
     filesystem, path = open_filesystem(location)
     plain, mark, query = path.partition("?")

@@ -22,8 +22,10 @@ _FEW_FEATURES = 8
 
 @dataclass(frozen=True)
 class ColumnGroup:
+    """Features that one array holds: which of its axes are which, and how values are packed."""
+
     data: Array
-    axes: tuple[int | None, ...]  # the row axis that each axis of the grid is; None for features
+    axes: tuple[int | None, ...]  # the row axis that each axis of `data` is; None for features
     span: slice = field(default_factory=lambda: slice(0, 1))  # what to read of the feature axis
     take: tuple[int, ...] | None = None  # which of that stretch are features, if not all in order
     nodata: tuple[Any, ...] = ()  # stored values that mean "missing"
@@ -47,7 +49,7 @@ class ColumnGroup:
         return np.dtype(np.float64) if stored.itemsize > 8 else stored.newbyteorder("=")
 
     def narrowed(self, columns: list[int]) -> "ColumnGroup":
-        """Some of the features of a layer that has them all."""
+        """Some of the features of a group that has them all."""
         first, last = min(columns), max(columns)
         is_stretch = columns == list(range(first, last + 1))
         return replace(
@@ -64,7 +66,7 @@ class ColumnGroup:
     def read(self, box: Box) -> tuple[np.ndarray, np.ndarray | None]:
         """Values of shape (*box, width), in any layout, and which rows lack one.
 
-        A row axis that the grid does not have is of length one.
+        A row axis that the array does not have is of length one.
         """
         stored = self._as_rows(self.data.read(self.data_box(box)), len(box))
         if self.take:
@@ -123,6 +125,8 @@ def check_numeric(dtype: np.dtype, name: str) -> None:
 
 
 class ArraySource(Source):
+    """What all inputs share: they are made of column groups, one of which may hold weights."""
+
     groups: list[ColumnGroup]
     weights: ColumnGroup | None = None
     known_notes: tuple[str, ...] = ()
@@ -132,7 +136,7 @@ class ArraySource(Source):
 
     @property
     def starts(self) -> Starts:
-        """Per row axis, the chunk edges of the layer whose chunks are largest."""
+        """Per row axis, the chunk edges of the column group whose chunks are largest."""
         found: list[list[Sequence[int]]] = [[range(size)] for size in self.shape]
         for group in self.groups:
             for axis, edges in zip(group.axes, group.data.starts or (), strict=False):
@@ -179,9 +183,8 @@ class ArraySource(Source):
 
     def notes(self) -> list[str]:
         arrays = {id(group.data): group.data for group in self.groups}.values()
-        return list(
-            dict.fromkeys([*self.known_notes, *(n for array in arrays for n in array.notes())])
-        )
+        found = (note for array in arrays for note in array.notes())
+        return list(dict.fromkeys([*self.known_notes, *found]))
 
     def close(self) -> None:
         for group in self._all_groups():
@@ -207,7 +210,7 @@ class DenseSource(ArraySource):
     def __init__(
         self, shape: tuple[int, ...], groups: list[ColumnGroup], order: list[int] | None = None
     ) -> None:
-        """`order` gives each feature's place among the layers' columns, if they are shuffled."""
+        """`order` gives each feature's place among the groups' columns, if they are shuffled."""
         self.shape, self.groups, self.order = shape, groups, order
         self.n_features = sum(group.width for group in groups)
         self.dtype = np.result_type(*{group.dtype for group in groups})
@@ -257,44 +260,43 @@ class DenseSource(ArraySource):
         return out, nodata
 
     def notes(self) -> list[str]:
-        return [*super().notes(), *self._note_counters()]
-
-    def _note_counters(self) -> list[str]:
-        """Flag features that look like an ID."""
+        """Also flags features that look like an ID."""
+        notes = super().notes()
         count = min(self.n_rows, 10_000, max(10, _PEEKED_VALUES // self.n_features))
         if len(self.shape) > 1 or count < 5:
-            return []
+            return notes
         rows = self.read((slice(0, count),)).rows
-        hopeful = np.flatnonzero((rows[1:5] > rows[:4]).all(axis=0))  # a quick way to rule most out
-        some = rows[:, hopeful]
+        rising = np.flatnonzero((rows[1:5] > rows[:4]).all(axis=0))  # a quick way to rule most out
+        some = rows[:, rising]
         counting = (some[1:] > some[:-1]).all(axis=0) & (some == np.round(some)).all(axis=0)
         scope = "" if count == self.n_rows else f" in the first {count:,} rows"
-        return [
+        return notes + [
             f"Feature {repr(self.feature_names[j]) if self.feature_names else j} is unique and "
             f"counts up{scope}. If it is an ID, leave it out with --id-column or --columns."
-            for j in hopeful[counting][:5]
+            for j in rising[counting][:5]
         ]
 
 
 def gather_columns(
     parts: list[np.ndarray], out: np.ndarray, order: list[int] | None = None
 ) -> np.ndarray:
-    """Put the parts' columns side by side in `out`, or in the given `order`."""
+    """Put the parts' columns side by side in `out`, or in the given `order`.
+
+    It copies as much at a time as the CPU's cache holds. NumPy's own copy is several times slower.
+    """
     shape, width = out.shape[:-1], out.shape[-1]
     lies_in_rows = width > 1 and parts[0].strides[-1] == parts[0].itemsize
     if len(parts) == 1 and order is None and lies_in_rows:
         out[...] = parts[0]
         return out
-    parts = [_spread(part, shape) for part in parts]
+    for n, part in enumerate(parts):
+        if part.shape[:-1] != shape:  # a variable that lacks a dimension
+            parts[n] = np.broadcast_to(part, (*shape, part.shape[-1]))
     if width <= _FEW_FEATURES:
         _copy_each_column(parts, out, order)
     else:
         _copy_through_buffer(parts, out, order)
     return out
-
-
-def _spread(part: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    return part if part.shape[:-1] == shape else np.broadcast_to(part, (*shape, part.shape[-1]))
 
 
 def _copy_each_column(parts: list[np.ndarray], out: np.ndarray, order: list[int] | None) -> None:

@@ -7,7 +7,7 @@ import zarr
 
 from dkm.errors import InputError
 from dkm.readers import cube, zarr_store
-from dkm.readers.arrays import Array, MemoryArray
+from dkm.readers.arrays import Array, Hdf5Array, MemoryArray
 from dkm.readers.cube import Variable
 from dkm.readers.objects import as_array, is_instance
 from dkm.readers.options import ReadOptions, listing
@@ -33,19 +33,21 @@ def open_element(root: Any, path: str, options: ReadOptions) -> ArraySource:
             f"{listing(_matrices(root))}."
         )
     obs = _member(root, "obs")
-    index = _index_name(obs)
-    roles = {options.settings.id_column, options.settings.weights, index}
-    wanted = [name for name in _columns(obs) if name in roles]
+    index, *others = _columns(obs)
+    wanted = [index, *(name for name in others if name in options.weights_and_ids)]
     cells = {name: Variable(_column(obs, name, options), ("row",)) for name in wanted}
+    values: Array
     if _is_frame(element):
         import anndata
 
-        values, names = _frame(anndata.io.read_elem(element))
+        frame = anndata.io.read_elem(element).select_dtypes(["number", "bool"])
+        values = MemoryArray(frame.to_numpy(np.float64, na_value=np.nan))
+        names = list(frame.columns)
     else:
         values, names = open_matrix(element, options), None
         if not path.startswith("obs"):
             var = _member(root, "raw/var" if path.startswith("raw/") else "var")
-            names = [str(name) for name in _column(var, _index_name(var), options)[:]]
+            names = [str(name) for name in _column(var, _columns(var)[0], options)[:]]
     return _open(values, names, cells, index, options)
 
 
@@ -55,8 +57,7 @@ def open_object(data: Any, options: ReadOptions) -> ArraySource:
     is_backed = hasattr(data.X, "group")  # a sparse matrix that is still in its file
     values = open_matrix(data.X.group, options) if is_backed else as_array(data.X, options)
     index = data.obs_names.name or "_index"
-    roles = {options.settings.id_column, options.settings.weights}
-    wanted = [name for name in data.obs.columns if name in roles]
+    wanted = [name for name in data.obs.columns if name in options.weights_and_ids]
     columns = {index: data.obs_names, **{name: data.obs[name] for name in wanted}}
     cells = {n: Variable(MemoryArray(np.asarray(c)), ("row",)) for n, c in columns.items()}
     return _open(values, list(data.var_names), cells, index, options)
@@ -91,11 +92,6 @@ def open_matrix(element: Any, options: ReadOptions) -> Array:
     return stored if by_rows else transposed(stored, options)
 
 
-def _frame(frame: Any) -> tuple[Array, list[str]]:
-    numbers = frame.select_dtypes(["number", "bool"])
-    return MemoryArray(numbers.to_numpy(np.float64, na_value=np.nan)), list(numbers.columns)
-
-
 def _column(frame: Any, name: str, options: ReadOptions) -> Array:
     if _is_array(frame):  # before version 0.7, a frame was one array of records
         return MemoryArray(frame[:][name])
@@ -114,18 +110,11 @@ def _column(frame: Any, name: str, options: ReadOptions) -> Array:
 
 
 def _as_array(array: Any, options: ReadOptions) -> Array:
-    if isinstance(array, zarr.Array):
-        return ZarrArray(array)
-    from dkm.readers.arrays import Hdf5Array
-
-    return Hdf5Array(array, options.file)
-
-
-def _index_name(frame: Any) -> str:
-    return frame.dtype.names[0] if _is_array(frame) else frame.attrs["_index"]
+    return ZarrArray(array) if isinstance(array, zarr.Array) else Hdf5Array(array, options.file)
 
 
 def _columns(frame: Any) -> list[str]:
+    """The index comes first."""
     if _is_array(frame):
         return list(frame.dtype.names)
     return [frame.attrs["_index"], *frame.attrs.get("column-order", ())]

@@ -40,9 +40,9 @@ class SparseSource(ArraySource):
         if not rows.has_canonical_format:
             rows = rows.copy()
             rows.sum_duplicates()
-        return Values(rows, self.read_weights(box), self._lacking(rows))
+        return Values(rows, self.read_weights(box), self._missing_rows(rows))
 
-    def _lacking(self, rows: Any) -> np.ndarray | None:
+    def _missing_rows(self, rows: Any) -> np.ndarray | None:
         if not self.nodata:
             return None
         (value,) = self.nodata
@@ -120,22 +120,22 @@ class DaskCsr(DaskArray):
 
     @property
     def per_row(self) -> float:
-        """Judged by the first, middle and last blocks."""
+        """Judged by the first, middle and last chunks."""
         edges = [*self.starts[0], self.shape[0]]
         picked = {0, (len(edges) - 1) // 2, len(edges) - 2}
-        blocks = (self.read((slice(*edges[n : n + 2]), slice(0, self.shape[1]))) for n in picked)
-        return max(block.nnz / block.shape[0] for block in blocks)
+        chunks = (self.read((slice(*edges[n : n + 2]), slice(0, self.shape[1]))) for n in picked)
+        return max(chunk.nnz / chunk.shape[0] for chunk in chunks)
 
-    def _as_block(self, block: Any) -> Any:
-        return scipy.sparse.csr_array(block.tocsr() if hasattr(block, "tocsr") else block)
+    def _as_chunk(self, chunk: Any) -> Any:
+        return scipy.sparse.csr_array(chunk.tocsr() if hasattr(chunk, "tocsr") else chunk)
 
     def read(self, box: Box) -> Any:
-        parts = [block for _, block in self.blocks(box)]
-        across = len(self.starts[1])
+        parts = [values for _, values in self.read_parts(box)]
         if len(parts) == 1:
             return parts[0]
-        array = [parts[n : n + across] for n in range(0, len(parts), across)]
-        return scipy.sparse.block_array(array, format="csr")
+        across = len(self.starts[1])
+        nested = [parts[n : n + across] for n in range(0, len(parts), across)]
+        return scipy.sparse.block_array(nested, format="csr")
 
 
 def transposed(columns: StoredCsr, options: ReadOptions) -> StoredCsr:
@@ -160,9 +160,8 @@ def transposed(columns: StoredCsr, options: ReadOptions) -> StoredCsr:
 
 def _cuts(totals: np.ndarray, most: int, stop: int) -> list[int]:
     """From 0 to `stop`, where a running total has grown by about `most`."""
-    return np.unique(
-        [0, *np.searchsorted(totals, np.arange(most, totals[-1], most)), stop]
-    ).tolist()
+    inner = np.searchsorted(totals, np.arange(most, totals[-1], most))
+    return sorted({0, *inner.tolist(), stop})
 
 
 def _spilled(

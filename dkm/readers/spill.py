@@ -41,25 +41,24 @@ class TemporaryFolder:
     def __init__(self, temporary: str | None) -> None:
         configured = dask.config.get("temporary-directory", None)
         parent = Path(configured or temporary or tempfile.gettempdir())
-        prefix = f"dkm-spill-{socket.gethostname()}-{_process_namespace()}-"
+        # Containers can share a host name and a disk, and not see each other's processes.
+        link = Path("/proc/self/ns/pid")
+        prefix = f"dkm-spill-{socket.gethostname()}-{link.stat().st_ino if link.exists() else 0}-"
         try:
             parent.mkdir(parents=True, exist_ok=True)
             _remove_abandoned(parent, prefix)
             self.path = Path(tempfile.mkdtemp(prefix=f"{prefix}{os.getpid()}-", dir=parent))
         except OSError as error:
             raise InputError(f"Cannot make a temporary folder in {parent}: {error}") from None
+        self.file = self.path / "values"
         self._remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
-
-    @property
-    def file(self) -> Path:
-        return self.path / "values"
 
     def close(self) -> None:
         if self._remove is not None:
             self._remove()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"path": self.path, "_remove": None}  # a worker's copy must not delete it
+        return {**vars(self), "_remove": None}  # a worker's copy must not delete it
 
     def write(self, position: int, *values: Any) -> None:
         try:
@@ -76,14 +75,8 @@ class TemporaryFolder:
             ) from None
 
 
-def _process_namespace() -> int:
-    """Containers can share a host name and a disk, and not see each other's processes."""
-    link = Path("/proc/self/ns/pid")
-    return link.stat().st_ino if link.exists() else 0
-
-
 def _remove_abandoned(parent: Path, prefix: str) -> None:
-    """Those of killed processes."""
+    """Delete the folders of processes that were killed."""
     for folder in parent.glob(f"{prefix}*"):
         owner = folder.name.removeprefix(prefix).partition("-")[0]
         if owner.isdecimal() and not psutil.pid_exists(int(owner)):
@@ -110,10 +103,8 @@ class Spill:
         self, options: ReadOptions, dtype: Any, row: tuple[int, ...] = (), share: int = 1
     ) -> None:
         """`row` is the shape of a row. `share` is how many spills divide the memory allowed."""
-        self.dtype = np.dtype(dtype)
-        self.row = row
-        self.temporary = options.temporary
-        self.limit = options.buffer_bytes // share
+        self.dtype, self.row = np.dtype(dtype), row
+        self.temporary, self.limit = options.temporary, options.buffer_bytes // share
         self.count = self.written = 0
         self.held = bytearray()
         self.folder: TemporaryFolder | None = None
@@ -138,35 +129,32 @@ class Spill:
         return array
 
 
-class TextSpill:
+class TextSpill(Array):
+    """Strings appended in order, and read once finished."""
+
+    dtype = np.dtype(object)
+    cell_bytes = 0  # the mean length of the strings where they are longest
+
     def __init__(self, options: ReadOptions) -> None:
-        self.text = Spill(options, np.uint8, share=4)
-        self.ends = Spill(options, np.int64, share=4)
-        self.ends.append(np.zeros(1))
-        self.cell_bytes = 0
+        self.spills = Spill(options, np.uint8, share=4), Spill(options, np.int64, share=4)
+        self.spills[1].append(np.zeros(1))
 
     def append(self, strings: Any) -> None:
         """Add a PyArrow string array that has no nulls."""
+        all_text, all_ends = self.spills
         _, offsets, text = strings.buffers()
         ends = np.frombuffer(offsets, np.int32, len(strings) + 1, 4 * strings.offset)
-        self.ends.append((ends[1:] - ends[0]).astype(np.int64) + self.text.count)
-        self.text.append(np.frombuffer(text or b"", np.uint8)[ends[0] : ends[-1]])
+        all_ends.append((ends[1:] - ends[0]).astype(np.int64) + all_text.count)
+        all_text.append(np.frombuffer(text or b"", np.uint8)[ends[0] : ends[-1]])
         window = min(_WINDOW, len(strings)) or 1
-        self.cell_bytes = max(
-            self.cell_bytes, int((ends[window:] - ends[:-window]).max(initial=0)) // window
-        )
+        longest = int((ends[window:] - ends[:-window]).max(initial=0))
+        self.cell_bytes = max(self.cell_bytes, longest // window)
 
     def finish(self) -> Array:
-        return TextArray(self.text.finish(), self.ends.finish(), self.cell_bytes)
-
-
-class TextArray(Array):
-    dtype = np.dtype(object)
-
-    def __init__(self, text: Array, ends: Array, cell_bytes: int) -> None:
-        """`cell_bytes` is the mean length of the strings where they are longest."""
-        self.text, self.ends, self.cell_bytes = text, ends, cell_bytes
-        self.shape = (ends.shape[0] - 1,)
+        self.text, self.ends = (spill.finish() for spill in self.spills)
+        self.shape = (self.ends.shape[0] - 1,)
+        del self.spills
+        return self
 
     def read(self, box: Box) -> np.ndarray:
         import pyarrow as pa
@@ -211,7 +199,7 @@ class LazySpill(Array):
 
 
 class DecodedCopy(Array):
-    """The chunks of a part of a grid, one after another in a file."""
+    """The chunks of a part of an array, decoded, one after another in a file."""
 
     def __init__(self, array: Array, box: Box, options: ReadOptions, threads: int) -> None:
         assert array.starts is not None
@@ -244,7 +232,11 @@ class DecodedCopy(Array):
 
 
 def decode_once(source: DenseSource, options: ReadOptions) -> DenseSource:
-    """The source, with its layers staged if its chunks of rows are too large or too few."""
+    """The source, read from a decoded copy if its chunks of rows are too large or too few.
+
+    Where each chunk holds a few features of very many rows, such as one whole band, a block of
+    rows would need every chunk decoded whole.
+    """
     groups = [group for group in source.groups if group.data.starts is not None]
     if not groups or source.chunks is None or any(group.data.masked for group in groups):
         return source
@@ -261,12 +253,10 @@ def decode_once(source: DenseSource, options: ReadOptions) -> DenseSource:
         return source
     threads = CPU_COUNT if options.fits_in_block(stored_chunk * CPU_COUNT) else 1
     box = whole(source.shape)
-    source.groups = [
-        replace(group, data=DecodedCopy(group.data, group.data_box(box), options, threads))
-        if group.data.starts is not None
-        else group
-        for group in source.groups
-    ]
+    for n, group in enumerate(source.groups):
+        if group.data.starts is not None:
+            copy = DecodedCopy(group.data, group.data_box(box), options, threads)
+            source.groups[n] = replace(group, data=copy)
     del source.chunks  # cached, and no longer true
     return source
 

@@ -1,4 +1,4 @@
-"""What all tables share: the role of each column, and the source that their grids make."""
+"""What all tables share: the role of each column, and the source that their arrays make."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -41,6 +41,7 @@ class Roles:
 
     names: Sequence[str]
     features: list[int]
+    vectors: list[int]  # those of the features that are list columns
     id: int | None
     weights: int | None
     chosen: bool  # the features were asked for by name
@@ -57,8 +58,8 @@ def width_of(columns: dict[Any, int | None]) -> int:
     return sum(length or 1 for length in columns.values())
 
 
-def are_positions(names: list[str]) -> bool:
-    return names == [str(n) for n in range(len(names))]
+def are_positions(names: Sequence[Any]) -> bool:
+    return all(str(name) == str(n) for n, name in enumerate(names))
 
 
 def assign_roles(
@@ -93,7 +94,8 @@ def assign_roles(
         raise InputError(f"Column {names[unfit[0]]!r} of {options.name} does not hold numbers.")
     if id_column is None and len(index) == 1 and index[0] not in features:
         id_column = index[0]
-    return Roles(names, features, id_column, weights, chosen, notes)
+    vectors = [position for position in features if kinds[position] == VECTOR]
+    return Roles(names, features, vectors, id_column, weights, chosen, notes)
 
 
 def _wanted(names: Sequence[str], options: ReadOptions) -> list[int] | None:
@@ -188,20 +190,18 @@ def table_source(
     ids: Array | None = None,
     weights: Array | None = None,
 ) -> DenseSource:
-    """The grids lie side by side. `lengths` are those of the list columns, by position."""
+    """`arrays` lie side by side, and `weights` is one column. `lengths` are the list columns'."""
     shape = arrays[0].shape[:1]
     nodata = options.settings.nodata
     check_size(shape, arrays[0].shape[1], options.name)
     missing = storable([nodata], arrays[0].dtype)
-    groups = [
-        ColumnGroup(array, (0, None), slice(0, array.shape[1]), nodata=missing) for array in arrays
-    ]
+    groups = [ColumnGroup(a, (0, None), slice(0, a.shape[1]), nodata=missing) for a in arrays]
     source = DenseSource(shape, groups)
     source.known_notes = roles.notes
     source.declares_nodata = nodata is not None
     source.feature_names = _feature_names(roles, lengths or {}, options)
     if weights is not None and roles.weights is not None:
-        source.set_weights(ColumnGroup(weights, (0,)))
+        source.set_weights(ColumnGroup(weights, (0, None)))
     id_name = None if roles.id is None else roles.names[roles.id]
     source.description = InputDescription(
         coordinates={} if id_name is None else {id_name: Coordinate(("row",), ids)},
@@ -217,18 +217,15 @@ def _feature_names(
     if options.unnamed and not roles.chosen and not roles.left_out and not lengths:
         return None
     names: list[str] = []
-    for position in roles.features:
-        name = roles.names[position]
-        if position in lengths:
-            names += [f"{name}[{n}]" for n in range(lengths[position])]
-        else:
-            names.append(name)
+    for n in roles.features:
+        name = roles.names[n]
+        names += [f"{name}[{j}]" for j in range(lengths[n])] if n in lengths else [name]
     matched = options.features and roles.chosen and len(options.features) == len(names)
     return options.features if matched else tuple(names)
 
 
 def common_dtype(dtypes: Sequence[np.dtype], *, nullable: bool) -> np.dtype:
-    dtype = np.result_type(np.uint8 if not dtypes else dtypes[0], *set(dtypes))
+    dtype = np.result_type(*set(dtypes) or [np.uint8])
     if nullable and dtype.kind != "f":
         return np.promote_types(dtype, np.float32)
     return np.dtype(np.uint8) if dtype.kind == "b" else dtype

@@ -27,7 +27,7 @@ from dkm.readers.text_layout import TextLayout
 from dkm.storage.location import open_filesystem
 
 _LONGEST_BLOCK = 2**26
-_NO_DATA = " \t`\x1a"  # blanks, a Markdown fence, and the mark with which DOS ends a file
+_FILLER = " \t`\x1a"  # blanks, a Markdown fence, and the mark with which DOS ends a file
 _SERIAL_DATE = r"^(3[6-9]|4\d)\d{3}$"  # days from 1900 to between 1998 and 2036
 _WITH_UNIT = r"^[+-]?\d[\d.,]* ?[\pL°][\pL°/]{0,5}[23]?$"
 _TOTAL = r"(?i)^\W*(grand )?(totals?|totale|totaal|sum|summe|somme|gesamt)\W*$"
@@ -57,6 +57,9 @@ class TextFile:
             head = [*islice(file, 20), *file.readlines(2**16)]
         self.block = min(max(2**20, 16 * max(map(len, head), default=0)), _LONGEST_BLOCK)
         self.layout = TextLayout("".join(head), ".txt" in location[-8:].lower(), options)
+        # What a parse has learnt, for the next one after a `RestartError`.
+        self.marks = DecimalMarks(len(self.layout.names), self.layout.separator)
+        self.late: set[int] = set()  # columns of numbers that begin empty
 
     def _open(self) -> io.TextIOWrapper:
         filesystem, path = open_filesystem(self.location)
@@ -78,7 +81,7 @@ class TextFile:
         keys = [str(n) for n in range(len(layout.names))]
 
         def on_ragged(row: Any) -> str:
-            if row.text.strip(layout.separator + _NO_DATA) and not row.text.startswith("# "):
+            if row.text.strip(layout.separator + _FILLER) and not row.text.startswith("# "):
                 ragged.append(row)
             return "error" if ragged else "skip"
 
@@ -126,13 +129,11 @@ class TextFile:
 class TextParser:
     """Turns batches of text into spills of features, weights and IDs."""
 
-    def __init__(
-        self, file: TextFile, roles: Roles, marks: DecimalMarks, options: ReadOptions
-    ) -> None:
-        self.file, self.roles, self.marks, self.options = file, roles, marks, options
+    def __init__(self, file: TextFile, roles: Roles, options: ReadOptions) -> None:
+        self.file, self.roles, self.marks, self.options = file, roles, file.marks, options
         self.columns = roles.features + ([] if roles.weights is None else [roles.weights])
         self.rows = Spill(options, np.float64, (len(roles.features),))
-        self.weights = Spill(options, np.float64, share=4)
+        self.weights = Spill(options, np.float64, (1,), share=4)
         self.ids = TextSpill(options)
         self.seen, self.sums = 0, np.zeros(len(roles.features))
         self.notes: list[str] = []
@@ -226,34 +227,30 @@ def open_text(location: str, options: ReadOptions) -> DenseSource:
     try:
         file = TextFile(location, options)
         options = replace(options, any_case=True, unnamed=not file.layout.has_header)
-        marks = DecimalMarks(len(file.layout.names), file.layout.separator)
-        late: set[int] = set()  # columns of numbers that begin empty
         while True:
             with suppress(RestartError):
-                return _parse(file, options, marks, late)
+                return _parse(file, options)
     except UnicodeError:
         raise InputError(f"{options.name} is not UTF-8 text. Save it as CSV UTF-8.") from None
     except (EOFError, zlib.error, lzma.LZMAError, csv.Error) as error:
         raise InputError(f"{options.name} is damaged: {error}") from None
 
 
-def _parse(
-    file: TextFile, options: ReadOptions, marks: DecimalMarks, late: set[int]
-) -> DenseSource:
+def _parse(file: TextFile, options: ReadOptions) -> DenseSource:
     with closing(file.batches()) as batches:
         if (first := next(batches, None)) is None:
             raise InputError(f"{options.name} has a header and no rows.")
         count = max(100, 2**17 // first[0].num_columns)
         survey = Survey(pa.concat_arrays(first[0][:count].columns), first[0].num_columns)
-        numeric = late.union(np.flatnonzero(survey.numeric()).tolist())
-        roles = _roles(file.layout.names, first[0], numeric, options)
+        numeric = file.late.union(np.flatnonzero(survey.numeric()).tolist())
+        roles = _roles(file, first[0], numeric, options)
         blank = [] if roles.chosen else [n for n in roles.left_out if survey.missing[n].all()]
-        parser = TextParser(file, roles, marks, options)
+        parser = TextParser(file, roles, options)
         parser.notes += [] if roles.chosen else _column_notes(roles, survey)
         for batch, is_last in chain([first], batches):
             begun = {n: cells for n in blank if len(cells := _filled(batch.column(n)))}
-            late.update(n for n, cells in begun.items() if Survey(cells, 1).numeric()[0])
-            if late - numeric:
+            file.late.update(n for n, cells in begun.items() if Survey(cells, 1).numeric()[0])
+            if file.late - numeric:
                 raise RestartError
             blank = [n for n in blank if n not in begun]
             parser.add(batch, last=is_last)
@@ -277,12 +274,11 @@ def _column_notes(roles: Roles, survey: Survey) -> list[str]:
     return notes
 
 
-def _roles(
-    names: list[str], batch: pa.RecordBatch, numeric: set[int], options: ReadOptions
-) -> Roles:
+def _roles(file: TextFile, batch: pa.RecordBatch, numeric: set[int], options: ReadOptions) -> Roles:
     def head(n: int, count: int) -> list[str]:
         return _filled(batch.column(n)[:count]).to_pylist()
 
+    names = file.layout.names
     # pandas and R leave the column of row labels without a name.
     index = [0] if not names[0] and len(names) > 1 and head(0, batch.num_rows) else []
     names = [x or ("index" if [n] == index else f"column {n + 1}") for n, x in enumerate(names)]

@@ -44,7 +44,7 @@ class TextLayout:
             raise InputError(f"{options.name} is empty, but for any separators and comments.")
         ends, rows = zip(*found, strict=True)
         width = Counter(map(len, rows)).most_common(1)[0][0]
-        asked = {options.settings.id_column, options.settings.weights, *(options.wanted or ())}
+        asked = {*options.weights_and_ids, *(options.wanted or ())}
         if (at := _header_row(list(rows), width, asked, options.name)) is not None:
             header = rows[at]
             self.titles = at + (at + 2 < len(rows) and _holds_units(rows[at + 1], rows[at + 2]))
@@ -110,7 +110,7 @@ def _holds_units(row: list[str], below: list[str]) -> bool:
     return not survey.number[0].any() and (survey.word[0] & survey.number[1]).sum() > 1
 
 
-def _header_row(rows: list[list[str]], width: int, asked: set[str | None], name: str) -> int | None:
+def _header_row(rows: list[list[str]], width: int, asked: set[str], name: str) -> int | None:
     """The fullest row above the data that has words where the data has numbers."""
     full = [n for n, row in enumerate(rows) if len(row) == width]
     survey = Survey(strings(rows[n][j] for j in range(width) for n in full), width)

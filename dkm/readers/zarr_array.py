@@ -6,12 +6,11 @@ copies each chunk twice and passes it through one event loop, so it reads only t
 
 import gzip
 import math
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import google_crc32c
 import numcodecs
@@ -27,7 +26,6 @@ from dkm.storage.location import is_storage_error, redact
 
 _ABSENT = 2**64 - 1  # in a shard's index
 _SHORT_ROW_BYTES = 64
-_CHUNK_KEY = re.compile(r"(c[./]?)?(\d+([./]\d+)*)?")
 _COMPRESSORS = {"blosc": numcodecs.Blosc, "gzip": numcodecs.GZip, "zstd": numcodecs.Zstd}
 _MARK = np.frombuffer(b"\x9e\x37\x79\xb9\x7f\x4a\x7c\x15", np.uint8)
 _CHECKSUM = "crc32c"
@@ -42,7 +40,7 @@ class Decoder:
 
     @classmethod
     def of(cls, codecs: list[Any], shape: tuple[int, ...], dtype: np.dtype) -> "Decoder | None":
-        """From the codecs of a version 3 array."""
+        """From the codecs of a version 3 array; None if one of them is uncommon."""
         order = tuple(range(len(shape)))
         steps = []
         for codec in codecs:
@@ -58,12 +56,6 @@ class Decoder:
             else:
                 return None
         return cls(shape, dtype, order, tuple(reversed(steps)))
-
-    @classmethod
-    def of_version_2(cls, array: Any) -> "Decoder":
-        axes = tuple(range(array.ndim))
-        order = axes if array.metadata.order == "C" else axes[::-1]
-        return cls(array.chunks, array.dtype, order, (*array.compressors, *array.filters[::-1]))
 
     def fits(self, out: np.ndarray) -> bool:
         """Whether `out` is laid out as a whole stored chunk."""
@@ -118,19 +110,12 @@ def _as_bytes(data: Any) -> np.ndarray:
     return ensure_contiguous_ndarray(data).view(np.uint8)
 
 
-class Piece(NamedTuple):
-    """The part of a box that lies in one chunk."""
-
-    span: ByteRange | None  # None if a shard lacks the chunk
-    part: Box
-
-
 class ZarrArray(Array):
     starts: tuple[range, ...]
 
     def __init__(self, array: zarr.Array) -> None:
-        self.objects = ChunkStore(array.store_path)
-        self.name = redact(str(self.objects.folder or _remote_name(array)))
+        self.store = ChunkStore(array.store_path)
+        self.name = redact(str(self.store.folder or _remote_name(array)))
         metadata: dict[str, Any] = array.metadata.to_dict()
         if (grid := metadata.get("chunk_grid", {}).get("name", "regular")) != "regular":
             raise InputError(
@@ -148,7 +133,10 @@ class ZarrArray(Array):
 
     def _find_decoders(self, metadata: dict[str, Any]) -> None:
         if metadata["zarr_format"] == 2:
-            self.decoder = Decoder.of_version_2(self.array)
+            array, axes = self.array, tuple(range(self.array.ndim))
+            order = axes if metadata["order"] == "C" else axes[::-1]
+            steps = (*array.compressors, *array.filters[::-1])
+            self.decoder = Decoder(self.chunk, array.dtype, order, steps)
         elif self.shard is None:
             self.decoder = Decoder.of(metadata["codecs"], self.chunk, self.dtype)
         else:
@@ -160,24 +148,20 @@ class ZarrArray(Array):
 
     def read(self, box: Box) -> np.ndarray:
         out = np.empty(extent(box), self.dtype)
-        if self.decoder is None:
+        if (decoder := self.decoder) is None:
             self._read_through_zarr(box, out)
-        else:
-            self._read_chunks(self.decoder, box, out)
-        return out
-
-    def _read_chunks(self, decoder: Decoder, box: Box, out: np.ndarray) -> None:
+            return out
         found = list(self._locate(box))
         # Uncompressed local chunks go from the file to their place with no copy between.
-        direct = self.objects.folder is not None and not decoder.steps
-        fetched = self.objects.fetch(piece.span for piece in found if piece.span)
+        direct = self.store.folder is not None and not decoder.steps
+        fetched = self.store.fetch(span for span, _ in found if span)
         spare = cache(decoder.empty)  # for chunks that cannot be decoded in place
         absent = False
         for span, part in found:
             target = out[within(part, box)]
             chunk = target if decoder.fits(target) else spare()
             raw = decoder.bytes_of(chunk) if direct else None
-            data = span and (self.objects.read_file(span, raw) if direct else next(fetched))
+            data = span and (self.store.read_file(span, raw) if direct else next(fetched))
             if span is None or data is None:
                 target[...] = self.fill
                 absent = True
@@ -188,15 +172,17 @@ class ZarrArray(Array):
                 _copy(chunk[self._within_chunk(part)], target)
         if absent:
             self._check_still_there()
+        return out
 
     def _within_chunk(self, part: Box) -> Box:
         starts = (axis.start % size for axis, size in zip(part, self.chunk, strict=True))
         return tuple(slice(a, a + n) for a, n in zip(starts, extent(part), strict=True))
 
-    def _locate(self, box: Box) -> Iterator[Piece]:
+    def _locate(self, box: Box) -> Iterator[tuple[ByteRange | None, Box]]:
+        """The part of a box in each chunk, after the chunk's bytes: None if a shard lacks it."""
         if self.shard is None:
             for position, part in pieces(box, self.starts):
-                yield Piece(ByteRange(self._key(position)), part)
+                yield ByteRange(self._key(position)), part
             return
         shards = list(pieces(box, regular_starts(self.shape, self.shard)))
         keys = [self._key(position) for position, _ in shards]
@@ -204,14 +190,14 @@ class ZarrArray(Array):
             for position, part in pieces(shard_part, self.starts):
                 slot = tuple(p % n for p, n in zip(position, index.shape, strict=False))
                 start, size = index[slot].tolist()
-                yield Piece(None if start == size == _ABSENT else ByteRange(key, start, size), part)
+                yield None if start == size == _ABSENT else ByteRange(key, start, size), part
 
     def _indexes(self, keys: list[str]) -> Iterator[np.ndarray]:
         decoder = self.index_decoder
         assert decoder is not None
         size = 8 * math.prod(decoder.shape) + 4 * len(decoder.steps)  # steps can only be checksums
         spans = [ByteRange(key, 0 if self.index_first else -size, size) for key in keys]
-        for span, data in zip(spans, self.objects.fetch(spans), strict=True):
+        for span, data in zip(spans, self.store.fetch(spans), strict=True):
             index = decoder.empty()
             if data is None:
                 index[...] = _ABSENT
@@ -231,7 +217,7 @@ class ZarrArray(Array):
         for position, part in pieces(box, regular_starts(self.shape, stored)):
             with self._naming_damage(key := self._key(position)):
                 # Zarr takes an empty shard for an absent one.
-                first = next(self.objects.fetch([ByteRange(key, 0, 1)]))
+                first = next(self.store.fetch([ByteRange(key, 0, 1)]))
                 if first is None:
                     self._check_still_there()
                 elif not first.size:
@@ -257,18 +243,17 @@ class ZarrArray(Array):
     def _check_still_there(self) -> None:
         """To a worker that cannot see the store, every chunk would look like the fill value."""
         key = "zarr.json" if self.array.metadata.zarr_format == 3 else ".zarray"
-        if next(self.objects.fetch([ByteRange(key)])) is None:
+        if next(self.store.fetch([ByteRange(key)])) is None:
             raise InputError(
                 f"{self.name} is not there. Every worker must be able to read it at that path."
             )
 
     def notes(self) -> list[str]:
-        store = self.array.store
-        if not store.supports_listing or self.name.startswith("http"):
+        if not self.array.store.supports_listing or self.name.startswith("http"):
             return []
         expected = math.prod(map(len, regular_starts(self.shape, self.shard or self.chunk)))
         try:
-            present = sum(1 for key in self.objects.listed() if _CHUNK_KEY.fullmatch(key))
+            present = self.store.count_chunks()
         except PermissionError:  # a bucket may allow reading but not listing
             return [
                 f"{self.name} may not be listed, so any chunk that is absent or forbidden reads "

@@ -43,9 +43,8 @@ def open_zarr(node: Node, options: ReadOptions) -> ArraySource:
 def _open_array(array: Variable, parent: zarr.Group | None, options: ReadOptions) -> ArraySource:
     if parent is None:
         return cube.open_array(array, options)
-    roles = [name for name in (options.settings.weights, options.settings.id_column) if name]
     linked = [*(array.dims or ()), *cube.linked_from(array)]
-    members = {name: child(parent, name) for name in {*linked, *roles} if "/" not in name}
+    members = {n: child(parent, n) for n in {*linked, *options.weights_and_ids} if "/" not in n}
     beside = {n: v for n, m in members.items() if (v := _as_variable(m, options))}
     beside = {name: variable for name, variable in beside.items() if variable.dims is not None}
     coordinates = {name: beside[name] for name in linked if name in beside}
@@ -106,6 +105,7 @@ def _ome_levels(group: zarr.Group) -> list[str]:
 
 
 def _open_ome(group: zarr.Group, path: str, options: ReadOptions) -> ArraySource:
+    """The channels of one level of an OME-Zarr image are the features."""
     metadata = _ome_metadata(group)
     scales = metadata["multiscales"][0]
     array = child(group, path)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -29,18 +30,12 @@ from dkm.storage.location import (
 
 Node = zarr.Array | zarr.Group
 _CONCURRENT_REQUESTS = 32
-METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
+_CHUNK_KEY = re.compile(r"(c[./]?)?(\d+([./]\d+)*)?")
+_METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 
 
 def find_node(location: str) -> Node | None:
-    return _node_at(_place(location))
-
-
-def open_node(location: str) -> Node:
-    node = find_node(location)
-    if node is None:
-        raise InputError(why_not_zarr(location))
-    return node
+    return _node_at(_store_path(location))
 
 
 def child(group: zarr.Group, path: str) -> Node | None:
@@ -86,12 +81,12 @@ def names_in(group: zarr.Group) -> list[str]:
 
 def why_not_zarr(location: str) -> str:
     name = redact(location)
-    place = _place(location)
+    where = _store_path(location)
     filesystem, path = open_filesystem(location)
-    if isinstance(place.store, ZipStore) or is_folder(location):
-        if inside := _list(place):
+    if isinstance(where.store, ZipStore) or is_folder(location):
+        if inside := _list(where):
             return f"{name} has no Zarr metadata and no Parquet files. It holds {listing(inside)}."
-        return f"{name} does not exist." if place.path else f"{name} is an empty folder."
+        return f"{name} does not exist." if where.path else f"{name} is an empty folder."
     if not filesystem.exists(path):
         return f"{name} does not exist."
     if path.endswith(".zip"):
@@ -102,26 +97,26 @@ def why_not_zarr(location: str) -> str:
     )
 
 
-def _node_at(place: StorePath, zarr_format: Any = None, consolidated: bool = False) -> Node | None:
-    if not place.store.read_only and not isinstance(place.store, ZipStore):
-        place = StorePath(place.store.with_read_only(True), place.path)
+def _node_at(where: StorePath, zarr_format: Any = None, consolidated: bool = False) -> Node | None:
+    if not where.store.read_only and not isinstance(where.store, ZipStore):
+        where = StorePath(where.store.with_read_only(True), where.path)
     # Consolidated metadata may be stale, or fail on an array that nobody asked for. But a web
     # server has no other list of a group's members.
-    on_web = isinstance(place.store, FsspecStore) and "http" in place.store.fs.protocol
+    on_web = isinstance(where.store, FsspecStore) and "http" in where.store.fs.protocol
     index = None if on_web or consolidated else False
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about the writer's choices, which no reader can mend
             return zarr.open(
-                for_reading(place), mode="r", zarr_format=zarr_format, use_consolidated=index
+                _for_reading(where), mode="r", zarr_format=zarr_format, use_consolidated=index
             )
     except (NodeNotFoundError, FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise InputError(redact(f"Cannot read the Zarr metadata of {place}: {error}")) from None
+        raise InputError(redact(f"Cannot read the Zarr metadata of {where}: {error}")) from None
 
 
-def _place(location: str) -> StorePath:
+def _store_path(location: str) -> StorePath:
     archive, zipped, inside = f"{location}/".partition(".zip/")
     if not zipped or (not is_url(location) and not zipfile.is_zipfile(f"{archive}.zip")):
         return StorePath(open_store(location))
@@ -130,15 +125,15 @@ def _place(location: str) -> StorePath:
     store = ZipStore(f"{archive}.zip", mode="r")
     tops = [name for name in _list(StorePath(store)) if name != "__MACOSX"]
     # Zipping a folder, rather than its contents, puts the store one level down.
-    if len(tops) == 1 and tops[0] not in METADATA and inside.split("/")[0] != tops[0]:
+    if len(tops) == 1 and tops[0] not in _METADATA and inside.split("/")[0] != tops[0]:
         inside = f"{tops[0]}/{inside}"
     return StorePath(store, inside.strip("/"))
 
 
-def _list(place: StorePath) -> list[str]:
+def _list(where: StorePath) -> list[str]:
     async def collect() -> list[str]:
-        await place.store._ensure_open()
-        return sorted({name async for name in place.store.list_dir(place.path)} - {""})
+        await where.store._ensure_open()
+        return sorted({name async for name in where.store.list_dir(where.path)} - {""})
 
     return sync(collect())
 
@@ -156,7 +151,7 @@ class _UnlistedStore(FsspecStore):
             if status != 403 or code not in ("", "403", "AccessDenied"):
                 raise
             # A web server may have other reasons, so there a forbidden chunk stays an error.
-            is_absent = not await self._lists(key) if code else key.endswith(METADATA)
+            is_absent = not await self._lists(key) if code else key.endswith(_METADATA)
             if not is_absent:
                 raise
             return None
@@ -172,10 +167,10 @@ class _UnlistedStore(FsspecStore):
         return self._may_list
 
 
-def for_reading(place: StorePath) -> StorePath:
-    if type(store := place.store) is FsspecStore:
-        return StorePath(_UnlistedStore(store.fs, read_only=True, path=store.path), place.path)
-    return place
+def _for_reading(where: StorePath) -> StorePath:
+    if type(store := where.store) is FsspecStore:
+        return StorePath(_UnlistedStore(store.fs, read_only=True, path=store.path), where.path)
+    return where
 
 
 class ByteRange(NamedTuple):
@@ -185,15 +180,15 @@ class ByteRange(NamedTuple):
 
 
 class ChunkStore:
-    """An absent object comes back as None; one that is cut short, as what there is of it."""
+    """An array's stored bytes. What is absent comes back as None; what is cut short, as it is."""
 
-    def __init__(self, place: StorePath) -> None:
-        self.place = for_reading(place)
-        store = place.store
+    def __init__(self, where: StorePath) -> None:
+        self.where = _for_reading(where)
+        store = where.store
         # Unless it is given a range, s3fs asks for an object's size before it reads it.
         on_s3 = isinstance(store, FsspecStore) and "s3" in store.fs.protocol
         self._whole = OffsetByteRequest(0) if on_s3 else None
-        self.folder = (store.root / place.path).absolute() if type(store) is LocalStore else None
+        self.folder = (store.root / where.path).absolute() if type(store) is LocalStore else None
 
     def fetch(self, spans: Iterable[ByteRange]) -> Iterator[np.ndarray | None]:
         if self.folder is not None:
@@ -201,7 +196,7 @@ class ChunkStore:
             return
         remaining = iter(spans)
         while batch := list(islice(remaining, _CONCURRENT_REQUESTS)):
-            yield from sync(self._request(batch))
+            yield from sync(self._get_all(batch))
 
     def read_file(self, span: ByteRange, out: np.ndarray | None = None) -> np.ndarray | None:
         """Read from a local store, into `out` if the span has just its size."""
@@ -216,38 +211,34 @@ class ChunkStore:
         except FileNotFoundError:
             return None
 
-    def listed(self) -> Iterator[str]:
-        if self.folder is not None:
-            for folder, _, names in os.walk(self.folder, followlinks=True):
-                prefix = Path(folder).relative_to(self.folder).as_posix() + "/"
-                yield from (prefix.removeprefix("./") + name for name in names)
-            return
-        prefix = f"{self.place.path}/" if self.place.path else ""
-        listing = aiter(self.place.store.list_prefix(prefix))
-        while batch := sync(_take(listing, 10_000)):
-            yield from (key.lstrip("/").removeprefix(prefix) for key in batch)
+    def count_chunks(self) -> int:
+        if self.folder is None:
+            return sync(self._count_remote_chunks())
+        count = 0
+        for folder, _, names in os.walk(self.folder, followlinks=True):
+            prefix = f"{Path(folder).relative_to(self.folder).as_posix()}/".removeprefix("./")
+            count += sum(1 for name in names if _CHUNK_KEY.fullmatch(prefix + name))
+        return count
 
-    async def _request(self, spans: list[ByteRange]) -> list[np.ndarray | None]:
+    async def _count_remote_chunks(self) -> int:
+        count, prefix = 0, f"{self.where.path}/" if self.where.path else ""
+        async for key in self.where.store.list_prefix(prefix):
+            count += bool(_CHUNK_KEY.fullmatch(key.lstrip("/").removeprefix(prefix)))
+        return count
+
+    async def _get_all(self, spans: list[ByteRange]) -> list[np.ndarray | None]:
         return await asyncio.gather(*map(self._get, spans))
 
     async def _get(self, span: ByteRange) -> np.ndarray | None:
+        wanted: Any = self._whole
+        if span.start < 0:
+            wanted = SuffixByteRequest(-span.start)
+        elif span.size is not None:
+            wanted = RangeByteRequest(span.start, span.start + span.size)
         try:
-            data = await (self.place / span.key).get(byte_range=_byte_range(span) or self._whole)
+            data = await (self.where / span.key).get(byte_range=wanted)
         except OSError as error:
             if service_answer(error)[0] != 416:
                 raise
             return np.empty(0, np.uint8)  # S3's answer to a range past the end of an object
         return None if data is None else data.as_numpy_array().view(np.uint8)
-
-
-def _byte_range(span: ByteRange) -> Any:
-    if span.start < 0:
-        return SuffixByteRequest(-span.start)
-    return None if span.size is None else RangeByteRequest(span.start, span.start + span.size)
-
-
-async def _take(listing: Any, count: int) -> list[str]:
-    keys: list[str] = []
-    while len(keys) < count and (key := await anext(listing, None)) is not None:
-        keys.append(key)
-    return keys
