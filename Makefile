@@ -3,25 +3,33 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# A file's tests stay on one worker, so that they share one Slurm or browser. WORKERS=0 uses none.
+WORKERS ?= 2
+PYTEST := pytest --numprocesses $(WORKERS) --dist loadfile
+
 LOWEST := $(VENV)/lowest
 CORE_TESTS := tests/readers tests/storage tests/test_estimator.py
 BOUNDS_TESTS := tests/algorithms/test_exactness.py tests/algorithms/test_methods.py
 
-.PHONY: demo test test-bounds test-lowest lint
+.PHONY: demo quick test test-bounds test-lowest lint
 
 demo: $(VENV)/.core
 	$(BIN)/dkm demo
 
+# About a minute, once the kernels are compiled.
+quick: $(VENV)/.test
+	$(BIN)/python -m $(PYTEST) -m 'not slow' $(ARGS)
+
 test: $(VENV)/.test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m $(PYTEST) $(ARGS)
 
 # With every memory access of the kernels checked.
 test-bounds: $(VENV)/.test
-	DKM_BOUNDSCHECK=1 $(BIN)/python -m pytest $(BOUNDS_TESTS) $(ARGS)
+	DKM_BOUNDSCHECK=1 $(BIN)/python -m $(PYTEST) $(BOUNDS_TESTS) $(ARGS)
 
 # On the lowest version of each dependency that pyproject.toml allows.
 test-lowest: $(LOWEST)/.test
-	$(LOWEST)/bin/python -m pytest $(CORE_TESTS) -k 'not long_ids' $(ARGS)
+	$(LOWEST)/bin/python -m $(PYTEST) $(CORE_TESTS) -k 'not long_ids' $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

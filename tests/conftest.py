@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,22 @@ settings.register_profile(
     "dkm", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("dkm")
+
+SERVICES = Path(__file__).with_name("services")
+SLOW_FIXTURES = {"cluster", "shared"}
+
+
+def pytest_itemcollected(item):
+    if SERVICES in item.path.parents or SLOW_FIXTURES.intersection(item.fixturenames):
+        item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """A test that makes warnings errors must not fail on a socket that an earlier one left open."""
+    if any("error" in mark.args for mark in item.iter_markers("filterwarnings")):
+        gc.collect()
+    return (yield)
 
 
 @pytest.fixture(scope="session")

@@ -83,6 +83,7 @@ def test_lloyd_has_the_oracles_centres_and_labels_after_any_iteration(problem, m
         ("uniform", 3000, 260, 5),
     ],
 )
+@pytest.mark.slow
 def test_pruning_changes_no_label_over_a_long_fit(shape, n, d, k):
     rows = SHAPES[shape](np.random.default_rng(1), n, d).astype("f4")
     centers, labels = oracle.lloyd(rows, rows[:k], 30)
@@ -127,6 +128,7 @@ def test_the_same_bits_in_memory_and_out_of_core(tmp_path, init, metric):
 
 
 @pytest.mark.parametrize("algorithm", ["lloyd", "hartigan-wong"])
+@pytest.mark.slow
 def test_the_same_bits_on_two_worker_processes(request, algorithm):
     rows = blobs(5000, 6, 20).astype("f4")
     job = {"k": 9, "init": "k-means||", "algorithm": algorithm, "scale": "standardize"}
@@ -161,6 +163,7 @@ print(TILE, hashlib.sha256(repr([bits(model) for model in models]).encode()).hex
 """
 
 
+@pytest.mark.slow
 def test_the_same_bits_at_each_vector_width():
     require("+avx2" in CPU_FEATURES, "only an x86 CPU with AVX2 can run narrower vectors too")
     machines = [

@@ -62,6 +62,7 @@ def visit_at_a_time(monkeypatch, rows):
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 @pytest.mark.parametrize("algorithm", ["macqueen", "hartigan-wong"])
+@pytest.mark.slow
 def test_screening_skips_no_row_that_would_move(monkeypatch, algorithm, metric):
     rows = blobs(6000, 3, 9, spread=2)
     rows = rows[np.argsort(rows[:, 0])]

@@ -121,6 +121,7 @@ def test_rare_distinct_rows_are_found_among_duplicates(init):
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize(("n", "far"), [(100_000, 20), (1_000_000, 5), (4_000_000, 3)])
+@pytest.mark.slow
 def test_default_settings_find_a_rare_far_group(seed, n, far):
     rows = np.random.default_rng(seed).normal(size=(n, 2))
     rows[-far:] += 1000

@@ -54,6 +54,7 @@ def test_fit_prints_one_json_object_that_matches_the_result(rows):
     assert sorted(os.listdir()) == ["data.zarr", "out.zarr"]  # noqa: PTH208
 
 
+@pytest.mark.slow
 def test_on_a_terminal_progress_is_redrawn_and_no_needless_library_loads():
     leader, follower = pty.openpty()
     script = "import sys, dkm.cli; dkm.cli.main(); print(*sys.modules, file=open('loaded', 'w'))"
@@ -77,6 +78,7 @@ def signal_after_the_first_step():
     Display.advance = lambda *_: signal.raise_signal(signal.SIGUSR1)
 
 
+@pytest.mark.slow
 def test_a_log_says_when_the_job_was_stopped(tmp_path):
     words = ("fit", tmp_path / "data.zarr", "-k", 3, "-o", tmp_path / "out.zarr")
     process = start(words, tmp_path / "log", signal_after_the_first_step)

@@ -175,6 +175,7 @@ def test_a_dry_run_refuses_what_the_job_would(config, job, capsys, flags, cause)
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_bad_rows_found_by_a_local_cluster_give_one_message(config, job, folder):
     zarr.open_array(folder / "rows.zarr", mode="r+")[4000, 1] = np.inf
     log = run("dkm", "fit", "--config", config(f"{job}[cluster]\nworkers = 1"), status=2).stderr

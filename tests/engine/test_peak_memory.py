@@ -25,7 +25,7 @@ atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", status.read_text())
 sys.exit(main(sys.argv[1:]))
 """
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 
 def run(*words, limit=""):

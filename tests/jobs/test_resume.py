@@ -45,6 +45,7 @@ def last_iteration(log):
     return int([0, *re.findall(r" iteration (\d+) ", text_of(log))][-1])
 
 
+@pytest.mark.slow
 def test_twenty_kills_at_random_moments_change_no_bit(job, tmp_path):
     (words, expected), output = job, tmp_path / "out.zarr"
     moments, resumed = random.Random(0), []

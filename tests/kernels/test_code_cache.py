@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 # Prints whether it had to compile, and two results. The arguments choose the kernel's signatures.
 PROGRAM = """
 import sys

@@ -380,6 +380,7 @@ PEAK = (
 
 @pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units")
 @pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
+@pytest.mark.slow
 def test_long_ids_stay_within_the_budget(tmp_path, name):
     values = np.random.default_rng(0).normal(size=300_000)
     table = pa.table({"id": [f"{n:x>1000}" for n in range(len(values))], "x": values})

@@ -54,6 +54,7 @@ def test_a_local_cluster_listens_on_loopback_only_and_ends_with_the_block():
     assert listeners([this]) <= before
 
 
+@pytest.mark.slow
 def test_an_adaptive_cluster_grows_while_its_workers_are_busy_and_shrinks_after(monkeypatch):
     monkeypatch.setattr(scaling, "WINDOW_SECONDS", 2)
     monkeypatch.setattr(scaling, "IDLE_SECONDS", 1)

@@ -20,6 +20,8 @@ from dkm.runtime import executors
 from dkm.runtime.clusters import local_cluster
 from dkm.settings import Settings
 
+pytestmark = pytest.mark.slow
+
 K = 12
 SMALL_BUDGET = 240_000  # for 3.8 MB of rows: even four workers hold only a quarter
 LLOYD = Settings(init="forgy", max_iter=25, tol=0)

@@ -122,6 +122,7 @@ def test_a_larger_sample_gives_the_silhouette_of_all_rows():
     assert found.indices["silhouette"][0] == pytest.approx(expected, rel=1e-9)
 
 
+@pytest.mark.slow
 def test_same_bits_for_any_chunking_budget_front_and_workers(tmp_path, request):
     rows = overlapping(40_000, 30)
     expected = repeatable_part(sweep(rows, "2:5").summary)
@@ -152,6 +153,7 @@ def test_the_choice_needs_no_data_and_survives_a_pickle():
     assert repeatable_part(found.summary) == expected
 
 
+@pytest.mark.slow
 def test_all_values_of_k_share_their_reads(tmp_path):
     path = store(tmp_path / "rows", overlapping(500_000, 16).astype(np.float32), 2_000)
     fit = KMeans(10, memory="8MB", random_state=0).fit(path).result_.summary["store_reads"]

@@ -37,6 +37,7 @@ def test_an_old_model_predicts_its_own_labels(name):
 
 
 @pytest.mark.parametrize("name", ["csv.zarr", "cube.zarr", "sweep.zarr"])
+@pytest.mark.slow
 def test_an_old_result_gives_its_report(name, expected):
     dkm("report", name, "-o", "report.html")
     assert captions(Path("report.html").read_text()) == expected[name]["captions"]

@@ -49,6 +49,7 @@ def publish_until_killed(output, value, changes):
     publish(output, value, before=lambda: sys.addaudithook(audit))
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_step_leaves_the_old_result_or_the_new(tmp_path):
     output, outcomes = tmp_path / "out.zarr", set()
     publish(output, 1)
