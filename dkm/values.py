@@ -46,11 +46,10 @@ class Text(Kind):
     metavar: str = "NAME"
 
 
-@dataclass(frozen=True)
 class File(Kind):
     """A path or URL."""
 
-    metavar: str = "PATH"
+    metavar = "PATH"
 
 
 class Flag(Kind):
@@ -71,20 +70,6 @@ class Choice(Kind):
         return value
 
 
-@dataclass(frozen=True)
-class Count(Kind):
-    least: int = 1
-    metavar = "N"
-
-    def parse(self, text: str) -> Any:
-        return _number_or_text(text)
-
-    def check(self, value: Any) -> int:
-        if not _is_number(value, Integral) or not self.least <= value < 2**63:
-            raise InputError(f"must be a whole number from {self.least} to 2^63-1, not {value!r}.")
-        return int(value)
-
-
 class Number(Kind):
     metavar = "X"
 
@@ -96,6 +81,17 @@ class Number(Kind):
             raise InputError(f"must be a number, not {value!r}.")
         # A whole number stays one: a float cannot hold every int64 nodata value.
         return int(value) if isinstance(value, Integral) else float(value)
+
+
+@dataclass(frozen=True)
+class Count(Number):
+    least: int = 1
+    metavar = "N"
+
+    def check(self, value: Any) -> int:
+        if not _is_number(value, Integral) or not self.least <= value < 2**63:
+            raise InputError(f"must be a whole number from {self.least} to 2^63-1, not {value!r}.")
+        return int(value)
 
 
 class Nodata(Number):

@@ -20,7 +20,7 @@ class Argument:
     metavar: str
     help: str
     flags: tuple[str, ...] = ()  # none for a positional argument
-    kind: values.Kind = values.File()  # noqa: RUF009 (frozen)
+    kind: values.Kind = values.File()  # noqa: RUF009 (it has no state)
     required: bool = True
 
     @property

@@ -33,11 +33,12 @@ def run_convert(job: Job, monitor: Monitor) -> dict[str, Any]:
         open_source(job.input, job.settings, temporary=temporary) as source,
     ):
         identity = identify("convert", settings_record(job.settings, (DATA,)), source)
-        outputs.check(identity, source)
+        outputs.check(identity)
         monitor.say(f"Converting {source.n_rows:,} rows of {source.n_features:,} features.")
         draft = outputs.workspace.new_path("draft")
         group = draft.open_group("w-")
-        summary = describe_input(source) | write_source(source, group, job.settings)
+        summary = describe_input(source)
+        summary |= write_source(source, group, job.settings, identity["coordinates"])
         # Comparing takes a read of both, so it is left until there is an output to compare with.
         chunks = "as stored" if outputs.workspace.holds(draft) else "other"
         if outputs.is_done(identity | {"chunks": chunks}):
@@ -48,15 +49,18 @@ def run_convert(job: Job, monitor: Monitor) -> dict[str, Any]:
     return summary
 
 
-def write_source(source: Source, group: zarr.Group, settings: Settings) -> dict[str, Any]:
-    """The values go to `X`, with the features last. Returns a summary."""
+def write_source(
+    source: Source, group: zarr.Group, settings: Settings, expected: str | None = None
+) -> dict[str, Any]:
+    """The values go to `X`, with the features last. `expected` is the coordinates' digest."""
     description = distinct_names(source.description)
     # To some disks, `X` and a coordinate `x` are one folder.
     arrays = {array_name(name).casefold() for name in description.coordinates}
     name, along, weights_name = (
         _unused(word, description.dims, arrays) for word in ("X", "feature", "weights")
     )
-    attrs: dict[str, Any] = {"feature_dim": along, **write_coordinates(group, description)}
+    links = write_coordinates(group, source.description, expected=expected)
+    attrs: dict[str, Any] = {"feature_dim": along, **links}
     if description.id_name:
         attrs["id_column"] = array_name(description.id_name)
     if source.feature_names:

@@ -93,7 +93,7 @@ def _prepare(outputs: JobOutputs, source: Source, command: str) -> tuple[Setting
     job = outputs.job
     settings = load_start(job.settings, source, job.ks)
     identity = identify(command, {"k": list(job.ks)} | settings_record(settings), source)
-    outputs.check(identity, source)
+    outputs.check(identity)
     return settings, identity
 
 

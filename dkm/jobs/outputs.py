@@ -9,12 +9,10 @@ import zarr
 from dkm.errors import InputError, RunError
 from dkm.jobs import Job, names_a_file
 from dkm.jobs.identity import Identity, differences
-from dkm.source import Source
 from dkm.storage.arrays import lacks_labels
 from dkm.storage.location import absolute, overlaps, redact
 from dkm.storage.paths import StoragePath
 from dkm.storage.result import read_result
-from dkm.storage.result_writer import key_names
 from dkm.storage.workspace import Workspace
 
 RESULT_KINDS = ("fit", "sweep", "labels")
@@ -35,32 +33,36 @@ _ADVICE = {
 
 
 class JobOutputs:
+    """The result, and the table and the report that are made from it."""
+
     def __init__(self, job: Job, *also_read: str, kinds: tuple[str, ...] = RESULT_KINDS):
         """Check the paths, writing nothing. `also_read`: files of the job that must survive it."""
         self.job = job
         self.workspace = Workspace(job.output, kinds, _ADVICE if kinds == RESULT_KINDS else None)
+        table, report = job.options.table, job.options.report
         self._table: Any = None
-        if job.options.table is not None:
+        if table is not None:
             from dkm.storage.label_table import LabelTable
 
-            self._table = LabelTable(job.options.table)
-        self._extras = [
-            StoragePath.at(path) for path in (job.options.table, job.options.report) if path
-        ]
-        self._check_overlaps([*_inputs(job), *also_read])
-        for stored in self._extras:
-            stored.check_destination()
-        if job.options.report is not None:
-            check_report_name(job.options.report)
+            self._table = LabelTable(table, job.settings.memory)
+        extras = [path for path in (table, report) if path]
+        _check_overlaps(
+            [*_inputs(job), *also_read], [job.output, self.workspace.folder.url, *extras]
+        )
+        self._extras = [StoragePath.at(path) for path in extras]
+        for path in self._extras:
+            path.check_destination()
+        if report is not None:
+            check_report_name(report)
         self.workspace.finished()  # refuses a path that holds anything else
 
     @contextmanager
     def claimed(self) -> Iterator[str | None]:
         """Lock the output. Gives a folder for temporary files that every worker can reach."""
         with self.workspace.claimed():
-            for stored in self._extras:
-                if not stored.exists():
-                    stored.probe()
+            for path in self._extras:
+                if not path.exists():
+                    path.probe()
             temporary = self.workspace.new_path("temporary")
             temporary.make_folder()
             yield temporary.path if temporary.local else None
@@ -82,13 +84,11 @@ class JobOutputs:
             )
         return False
 
-    def check(self, identity: Identity, source: Source) -> None:
+    def check(self, identity: Identity) -> None:
         """Refuse before any reading what can be refused then."""
         done = self.is_done(identity)
         if self._table is not None and self._table.path.exists():
-            finished = (self.workspace.finished() or {}).get("row_keys", {"columns": []})
-            earlier_keys = tuple(name for name, _ in finished["columns"])
-            self._table.check_replaceable(key_names(source.description), earlier_keys)
+            self._table.check_replaceable(self._finished_group())
             if not done:
                 self._refuse(f"{self._table.path} holds other labels", "replace it")
         if self.job.options.report is not None:
@@ -117,6 +117,12 @@ class JobOutputs:
             self.workspace.record(identity)
 
     def publish(self, draft: StoragePath, kind: str) -> None:
+        """Replace the result. A table that only the old one shows to be dkm's goes first."""
+        table, overwrite = self._table, self.job.options.overwrite
+        if overwrite and table is not None and table.path.exists() and not table.path.is_marked():
+            self.workspace.check_replaceable()
+            table.check_replaceable(self._finished_group())
+            table.path.remove()
         self.workspace.publish(draft, kind)
 
     def finish(self, identity: Identity) -> dict[str, Any]:
@@ -124,7 +130,7 @@ class JobOutputs:
         self._forget(identity)
         group, options = self.workspace.output.open_group(), self.job.options
         if self._table is not None:
-            self._table.write(group, options.distances, options.overwrite, self.job.settings.memory)
+            self._table.write(group, options.distances, options.overwrite)
         if options.report is not None:
             from dkm.report import write_report
 
@@ -134,6 +140,9 @@ class JobOutputs:
 
     def lacks_distances(self) -> bool:
         return self.job.options.distances and "distances" not in self.workspace.output.open_group()
+
+    def _finished_group(self) -> zarr.Group | None:
+        return self.workspace.output.open_group() if self.workspace.finished() else None
 
     def _forget(self, identity: Identity) -> None:
         if not differences(self.workspace.unfinished() or {}, identity):
@@ -148,16 +157,15 @@ class JobOutputs:
         if not self.job.options.overwrite:
             raise InputError(f"{reason}. Add --overwrite to {remedy}, or choose another output.")
 
-    def _check_overlaps(self, read: list[str]) -> None:
-        extras = filter(None, [self.job.options.table, self.job.options.report])
-        written = [self.job.output, self.workspace.folder.url, *extras]
-        for number, target in enumerate(written):
-            for other in (*read, *written[:number]):
-                if overlaps(target, other):
-                    raise InputError(
-                        f"Writing {redact(target)} would change {redact(other)}, which this job "
-                        "needs. Choose another path."
-                    )
+
+def _check_overlaps(read: list[str], written: list[str]) -> None:
+    for number, target in enumerate(written):
+        for other in (*read, *written[:number]):
+            if overlaps(target, other):
+                raise InputError(
+                    f"Writing {redact(target)} would change {redact(other)}, which this job "
+                    "needs. Choose another path."
+                )
 
 
 def _inputs(job: Job) -> list[str]:

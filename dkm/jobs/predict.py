@@ -33,7 +33,7 @@ def run_predict(job: Job, model_path: str, k: int | None, monitor: Monitor) -> d
         open_for_model(job.input, job.settings, trained, temporary=temporary) as source,
     ):
         identity = _identify(job, model, source)
-        outputs.check(identity, source)
+        outputs.check(identity)
         # Only the labelling pass tells whether the values are those of a finished result.
         draft = outputs.workspace.new_path("draft")
         labelled = _label(job, source, model, draft, identity["coordinates"], monitor)

@@ -93,11 +93,11 @@ class ReportData:
         return (self.clusters.means - self.whole.means) / deviations
 
     @cached_property
-    def sample(self) -> PlotData | None:
+    def plot_data(self) -> PlotData | None:
         return with_plot_data(self.result)[0].plot_data
 
-    def sample_wording(self, sample: PlotData) -> str:
-        count = len(sample.labels)
+    def sample_wording(self, drawn: PlotData) -> str:
+        count = len(drawn.labels)
         return f"{'all' if count >= self.clusters.counts.sum() else 'a sample of'} {count:,} rows"
 
     def traits(self, cluster: int) -> list[Trait]:

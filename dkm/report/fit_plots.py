@@ -57,7 +57,7 @@ def sizes(report: ReportData) -> Panel:
 
 def centers(report: ReportData) -> Panel:
     clusters = report.largest(MOST_CLUSTERS)
-    features = _telling_features(report.contrasts[clusters])
+    features = _distinctive_features(report.contrasts[clusters])
     contrasts = report.contrasts[np.ix_(clusters, features)].T
     reach = float(np.clip(np.abs(contrasts).max(), 0.5, 3))
     figure, axes = _heat_map(contrasts, reach)
@@ -97,7 +97,7 @@ def _heat_map(contrasts: np.ndarray, reach: float) -> tuple[drawing.Plot, Axes]:
     return figure, axes
 
 
-def _telling_features(contrasts: np.ndarray) -> np.ndarray:
+def _distinctive_features(contrasts: np.ndarray) -> np.ndarray:
     """Each cluster's most unusual feature, then each one's second, until the plot is full."""
     ranked = np.argsort(-np.abs(contrasts), axis=1, kind="stable")[:, :MOST_FEATURES]
     in_turn = list(dict.fromkeys(ranked.T.ravel()))
@@ -117,7 +117,7 @@ def _write_values(axes: Axes, report: ReportData, features: np.ndarray, dark: np
 
 
 def images(report: ReportData) -> Panel | None:
-    side = report.sample.image_side if report.sample else None
+    side = report.plot_data.image_side if report.plot_data else None
     if side is None:
         return None
     clusters = report.largest(MOST_CLUSTERS)
@@ -145,19 +145,19 @@ class _Plane(NamedTuple):
 
 
 def projection(report: ReportData) -> Panel | None:
-    sample = report.sample
-    if sample is None:
+    drawn = report.plot_data
+    if drawn is None:
         return None
     view = {1: _along_the_feature, 2: _on_the_features}.get(report.n_features, _on_components)
-    plane = view(report, sample)
+    plane = view(report, drawn)
     colours = drawing.cluster_colours(report)
     figure, axes = drawing.chart(*plane.axis_names, height=4.4)
-    area = 18 if len(sample.labels) < 500 else 7
+    area = 18 if len(drawn.labels) < 500 else 7
     x, y = plane.points.T
-    axes.scatter(x, y, s=area, c=colours[sample.labels], lw=0, rasterized=True)
+    axes.scatter(x, y, s=area, c=colours[drawn.labels], lw=0, rasterized=True)
     if report.n_features == 1:
         axes.locator_params(axis="y", integer=True)
-    caption = f"{report.sample_wording(sample).capitalize()}, {plane.wording}."
+    caption = f"{report.sample_wording(drawn).capitalize()}, {plane.wording}."
     if report.k > drawing.DISTINCT_COLOURS:
         caption += " Nearby centres have alike colours."
     if report.k <= MOST_NUMBERED:
@@ -166,26 +166,26 @@ def projection(report: ReportData) -> Panel | None:
     return Panel("Projection", figure, caption)
 
 
-def _along_the_feature(report: ReportData, sample: PlotData) -> _Plane:
-    heights = sample.labels + np.random.default_rng(0).uniform(-0.3, 0.3, len(sample.labels))
-    points = np.column_stack([sample.points, heights])
-    centers = np.column_stack([sample.centers, np.arange(report.k)])
+def _along_the_feature(report: ReportData, drawn: PlotData) -> _Plane:
+    heights = drawn.labels + np.random.default_rng(0).uniform(-0.3, 0.3, len(drawn.labels))
+    points = np.column_stack([drawn.points, heights])
+    centers = np.column_stack([drawn.centers, np.arange(report.k)])
     name = drawing.literal(report.feature_name(0))
     return _Plane(points, centers, (name, "cluster"), "along the one feature")
 
 
-def _on_the_features(report: ReportData, sample: PlotData) -> _Plane:
+def _on_the_features(report: ReportData, drawn: PlotData) -> _Plane:
     first, second = (drawing.literal(report.feature_name(feature)) for feature in (0, 1))
-    return _Plane(sample.points, sample.centers, (first, second), "on the two features")
+    return _Plane(drawn.points, drawn.centers, (first, second), "on the two features")
 
 
-def _on_components(report: ReportData, sample: PlotData) -> _Plane:
-    first, second = sample.shares
+def _on_components(report: ReportData, drawn: PlotData) -> _Plane:
+    first, second = drawn.shares
     names = f"component 1 ({first:.0%} of variance)", f"component 2 ({second:.0%})"
     wording = "on the first two principal components"
     if first + second < 0.8:
         wording += ". Clusters that overlap here may be apart in other directions"
-    return _Plane(sample.points, sample.centers, names, wording)
+    return _Plane(drawn.points, drawn.centers, names, wording)
 
 
 def _number_centers(axes: Axes, centers: np.ndarray, colours: np.ndarray) -> None:
@@ -197,25 +197,25 @@ def _number_centers(axes: Axes, centers: np.ndarray, colours: np.ndarray) -> Non
 
 
 def silhouette(report: ReportData) -> Panel | None:
-    sample = report.sample
-    if sample is None or not sample.has_silhouettes:
+    drawn = report.plot_data
+    if drawn is None or not drawn.has_silhouettes:
         return None
-    widths, mean = sample.silhouettes, sample.mean_silhouette
-    name = "simplified silhouette" if sample.simplified else "silhouette"
+    widths, mean = drawn.silhouettes, drawn.mean_silhouette
+    name = "simplified silhouette" if drawn.simplified else "silhouette"
     figure, axes = drawing.chart(name, "cluster", height=4.4)
     if report.k <= MOST_BANDS:
-        _stack_bands(axes, widths, sample.labels, drawing.cluster_colours(report))
+        _stack_bands(axes, widths, drawn.labels, drawing.cluster_colours(report))
     else:
-        _stack_bands(axes, widths, np.zeros_like(sample.labels), np.array([drawing.INK]))
+        _stack_bands(axes, widths, np.zeros_like(drawn.labels), np.array([drawing.INK]))
         axes.set(ylabel="rows, best first", yticks=[])
     axes.set_xlim(min(widths.min() - 0.02, 0), 1)
     axes.axvline(mean, color="black", linestyle="--", linewidth=1)
 
     caption = (
         "Near 1, a row is far closer to its own cluster than to the next; near 0, it lies between "
-        f"two. The dashed line is the mean of {report.sample_wording(sample)}, {mean:.2f}."
+        f"two. The dashed line is the mean of {report.sample_wording(drawn)}, {mean:.2f}."
     )
-    if sample.simplified:
+    if drawn.simplified:
         caption += " The sample has few rows in each cluster, so distances are to the centres."
     return Panel("Silhouettes", figure, caption)
 

@@ -27,13 +27,13 @@ class _Slices:
 
     up: int  # the axes that span a plane
     across: int
-    places: list[dict[int, int]]  # where each plane is along the other axes
+    positions: list[dict[int, int]]  # where each plane is along the other axes
     total: int  # of planes in the cube
     step: int  # between the cells that are drawn
 
-    def read(self, labels: Any, place: dict[int, int]) -> np.ndarray:
+    def read(self, labels: Any, position: dict[int, int]) -> np.ndarray:
         """One plane, as (up, across)."""
-        box = tuple(place.get(axis, slice(None, None, self.step)) for axis in range(labels.ndim))
+        box = tuple(position.get(axis, slice(None, None, self.step)) for axis in range(labels.ndim))
         plane = np.asarray(labels[box])
         return plane if self.up < self.across else plane.T
 
@@ -44,15 +44,15 @@ def label_map(report: ReportData) -> Panel | None:
     result = report.result
     few_colours = report.k <= drawing.DISTINCT_COLOURS
     slices = _choose_slices(result, MOST_CELLS if few_colours else MOST_CELLS_IN_MANY_COLOURS)
-    planes = [slices.read(result.labels, place) for place in slices.places]
+    planes = [slices.read(result.labels, position) for position in slices.positions]
     colours = drawing.cluster_colours(report)
     palette = np.round(255 * np.vstack([colours, [1, 1, 1]])).astype(np.uint8)  # -1 is white
 
     shape = result.labels.shape
     figure = _frames(len(planes), shape[slices.up] / shape[slices.across])
-    for axes, place, plane in zip(figure.axes, slices.places, planes, strict=True):
+    for axes, position, plane in zip(figure.axes, slices.positions, planes, strict=True):
         _draw(axes, palette[plane], result, slices)
-        title = ", ".join(f"{_dim(result, axis)} {at}" for axis, at in place.items())
+        title = ", ".join(f"{_dim(result, axis)} {at}" for axis, at in position.items())
         axes.set_title(title, size=10)
     if few_colours:
         keys = [Patch(color=colour, label=str(cluster)) for cluster, colour in enumerate(colours)]
@@ -78,12 +78,12 @@ def _choose_slices(result: Result, most_cells: int) -> _Slices:
     up, across = _map_axes(result)
     others = {axis: size for axis, size in enumerate(shape) if axis not in (up, across)}
     total = math.prod(others.values())
-    places = []
+    positions = []
     for number in np.linspace(0, total - 1, min(total, MOST_SLICES)).round().astype(int):
-        place = map(int, np.unravel_index(number, tuple(others.values())))
-        places.append(dict(zip(others, place, strict=True)))
-    step = _stride(shape[up], shape[across], most_cells // len(places))
-    return _Slices(up, across, places, total, step)
+        position = map(int, np.unravel_index(number, tuple(others.values())))
+        positions.append(dict(zip(others, position, strict=True)))
+    step = _stride(shape[up], shape[across], most_cells // len(positions))
+    return _Slices(up, across, positions, total, step)
 
 
 def _map_axes(result: Result) -> tuple[int, int]:
@@ -113,11 +113,11 @@ def _edges(result: Result, axis: int) -> tuple[float, float] | None:
     array = get_array(result.group, name)
     if array.shape != (size,) or array.dtype.kind not in "fiu":
         return None
-    places = np.linspace(0, size - 1, 9).astype(int)
-    values: Any = np.asarray(array.oindex[places], float)
+    positions = np.linspace(0, size - 1, 9).astype(int)
+    values: Any = np.asarray(array.oindex[positions], float)
     values = values * array.attrs.get("scale_factor", 1) + array.attrs.get("add_offset", 0)
     cell = (values[-1] - values[0]) / (size - 1)
-    if not np.abs(values[0] + places * cell - values).max() < abs(cell) / 2:
+    if not np.abs(values[0] + positions * cell - values).max() < abs(cell) / 2:
         return None
     return values[0] - cell / 2, values[-1] + cell / 2
 
@@ -128,8 +128,8 @@ def _frames(count: int, tallness: float) -> drawing.Plot:
     each = np.clip((drawing.FULL - 2) / columns * tallness, 1.2, 7 / rows)
     figure = drawing.blank(drawing.FULL, rows * (each + 0.7) + 0.1)
     figure.set_layout_engine("compressed")
-    for place in range(count):
-        figure.add_subplot(rows, columns, place + 1)
+    for position in range(count):
+        figure.add_subplot(rows, columns, position + 1)
     return figure
 
 

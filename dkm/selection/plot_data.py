@@ -20,7 +20,7 @@ _CELLS = 256  # along each axis of the projection: a cell is smaller than a draw
 
 
 def with_plot_data(*results: Result) -> list[Result]:
-    """Results of one run, with plot data in place of the sample that they share."""
+    """The results with plot data in place of the sample, which they all share."""
     sample, models = results[0].sample, [result.fit.model for result in results]
     if sample is None or len(sample.rows) < 2:
         return [replace(result, sample=None) for result in results]

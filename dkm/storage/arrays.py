@@ -14,7 +14,7 @@ from zarr.core.sync import sync
 from dkm.boxes import Box, extent, pieces, regular_starts, whole, within
 from dkm.storage.paths import StoragePath
 
-# Shuffled, the bytes that all labels or values share lie in runs, which even LZ4 finds.
+# Shuffled, the bytes that all labels or values share lie side by side, which even LZ4 finds.
 _BLOSC: dict[str, Any] = {"cname": "lz4", "clevel": 5}
 
 

@@ -4,8 +4,9 @@ import io
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -31,108 +32,100 @@ _NEGATIVE_NUMBER = r"^-\d+(\.\d+)?$"
 
 
 class LabelTable:
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, memory: int | None = None) -> None:
         self.path = StoragePath.at(location)
-        self._format = Path(self.path.name).suffix.lower()
-        if self._format not in (".csv", ".parquet"):
+        self._read_rows = READ_ROWS if memory is None else min(READ_ROWS, memory // _BUDGET_PER_ROW)
+        suffix = Path(self.path.name).suffix.lower()
+        if suffix not in (".csv", ".parquet"):
             raise InputError(f"--table must end in .parquet or .csv, but is {self.path}.")
+        self._is_csv = suffix == ".csv"
 
-    def check_replaceable(self, *possible_keys: tuple[str, ...]) -> None:
-        """Refuse a path that holds anything but a table of labels with one of these keys."""
-        if not self.path.exists():
+    def check_replaceable(self, result: zarr.Group | None) -> None:
+        """Refuse a file unless it has dkm's mark, or just the labels of `result`.
+
+        Its form shows nothing: other programs write the same columns in the same way.
+        """
+        if self.path.is_marked():
             return
-        if not self.path.is_file() or not any(
-            self._has_columns(keys, distances)
-            for keys in possible_keys
-            for distances in (False, True)
-        ):
-            raise InputError(
-                f"{self.path} already holds something that is not a table of these labels, and "
-                "that is never replaced. Choose another --table."
-            )
-
-    def write(
-        self, group: zarr.Group, distances: bool, overwrite: bool, memory: int | None
-    ) -> None:
-        """Write the table, unless it is already there."""
-        rows = READ_ROWS if memory is None else min(READ_ROWS, memory // _BUDGET_PER_ROW)
-        if self.path.exists():
-            keys = _stored_keys(group)
-            has_distances = self._has_columns(keys, distances=True)
-            same = self._holds(self._tables(group, has_distances and "distances" in group, rows))
-            if same and (has_distances or not distances):
+        with suppress(KeyError, ValueError, RuntimeError):  # a damaged result shows nothing either
+            if (
+                result is not None
+                and self.path.is_file()
+                and self._holds_distances(result) is not None
+            ):
                 return
-            if not same and not overwrite:
-                raise InputError(f"{self.path} holds other labels. Add --overwrite to replace it.")
-        self._write(self._tables(group, distances, rows))
-
-    def _names(self, keys: tuple[str, ...], distances: bool) -> list[str]:
-        names = list(keys)
-        for name in ("label", "distance") if distances else ("label",):
-            while name in names:
-                name = f"cluster_{name}"
-            names.append(name)
-        return _as_text(pa.array(names)).to_pylist() if self._format == ".csv" else names
-
-    def _has_columns(self, keys: tuple[str, ...], distances: bool) -> bool:
-        """Whether the file begins as dkm writes it. A user's labels may have the same names."""
-        import pyarrow.parquet
-
-        names = self._names(keys, distances)
-        with self.path.open() as file:
-            if self._format == ".csv":
-                header = _as_csv(pa.table([[]] * len(names), names), header=True)
-                return file.read(len(header)) == header
-            try:
-                schema = pyarrow.parquet.read_schema(file)
-            except (ValueError, OSError) as error:
-                if is_transient(error):
-                    raise
-                return False
-        return (
-            schema.names == names and schema.types[len(keys)] == pa.int32() and not schema.metadata
+        raise InputError(
+            f"{self.path} already holds something that is not a table of these labels, and "
+            "that is never replaced. Choose another --table."
         )
 
-    def _tables(self, group: zarr.Group, distances: bool, read_rows: int) -> Iterator[pa.Table]:
-        names = self._names(_stored_keys(group), distances)
-        batches = _batches(group, distances, read_rows)
-        if self._format == ".csv":
-            batches = ([_as_text(column) for column in batch] for batch in batches)
-        return _regroup(pa.table(batch, names) for batch in batches)
-
-    def _holds(self, tables: Iterator[pa.Table]) -> bool:
-        """Whether the file has just these rows, in whatever row groups."""
-        import pyarrow.parquet
-
-        with self.path.open() as file:
-            if self._format == ".csv":
-                texts = (_as_csv(table, header=not n) for n, table in enumerate(tables))
-                return all(file.read(len(text)) == text for text in texts) and not file.read(1)
-            first = next(tables)
-            stored = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            if stored.schema_arrow.names != first.column_names:
-                return False
-            batches = stored.iter_batches(min(len(first), 2**12), use_threads=False)
-            found = _regroup(pa.table(batch).cast(first.schema) for batch in batches)
-            pairs = itertools.zip_longest(itertools.chain([first], tables), found)
-            try:
-                return all(
-                    ours is not None and theirs and ours.equals(theirs) for ours, theirs in pairs
-                )
-            except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # keys of another type
-                return False
-
-    def _write(self, tables: Iterator[pa.Table]) -> None:
+    def write(self, result: zarr.Group, distances: bool, overwrite: bool) -> None:
+        """Write the table, unless it is already there."""
         import pyarrow.csv
         import pyarrow.parquet
 
-        is_csv = self._format == ".csv"
-        writer_type = pyarrow.csv.CSVWriter if is_csv else pyarrow.parquet.ParquetWriter
+        if self.path.exists():
+            held = self._holds_distances(result)
+            if held is None and not overwrite:
+                raise InputError(f"{self.path} holds other labels. Add --overwrite to replace it.")
+            if held is None:
+                self.check_replaceable(None)
+            elif held or not distances:
+                return
+        tables = self._tables(result, distances)
         first = next(tables)
+        writer_type = pyarrow.csv.CSVWriter if self._is_csv else pyarrow.parquet.ParquetWriter
         self.path.parent.make_folder()
         with self.path.replacing() as file, writer_type(file, first.schema) as writer:
             for table in itertools.chain([first], tables):
                 writer.write_table(table)
+        self.path.mark()
+
+    def _tables(self, result: zarr.Group, distances: bool) -> Iterator[pa.Table]:
+        keys: Any = result.attrs["row_keys"]
+        names = [name for name, _ in keys["columns"]]
+        for name in ("label", "distance") if distances else ("label",):
+            while name in names:
+                name = f"cluster_{name}"
+            names.append(name)
+        batches = _batches(result, distances, self._read_rows)
+        if self._is_csv:
+            names = _as_text(pa.array(names)).to_pylist()
+            batches = ([_as_text(column) for column in batch] for batch in batches)
+        return _regroup(pa.table(batch, names) for batch in batches)
+
+    def _holds_distances(self, result: zarr.Group) -> bool | None:
+        """Whether the file is the result's table with distances, or without. None if neither."""
+        holds = _csv_holds if self._is_csv else _parquet_holds
+        for distances in (False, True) if "distances" in result else (False,):
+            with self.path.open() as file:
+                if holds(file, self._tables(result, distances)):
+                    return distances
+        return None
+
+
+def _csv_holds(file: IO[bytes], tables: Iterator[pa.Table]) -> bool:
+    texts = (_as_csv(table, header=not n) for n, table in enumerate(tables))
+    return all(file.read(len(text)) == text for text in texts) and not file.read(1)
+
+
+def _parquet_holds(file: IO[bytes], tables: Iterator[pa.Table]) -> bool:
+    """Whether the file has just these rows, in whatever row groups."""
+    import pyarrow.parquet
+
+    first = next(tables)
+    try:
+        stored = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        if stored.schema_arrow.names != first.column_names or stored.schema_arrow.metadata:
+            return False
+        batches = stored.iter_batches(min(len(first), 2**12), use_threads=False)
+        found = _regroup(pa.table(batch).cast(first.schema) for batch in batches)
+        pairs = itertools.zip_longest(itertools.chain([first], tables), found)
+        return all(ours is not None and theirs and ours.equals(theirs) for ours, theirs in pairs)
+    except (ValueError, OSError, pa.ArrowNotImplementedError) as error:  # not such a table
+        if is_transient(error):
+            raise
+        return False
 
 
 def _as_csv(table: pa.Table, header: bool) -> bytes:
@@ -164,11 +157,6 @@ def _text_bytes(columns: list[Any]) -> np.ndarray:
     texts = (column for column in columns if pa.types.is_string(column.type))
     lengths = (pc.binary_length(text).fill_null(0).to_numpy() for text in texts)
     return sum(lengths, np.zeros(len(columns[0]), np.int64))
-
-
-def _stored_keys(group: zarr.Group) -> tuple[str, ...]:
-    keys: Any = group.attrs["row_keys"]
-    return tuple(name for name, _ in keys["columns"])
 
 
 def _as_text(column: pa.Array) -> pa.Array:

@@ -8,7 +8,6 @@ import socket
 import threading
 import time
 import uuid
-from typing import Protocol
 
 import psutil
 
@@ -21,18 +20,8 @@ EXPIRE_SECONDS = 30.0
 _NO_FLOCK = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP}
 
 
-class Lock(Protocol):
-    def acquire(self) -> bool:
-        """Take the lock, unless a live run holds it."""
-
-    def confirm(self) -> None:
-        """Raise if the lock was lost."""
-
-    def release(self) -> None:
-        """Give the lock up and delete its file."""
-
-
-def lock_for(file: StoragePath) -> Lock:
+def lock_for(file: StoragePath) -> "FileLock | Lease":
+    """Either has `acquire`, which fails if a live job holds it, `confirm` and `release`."""
     return FileLock(file) if file.local else Lease(file)
 
 

@@ -7,7 +7,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -28,6 +28,7 @@ from dkm.storage.location import (
 UNFINISHED = ".partial"  # the suffix of anything that is still being written
 # A file on its way into place, under a name that no user would choose.
 DRAFT_FILE = re.compile(r"\.(.*)\.dkm-[0-9a-f]{32}\.partial", re.DOTALL)
+_MARK = "user.dkm.sha256"
 _FILE_FORMATS = re.compile(
     r"(?i)\.(csv|tsv|txt|parquet|parq|pq|feather|arrow|xlsx?|json|np[yz]|pkl|pickle|joblib|"
     r"tiff?|vrt|jp2|nc4?|cdf|h5|hdf5|h5ad|html?|pdf|png|jpe?g|svg|zip|gz|bz2|xz)$"
@@ -77,8 +78,7 @@ class StoragePath:
         """Refuse a path where nothing can be made, as far as that shows without writing."""
         with reaching(f"Cannot write {self}"):
             if self.local:
-                above = next(folder for folder in Path(self.path).parents if folder.exists())
-                if not above.is_dir():
+                if not (above := self._nearest_parent()).is_dir():
                     raise InputError(f"Cannot write {self}: {above} is not a folder.")
             elif "http" in self.filesystem.protocol:
                 raise InputError(f"Cannot write {self}: a web server can only be read.")
@@ -89,11 +89,13 @@ class StoragePath:
         """Refuse a path that may not be written, by trying one beside it."""
         with reaching(f"Cannot write {self}"):
             if self.local:
-                above = next(folder for folder in Path(self.path).parents if folder.exists())
-                tempfile.TemporaryFile(dir=above).close()
+                tempfile.TemporaryFile(dir=self._nearest_parent()).close()
             else:
                 self.filesystem.pipe_file(draft := self._draft_path(), b"")
                 self.filesystem.rm_file(draft)
+
+    def _nearest_parent(self) -> Path:
+        return next(folder for folder in Path(self.path).parents if folder.exists())
 
     def make_folder(self) -> None:
         """An object store has no folders to make."""
@@ -177,6 +179,18 @@ class StoragePath:
                 hashed.update(path.removeprefix(self.path).encode())
                 hashed.update(hashlib.file_digest(file, "sha256").digest())
         return hashed.digest()
+
+    def mark(self) -> None:
+        """Record that dkm wrote this very content, where files can have extended attributes."""
+        if self.local and hasattr(os, "setxattr"):
+            with suppress(OSError):
+                os.setxattr(self.path, _MARK, self.digest())
+
+    def is_marked(self) -> bool:
+        if self.local and hasattr(os, "getxattr"):
+            with suppress(OSError):
+                return os.getxattr(self.path, _MARK) == self.digest()
+        return False
 
     def sync(self) -> None:
         """Make local files safe from a power cut, as they must be before a rename."""

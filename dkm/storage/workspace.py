@@ -25,14 +25,14 @@ from dkm.storage.lock import lock_for
 from dkm.storage.paths import DRAFT_FILE, UNFINISHED, StoragePath
 
 ROOT = "zarr.json"
-SEAL = "dkm"  # the attribute that marks a finished output: its kind and its members
-_LITTER = {".DS_Store", ".snakemake_timestamp"}
-_KILLED = r"\.[0-9a-f]{32}\.partial"  # ends the name of a file that zarr-python was writing
-_ZARR_DRAFT = re.compile(f"zarr{_KILLED}")
+MANIFEST = "dkm"  # the attribute of a finished output that gives its kind and its members
+_MARKER_FILES = {".DS_Store", ".snakemake_timestamp"}
+_ZARR_SUFFIX = r"\.[0-9a-f]{32}\.partial"  # ends the name of a file that zarr-python was writing
+_ZARR_DRAFT = re.compile(f"zarr{_ZARR_SUFFIX}")
 # A path in a Zarr group: that of an array or group, then its metadata or a chunk.
 _METADATA = re.compile(rf"(?:(.+)/)?(?:zarr\.json|{_ZARR_DRAFT.pattern})")
-_CHUNK = re.compile(rf"(.+)/c(/\d+)*({_KILLED})?")
-# Seals once listed only the top level. These are the arrays that then lay below it.
+_CHUNK = re.compile(rf"(.+)/c(/\d+)*({_ZARR_SUFFIX})?")
+# Manifests of version 0.1.0 list only the top level. These are the arrays that then lay below it.
 _UNLISTED = re.compile(
     r"details/(history|seen|offset|scale|centers|(cluster|sample)_\w+)|X_*/(data|indices|indptr)"
 )
@@ -69,7 +69,7 @@ class Workspace:
         """The attributes of the finished output, or None if the path is free."""
         with reaching(f"Cannot write {self.output}"):
             attributes = _attributes(self.output)
-            if attributes.get(SEAL, {}).get("kind") in self._kinds:
+            if attributes.get(MANIFEST, {}).get("kind") in self._kinds:
                 return attributes
             is_empty = not self.output.is_file() and not self.output.entries()
             if is_empty or self._interrupted_move():
@@ -85,7 +85,7 @@ class Workspace:
 
     def check_replaceable(self) -> None:
         """Refuse to replace an output if the user has put files of their own in it."""
-        if (attributes := self.finished()) and (added := self._foreign(attributes[SEAL])):
+        if (attributes := self.finished()) and (added := self._foreign(attributes[MANIFEST])):
             names = ", ".join(added[:5]) + (" and more" if added[5:] else "")
             raise InputError(
                 f"{self.output} also holds {names}, which replacing it would delete. Move that "
@@ -128,12 +128,12 @@ class Workspace:
     def publish(self, draft: StoragePath, kind: str) -> None:
         """Make a whole draft the output."""
         nodes = {found[1] for found in map(_METADATA.fullmatch, draft.contents()) if found}
-        seal = {
+        manifest = {
             "kind": kind,
             "members": sorted(draft.entries() - {ROOT}),
             "nested": sorted(node for node in nodes if node and "/" in node),
         }
-        draft.open_group("r+").attrs[SEAL] = seal
+        draft.open_group("r+").attrs[MANIFEST] = manifest
         _consolidate(draft)
         self.lock.confirm()
         self.check_replaceable()
@@ -151,27 +151,31 @@ class Workspace:
 
     def attach(self, draft: StoragePath, arrays: list[str]) -> None:
         """Add arrays of a draft to the finished output. Readers see them at the last step."""
-        seal = _attributes(self.output)[SEAL]
-        for path in self._foreign(seal):
+        manifest = _attributes(self.output)[MANIFEST]
+        for path in self._foreign(manifest):
             if any(f"{path}/".startswith(f"{array}/") for array in arrays):
                 raise InputError(f"{self.output / path} is in the way, and dkm did not make it.")
         self.lock.confirm()
         # Claim the names first, so that what a kill leaves is known to be dkm's.
-        seal["members"] = sorted({*seal["members"], *(path for path in arrays if "/" not in path)})
-        if "nested" in seal:
-            seal["nested"] = sorted({*seal["nested"], *(path for path in arrays if "/" in path)})
-        self.output.open_group("r+").attrs[SEAL] = seal
+        manifest["members"] = sorted(
+            {*manifest["members"], *(path for path in arrays if "/" not in path)}
+        )
+        if "nested" in manifest:
+            manifest["nested"] = sorted(
+                {*manifest["nested"], *(path for path in arrays if "/" in path)}
+            )
+        self.output.open_group("r+").attrs[MANIFEST] = manifest
         for path in arrays:
             (self.output / path).remove()
             (draft / path).move(self.output / path)
         _consolidate(self.output)
 
-    def _foreign(self, seal: dict[str, Any]) -> list[str]:
+    def _foreign(self, manifest: dict[str, Any]) -> list[str]:
         """The paths in the output, at any depth, that dkm did not write."""
-        listed = {*seal["members"], *seal.get("nested", ())}
+        listed = {*manifest["members"], *manifest.get("nested", ())}
 
         def is_ours(node: str | None) -> bool:
-            if node is None or node in listed or "nested" in seal:
+            if node is None or node in listed or "nested" in manifest:
                 return node is None or node in listed
             part, _, rest = node.partition("/")
             inside = rest if re.fullmatch(r"k\d+", part) else node  # a sweep's parts are alike
@@ -180,7 +184,7 @@ class Workspace:
         def is_foreign(path: str) -> bool:
             if found := _METADATA.fullmatch(path) or _CHUNK.fullmatch(path):
                 return not is_ours(found[1])
-            if path.rpartition("/")[2] in _LITTER or not path:
+            if path.rpartition("/")[2] in _MARKER_FILES or not path:
                 return False
             # The folder of an array may have lost its files, but a link there is the user's.
             return not is_ours(path) or Path((self.output / path).path).is_symlink()
@@ -211,7 +215,9 @@ class Workspace:
         moving = ROOT not in present and present <= set(ready["names"])
         if not moving or not (draft / ROOT).exists():
             return None
-        paths = (path for path in self.output.contents() if path.split("/")[-1] not in _LITTER)
+        paths = (
+            path for path in self.output.contents() if path.split("/")[-1] not in _MARKER_FILES
+        )
         is_zarr = all(not p or _METADATA.fullmatch(p) or _CHUNK.fullmatch(p) for p in paths)
         return draft if is_zarr else None
 
@@ -222,7 +228,7 @@ class Workspace:
         for name in self.folder.entries():
             if _LEFTOVER.fullmatch(name):
                 (self.folder / name).remove()
-        if self.output.local and SEAL in _attributes(self.output):
+        if self.output.local and MANIFEST in _attributes(self.output):
             for name in filter(_ZARR_DRAFT.fullmatch, self.output.entries()):
                 (self.output / name).remove()
 
@@ -235,7 +241,7 @@ class Workspace:
                 f"{self.output / 'result.zarr'}."
             )
         self.output.check_destination()
-        if (suffix := self.output.file_format) and SEAL not in _attributes(self.output):
+        if (suffix := self.output.file_format) and MANIFEST not in _attributes(self.output):
             raise InputError(
                 f"{self.output} would be a Zarr folder, not a {suffix} file. Choose another "
                 f"output, such as result.zarr. {advice.get(suffix, '')}".strip()

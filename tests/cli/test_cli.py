@@ -174,6 +174,13 @@ def test_labels_that_never_arrive_fail_the_job(monkeypatch):
     assert summary_of(*FIT)["resumed_from"] is not None
 
 
+def test_running_out_of_memory_is_one_message(monkeypatch):
+    monkeypatch.setattr(LabelSink, "write", lambda *args: np.empty(2**60, np.uint8))
+    err = dkm(*FIT, status=1)[1]
+    assert err.endswith("Lower --memory, or run where more memory is free.\n")
+    assert "Traceback" not in err and not os.path.lexists("out.zarr")
+
+
 def test_missing_rows_are_skipped_and_counted():
     spoil(np.nan)
     assert "599 used; 1 skipped" in dkm(*FIT)[0]

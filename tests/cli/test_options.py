@@ -61,7 +61,8 @@ def test_typed_values(words, name, expected):
 )
 def test_bad_values_name_their_option(words, message):
     with pytest.raises(InputError, match=message):
-        parse_arguments([*FIT, *words.split()]).job()
+        k = [] if words.startswith("-k") else ["-k", "3"]
+        parse_arguments(["fit", "in.zarr", "-o", "out.zarr", *k, *words.split()]).job()
 
 
 @pytest.mark.parametrize(

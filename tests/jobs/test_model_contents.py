@@ -79,7 +79,7 @@ def test_a_pickle_keeps_the_labels_and_plots_but_no_rows(kind):
     data, options = INPUTS[kind]()
     model = KMeans(3, random_state=0, **options).fit(data)
     labels, kind_of_labels = np.asarray(model.labels_), type(model.labels_)
-    points = ReportData(model.result_).sample.points
+    points = ReportData(model.result_).plot_data.points
     assert_clean(cloudpickle.dumps(model.result_))
     for dumps in (pickle.dumps, cloudpickle.dumps, joblib_dumps):
         assert_clean(dumps(copy.deepcopy(model)))
@@ -90,7 +90,7 @@ def test_a_pickle_keeps_the_labels_and_plots_but_no_rows(kind):
     unpickled.save("unpickled.zarr")
     np.testing.assert_array_equal(load_model("unpickled.zarr").labels_, labels)
     np.testing.assert_array_equal(
-        ReportData(load_model("unpickled.zarr").result_).sample.points, points
+        ReportData(load_model("unpickled.zarr").result_).plot_data.points, points
     )
     model.save("model.zarr")  # being pickled took nothing from it
     assert ("name" in zarr.open_group("model.zarr")) == bool(options)

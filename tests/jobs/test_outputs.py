@@ -6,12 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 import zarr
 from command_line import blobs, dkm, refusal, snapshot, start, store
 
 from dkm.storage import label_table
+from dkm.storage.paths import StoragePath
 
 FIT = ("fit", "data.zarr", "-k", 3, "-o")
 SWEEP = ("sweep", "data.zarr", "-o", "s.zarr", "--overwrite", "-k")
@@ -130,6 +133,54 @@ def test_a_users_table_with_the_same_columns_is_kept(name):
     assert "never replaced" in refused(*FIT, "out.zarr", "--table", name, "--overwrite")
 
 
+def unmark(name):
+    """As version 0.1.0 left a table, and as an object store holds one."""
+    content = Path(name).read_bytes()
+    Path(name).unlink()
+    Path(name).write_bytes(content)
+
+
+@pytest.mark.parametrize("marked", [True, False])
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
+def test_other_labels_in_the_very_form_of_a_table_are_kept(name, marked):
+    dkm(*FIT, "out.zarr", "--table", name)
+    if not marked:
+        unmark(name)
+    mine = pa.table({"row": np.arange(600), "label": np.ones(600, np.int32)})
+    header = Path(name).read_bytes()[:14]
+    (pyarrow.csv.write_csv if name == "t.csv" else pq.write_table)(mine, name)
+    assert name != "t.csv" or Path(name).read_bytes()[:14] == header
+    for output, seed in (("out.zarr", 0), ("out.zarr", 1), ("new.zarr", 0)):
+        words = (*FIT, output, "--seed", seed, "--table", name, "--overwrite")
+        assert "never replaced" in refused(*words)
+
+
+@pytest.mark.parametrize("distances", [(), ("--distances",)])
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
+def test_an_unmarked_table_is_known_by_its_result(name, distances, monkeypatch):
+    dkm(*FIT, "out.zarr", "--table", name, *distances)
+    unmark(name)
+    before = snapshot(".")
+    assert "already holds" in dkm(*FIT, "out.zarr", "--table", name)[1]
+    assert snapshot(".") == before
+    other = ("fit", "data.zarr", "-k", 2, "--table", name, "--overwrite", "-o")
+    assert "never replaced" in refused(*other, "new.zarr")
+    with monkeypatch.context() as patch:  # a failure between the new result and its table
+        patch.setattr(label_table.LabelTable, "write", lambda *_: 1 / 0)
+        dkm(*other, "out.zarr", status=1)
+    dkm(*other, "out.zarr")
+    assert set(getattr(pd, f"read_{name[2:]}")(name)["label"]) == {0, 1}
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
+def test_a_marked_table_is_replaced_without_its_result(name):
+    dkm(*FIT, "out.zarr", "--table", name)
+    if not StoragePath.at(name).is_marked():
+        pytest.skip("files here have no extended attributes")
+    dkm("fit", "data.zarr", "-k", 2, "--table", name, "--overwrite", "-o", "new.zarr")
+    assert set(getattr(pd, f"read_{name[2:]}")(name)["label"]) == {0, 1}
+
+
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
@@ -170,19 +221,19 @@ def labels_with_ids(ids, chunk):
 def test_a_table_is_cut_by_bytes_whatever_the_chunks_and_the_budget(monkeypatch, suffix):
     ids = np.array([f"{n}".ljust(n * 7 % 300, "é") for n in range(500)], object)
     group = labels_with_ids(ids, 500)
-    label_table.LabelTable(f"whole{suffix}").write(group, False, False, None)
+    label_table.LabelTable(f"whole{suffix}").write(group, False, False)
     monkeypatch.setattr(label_table, "BATCH_BYTES", 10_000)
     for name, chunk, memory in (("a", 500, None), ("b", 33, 1_000)):
-        table = label_table.LabelTable(name + suffix)
-        table.write(labels_with_ids(ids, chunk), False, False, memory)
+        table = label_table.LabelTable(name + suffix, memory)
+        table.write(labels_with_ids(ids, chunk), False, False)
     assert Path(f"a{suffix}").read_bytes() == Path(f"b{suffix}").read_bytes()
     found = getattr(pd, f"read_{suffix[1:]}")(f"a{suffix}")
     assert found["id"].tolist() == ids.tolist() and found["label"].tolist() == list(range(500))
     if suffix == ".parquet":
         assert pq.ParquetFile("a.parquet").num_row_groups > 10
     before = snapshot(".")  # the same rows in other batches count as done
-    label_table.LabelTable(f"whole{suffix}").write(group, False, False, None)
+    label_table.LabelTable(f"whole{suffix}").write(group, False, False)
     assert snapshot(".") == before
     for others in (ids[:-1], ids[::-1]):
         with pytest.raises(ValueError, match="other labels"):
-            table.write(labels_with_ids(others, 50), False, False, None)
+            table.write(labels_with_ids(others, 50), False, False)

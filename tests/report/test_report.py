@@ -78,7 +78,7 @@ def test_many_clusters_get_the_silhouette_of_the_two_nearest_centres(metric):
     rows = np.random.default_rng(0).normal(size=(4_000, 10))
     model = KMeans(700, init="forgy", metric=metric, max_iter=1, random_state=0).fit(rows)
     drawn = rows[model.result_.sample.index]
-    sample = ReportData(model.result_).sample
+    sample = ReportData(model.result_).plot_data
     own, other = np.sort(model.transform(drawn))[:, :2].T
     found = sorted(zip(sample.labels, sample.silhouettes, strict=True))
     expected = sorted(zip(model.predict(drawn), 1 - own / other, strict=True))

@@ -108,9 +108,9 @@ def test_a_table_never_replaces_other_data(tmp_path):
     assert snapshot(".") == before
     with (tmp_path / "labels.csv").open("a") as file:
         file.write('"added by hand",0\n')
-    assert "--overwrite" in refusal(*fit, "labels.csv")
-    dkm(*fit, "labels.csv", "--overwrite")
-    assert snapshot(".") == before
+    edited = snapshot(".")
+    assert "never replaced" in refusal(*fit, "labels.csv", "--overwrite")
+    assert snapshot(".") == edited
 
 
 def test_changed_ids_are_a_different_job():
