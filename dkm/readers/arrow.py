@@ -5,6 +5,7 @@ fit, and costs every worker memory.
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -86,6 +87,20 @@ def _with_nan(column: pa.Array) -> np.ndarray:
     if not column.null_count:
         return values
     return np.where(flags(column.is_null()), np.nan, values)
+
+
+def present_values(column: pa.Array) -> np.ndarray:
+    """A column without its nulls, for an `IdCheck`: as numbers where a cast can make them."""
+    column = column.drop_null()
+    dtype = np.float64 if pa.types.is_floating(column.type) else np.int64
+    with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return numbers(column, dtype)
+    if is_text(column.type):  # with gaps, or as pandas writes whole numbers that have gaps
+        column = column.filter(pc.match_substring_regex(column, r"\d"))
+        column = pc.replace_substring_regex(pc.utf8_trim_whitespace(column), r"\.0$", "")
+        with suppress(pa.ArrowInvalid):
+            return numbers(column, dtype)
+    return np.fromiter(column.to_pylist(), object)
 
 
 def as_text(column: pa.Array, pandas_type: str) -> pa.Array:

@@ -37,7 +37,7 @@ class FrameArray(MemoryArray):
 
 def open_pandas(frame: pd.DataFrame, options: ReadOptions) -> DenseSource:
     options = replace(options, unnamed=table.are_positions(frame.columns))
-    roles = _roles(frame, options, index=True)
+    roles = _roles(frame, options, lambda n: [frame.iloc[:, n]], index=True)
     ids = None if roles.id is None else MemoryArray(_as_ids(frame, roles.id))
     return _source(frame, roles, options, partial(FrameArray, frame), ids)
 
@@ -52,7 +52,11 @@ def open_dask_frame(frame: Any, options: ReadOptions) -> DenseSource:
     sizes = tuple(frame.map_partitions(len).compute().tolist())
     enough = int(np.searchsorted(np.cumsum(sizes), table.PEEKED_ROWS)) + 1
     head = frame.head(min(table.PEEKED_ROWS, sum(sizes)), npartitions=min(enough, len(sizes)))
-    roles = _roles(head, options, index=frame.index.name is not None)
+
+    def column(position: int) -> Iterator[pd.Series]:
+        return (part.compute().iloc[:, 0] for part in frame.iloc[:, [position]].to_delayed())
+
+    roles = _roles(head, options, column, index=frame.index.name is not None)
     # Merged partitions, which the optimizer may make, would no longer match `sizes`.
     partitions = frame.to_delayed(optimize_graph=False)
 
@@ -93,8 +97,11 @@ def _id_batches(ids: Array) -> Iterator[Any]:
             yield strings(batch) if ids.dtype.kind == "O" else batch
 
 
-def _roles(frame: pd.DataFrame, options: ReadOptions, *, index: bool) -> table.Roles:
-    """The index, unless it only counts the rows, is one more column after the last."""
+def _roles(frame: pd.DataFrame, options: ReadOptions, parts: Any, *, index: bool) -> table.Roles:
+    """`parts(position)` gives a column in parts, past the end of `frame` if that is only a head.
+
+    The index, unless it only counts the rows, is one more column after the last.
+    """
     names = [str(name) for name in frame.columns]
     kinds = [
         table.NUMBER if dtype.kind in "biuf" else _kind(frame.iloc[:, n])
@@ -109,8 +116,12 @@ def _roles(frame: pd.DataFrame, options: ReadOptions, *, index: bool) -> table.R
     def head(position: int, count: int) -> list[Any]:
         return [None if _is_gap(cell) else cell for cell in frame.iloc[:count, position]]
 
+    def is_id(position: int) -> bool:
+        slices = (p.iloc[n : n + 2**16] for p in parts(position) for n in range(0, len(p), 2**16))
+        return table.IdCheck(cells.dropna().to_numpy() for cells in slices).passed()
+
     labels = [len(names) - 1] if labelled else []
-    roles = table.assign_roles(names, kinds, options, head, labels, keys)
+    roles = table.assign_roles(names, kinds, options, head, is_id, labels, keys)
     for n in () if roles.chosen or roles.vectors else roles.left_out:
         if n < frame.shape[1] and _is_text((column := frame.iloc[:, n]).dtype):
             # The whole of a column is searched only if its start has a number.

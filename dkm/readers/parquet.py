@@ -259,7 +259,7 @@ def _unified(footers: list[Footer]) -> dict[str, pa.DataType]:
     types = {}
     for name, (first, *others) in found.items():
         types[name] = first
-        if any(arrow.kind_of(other) != arrow.kind_of(first) for other in others):
+        if any(first == pa.null() or arrow.kind_of(o) != arrow.kind_of(first) for o in others):
             filled = (f.types[name] for f in footers if name in f.types and not _is_empty(f, name))
             types[name] = next(filled, first)
     return types
@@ -284,14 +284,20 @@ def _roles(
     default = {name for name in stored if saved.get(name) != "category"} - labels
     keys = {n for n, name in enumerate(names) if name not in default}
 
-    def head(position: int, count: int) -> list[Any]:
+    def batches(position: int, most: int = _ID_BATCH_ROWS) -> Iterator[pa.Array]:
         name = names[position]
-        if not (kinds[position] == table.NUMBER or arrow.may_hold_numbers(types[name])):
-            return []
-        batches = _column([footer for footer in footers if name in footer.types], name, count)
-        return list(islice(chain.from_iterable(part.to_pylist() for part in batches), count))
+        return _column([footer for footer in footers if name in footer.types], name, most)
 
-    roles = table.assign_roles(names, kinds, options, head, index, keys)
+    def head(position: int, count: int) -> list[Any]:
+        if not (kinds[position] == table.NUMBER or arrow.may_hold_numbers(types[names[position]])):
+            return []
+        cells = chain.from_iterable(part.to_pylist() for part in batches(position, count))
+        return list(islice(cells, count))
+
+    def is_id(position: int) -> bool:
+        return table.IdCheck(map(arrow.present_values, batches(position))).passed()
+
+    roles = table.assign_roles(names, kinds, options, head, is_id, index, keys)
     if not roles.chosen and not roles.vectors:
         for n in roles.left_out:
             if n not in keys and arrow.is_text(types[names[n]]):

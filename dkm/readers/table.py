@@ -1,7 +1,8 @@
 """What all tables share: the role of each column, and the source that their arrays make."""
 
+import hashlib
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,9 @@ _ID_NAME = re.compile(
 )
 _INTEGER = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([^\w.]\d{3})+)([.,]0*)?")
 _EXPONENT = re.compile(r"(?i)[-+]?\d+(\.\d*)?e[-+]?\d+")
+_THOUSANDS_POINT = re.compile(r"\.(?=\d{3}\b)")
+_KEPT_HASHES = 2**20
+_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # odd, so that distinct numbers stay distinct
 _NUMBERS = r"([-+\d.e,;\s\[\]()]|nan|np\.[a-z]+)*"
 # As Python, NumPy, JSON and SQL print a vector, bare fractions, and Spark's struct.
 _PRINTED_VECTOR = re.compile(
@@ -45,12 +49,54 @@ class Roles:
     id: int | None
     weights: int | None
     chosen: bool  # the features were asked for by name
-    notes: tuple[str, ...] = ()
+    likely_ids: list[int]  # left out, since their names and values are those of IDs
+    notes: tuple[str, ...]
 
     @property
     def left_out(self) -> list[int]:
         used = {*self.features, self.id, self.weights}
         return [position for position in range(len(self.names)) if position not in used]
+
+
+class IdCheck:
+    """Whether a column holds distinct whole numbers, judged a batch at a time in fixed memory.
+
+    Of a long column, only the values with the lowest hashes are compared. Equal values are then
+    kept or dropped together, and the order of the rows does not matter.
+    """
+
+    def __init__(self, batches: Iterable[np.ndarray] = ()) -> None:
+        self.hashes, self.highest, self.is_whole = bytearray(), np.uint64(2**64 - 1), True
+        for batch in batches:
+            self.add(batch)
+
+    def add(self, values: np.ndarray) -> None:
+        if values.dtype.kind == "f":
+            values = values[np.isfinite(values)]
+            self.is_whole &= not (values % 1).any()
+            values = np.fmod(values, 2.0**63, dtype=float).astype(np.int64)
+        elif values.dtype.kind not in "biu":
+            texts = (_THOUSANDS_POINT.sub("", str(value).strip()) for value in values)
+            numerals = [text for text in texts if any(map(str.isdecimal, text))]
+            self.is_whole &= not any(map(_is_fraction, numerals))
+            values = np.fromiter(map(_as_uint64, numerals), np.uint64)
+        hashes = values.astype(np.uint64) * _SCRAMBLE
+        self.hashes += hashes[hashes <= self.highest].tobytes()
+        if len(self.hashes) > 2 * _KEPT_HASHES * hashes.itemsize:
+            lowest = self._lowest()
+            self.hashes, self.highest = bytearray(lowest.data), lowest[-1]
+
+    def _lowest(self) -> np.ndarray:
+        return np.sort(np.frombuffer(self.hashes, np.uint64))[:_KEPT_HASHES]
+
+    def passed(self) -> bool:
+        return self.is_whole and bool(self.hashes) and bool(np.diff(self._lowest()).all())
+
+
+def _as_uint64(text: str) -> int:
+    if text.removeprefix("-").isdecimal() and len(text) < 20:
+        return int(text) % 2**64
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
 def width_of(columns: dict[Any, int | None]) -> int:
@@ -67,12 +113,14 @@ def assign_roles(
     kinds: Sequence[str],
     options: ReadOptions,
     head: Head,
+    is_id: Callable[[int], bool],
     index: Sequence[int] = (),
     keys: Collection[int] = (),
 ) -> Roles:
     """`index` are columns that label the rows, such as a frame's index.
 
     `keys` are features only if asked for, as categories and the keys of partitions are.
+    `is_id` gives the `IdCheck` of a whole column, and is asked only if its start would pass.
     """
     settings = options.settings
     id_column = options.find([settings.id_column], names)[0] if settings.id_column else None
@@ -81,10 +129,17 @@ def assign_roles(
         weights = options.find([settings.weights], names)[0]
     features = _wanted(names, options)
     chosen = features is not None
+    ids: list[int] = []
     notes: tuple[str, ...] = ()
     if features is None:
         free = sorted(set(range(len(names))) - {id_column, weights, *index, *keys})
-        features, notes = _default_features(names, kinds, free, options, head)
+        features = _default_features(names, kinds, free, options, head)
+        ids, notes = _likely_ids(names, [n for n in features if kinds[n] == NUMBER], head, is_id)
+        features = [n for n in features if n not in ids]
+        if not features and names:
+            problem = f"{options.name} has no column of numbers. It has {listing(names)}."
+            raise InputError(" ".join([problem, *notes]))
+        options.find([names[n] for n in features], [names[n] for n in free])  # refuses repeats
     elif id_column in features:
         raise InputError(f"Column {names[id_column]!r} cannot be both the ID and a feature.")
     unfit = [position for position in features if kinds[position] == OTHER]
@@ -95,7 +150,7 @@ def assign_roles(
     if id_column is None and len(index) == 1 and index[0] not in features:
         id_column = index[0]
     vectors = [position for position in features if kinds[position] == VECTOR]
-    return Roles(names, features, vectors, id_column, weights, chosen, notes)
+    return Roles(names, features, vectors, id_column, weights, chosen, ids, notes)
 
 
 def _wanted(names: Sequence[str], options: ReadOptions) -> list[int] | None:
@@ -108,38 +163,41 @@ def _wanted(names: Sequence[str], options: ReadOptions) -> list[int] | None:
 
 def _default_features(
     names: Sequence[str], kinds: Sequence[str], free: list[int], options: ReadOptions, head: Head
-) -> tuple[list[int], tuple[str, ...]]:
+) -> list[int]:
     vectors = [position for position in free if kinds[position] == VECTOR]
     if len(vectors) > 1:
         choices = listing([names[position] for position in vectors])
         raise InputError(
             f"{options.name} has several list columns. Pick with --columns: {choices}."
         )
-    # Beside an embedding, a year or a word count would swamp the distances.
-    features = vectors or [position for position in free if kinds[position] == NUMBER]
-    ids = []
-    if not vectors:
-        _refuse_printed_vectors(names, [n for n in free if kinds[n] == OTHER], options, head)
-        named = (n for n in features if _ID_NAME.fullmatch(names[n]))
-        ids = [n for n in named if _are_distinct_integers(head(n, PEEKED_ROWS))]
-        features = [n for n in features if n not in ids]
-    notes = tuple(
-        f"Column {names[n]!r} looks like an ID, and is left out. Name it in --id-column to keep "
-        "it with the labels, or in --columns to make it a feature."
-        for n in ids
-    )
-    if not features and names:
-        problem = f"{options.name} has no column of numbers. It has {listing(names)}."
-        raise InputError(" ".join([problem, *notes]))
-    free_names = [names[position] for position in free]
-    options.find([names[position] for position in features], free_names)  # refuses a repeated name
-    return features, notes
+    if vectors:  # beside an embedding, a year or a word count would swamp the distances
+        return vectors
+    _refuse_printed_vectors(names, [n for n in free if kinds[n] == OTHER], options, head)
+    return [position for position in free if kinds[position] == NUMBER]
 
 
-def _are_distinct_integers(cells: list[Any]) -> bool:
-    """Compared as text, since a float cannot tell long IDs apart."""
-    texts = [str(cell).strip() for cell in cells if cell is not None and cell == cell]
-    return 0 < len(texts) == len(set(texts)) and not any(map(_is_fraction, texts))
+def _likely_ids(
+    names: Sequence[str], columns: list[int], head: Head, is_id: Callable[[int], bool]
+) -> tuple[list[int], tuple[str, ...]]:
+    """The columns of distinct whole numbers under the name of an ID, and notes for the summary."""
+    ids, notes = [], []
+    for n in (n for n in columns if _ID_NAME.fullmatch(names[n])):
+        # Compared as text, since a float cannot tell long IDs apart.
+        texts = [str(c).strip() for c in head(n, PEEKED_ROWS) if c is not None and c == c]
+        if any(map(_is_fraction, texts)):
+            continue
+        if len(texts) == len(set(texts)) and is_id(n):
+            ids.append(n)
+            notes.append(
+                f"Column {names[n]!r} looks like an ID, and is left out. Name it in --id-column to "
+                "keep it with the labels, or in --columns to make it a feature."
+            )
+        else:
+            notes.append(
+                f"Column {names[n]!r} has the name of an ID, but is a feature, since its values "
+                "are not distinct whole numbers. Leave it out with --id-column or --columns."
+            )
+    return ids, tuple(notes)
 
 
 def _is_fraction(text: str) -> bool:
@@ -154,7 +212,9 @@ def _refuse_printed_vectors(
 ) -> None:
     """Left out like other text, they would leave the clusters to the columns beside them."""
     for n in columns:
-        cells = [text for cell in head(n, 20) if cell is not None and (text := str(cell).strip())]
+        for count in (20, PEEKED_ROWS):  # cells may be large, so look further only past empty ones
+            if cells := [t for c in head(n, count) if c is not None and (t := str(c).strip())]:
+                break
         if 2 * sum(bool(_PRINTED_VECTOR.fullmatch(cell)) for cell in cells) > len(cells):
             raise InputError(
                 f"Column {names[n]!r} of {options.name} holds vectors, but not as flat lists of "

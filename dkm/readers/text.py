@@ -17,12 +17,12 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from dkm.errors import InputError
-from dkm.readers.arrow import strings
+from dkm.readers.arrow import present_values, strings
 from dkm.readers.numerals import DecimalMarks, Survey, matches, parse, tidy
 from dkm.readers.options import ReadOptions
 from dkm.readers.rows import DenseSource
 from dkm.readers.spill import Spill, TextSpill
-from dkm.readers.table import NUMBER, OTHER, Roles, assign_roles, table_source
+from dkm.readers.table import NUMBER, OTHER, IdCheck, Roles, assign_roles, table_source
 from dkm.readers.text_layout import TextLayout
 from dkm.storage.location import open_filesystem
 
@@ -60,6 +60,7 @@ class TextFile:
         # What a parse has learnt, for the next one after a `RestartError`.
         self.marks = DecimalMarks(len(self.layout.names), self.layout.separator)
         self.late: set[int] = set()  # columns of numbers that begin empty
+        self.not_ids: set[int] = set()  # columns that only begin like IDs
 
     def _open(self) -> io.TextIOWrapper:
         filesystem, path = open_filesystem(self.location)
@@ -247,13 +248,19 @@ def _parse(file: TextFile, options: ReadOptions) -> DenseSource:
         blank = [] if roles.chosen else [n for n in roles.left_out if survey.missing[n].all()]
         parser = TextParser(file, roles, options)
         parser.notes += [] if roles.chosen else _column_notes(roles, survey)
+        checks = {n: IdCheck() for n in roles.likely_ids}
         for batch, is_last in chain([first], batches):
+            for n, check in checks.items():
+                check.add(present_values(batch.column(n)))
             begun = {n: cells for n in blank if len(cells := _filled(batch.column(n)))}
             file.late.update(n for n, cells in begun.items() if Survey(cells, 1).numeric()[0])
             if file.late - numeric:
                 raise RestartError
             blank = [n for n in blank if n not in begun]
             parser.add(batch, last=is_last)
+    if failed := {n for n, check in checks.items() if not check.passed()}:
+        file.not_ids |= failed
+        raise RestartError
     return parser.finish()
 
 
@@ -285,4 +292,4 @@ def _roles(file: TextFile, batch: pa.RecordBatch, numeric: set[int], options: Re
     asked = {options.spelling(name, names) for name in options.wanted or ()}
     # A column that is asked for is parsed, so that an error can name the cell at fault.
     kinds = [NUMBER if n in numeric or name in asked else OTHER for n, name in enumerate(names)]
-    return assign_roles(names, kinds, options, head, index)
+    return assign_roles(names, kinds, options, head, lambda n: n not in file.not_ids, index)

@@ -185,6 +185,44 @@ def test_an_id_is_a_feature_only_when_named(keep_or_write, name):
         assert_reads(open_source(data, features=tuple(frame)), frame)
 
 
+@pytest.mark.parametrize("last", [3, 0.5, 1499, np.nan])
+def test_an_id_is_judged_by_all_its_rows(keep_or_write, last):
+    frame = pd.DataFrame({"id": [*range(1499), last], "x": np.arange(1500) % 7 / 4})
+    is_id = last not in (3, 0.5)
+    for data in (*keep_or_write(frame), frame[::-1]):
+        source = open_source(data)
+        assert source.feature_names == (("x",) if is_id else ("id", "x"))
+        assert is_id or last == 0.5 or "'id' has the name of an ID" in source.notes()[0]
+
+
+def test_an_id_may_begin_empty(keep_or_write):
+    frame = pd.DataFrame({"id": [np.nan] * 1100 + [5, 9, 2], "x": 0.5})
+    for data in keep_or_write(frame):
+        assert open_source(data).feature_names == ("x",)
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+def test_a_long_id_column_is_judged_by_a_sample_from_all_of_it(repeats):
+    ids = np.arange(2**21 + 2**18)
+    if repeats:
+        ids[-50:] = ids[:50]
+    source = open_source(pd.DataFrame({"id": ids, "x": np.float32(1)}))
+    assert source.n_features == 1 + repeats
+
+
+def test_ids_with_points_between_thousands(tmp_path):
+    lines = (f"{n:,};1".replace(",", ".") + ",5" for n in range(1200))
+    (tmp_path / "t.csv").write_text("\n".join(["id;x", *lines]))
+    assert open_source(tmp_path / "t.csv").feature_names == ("x",)
+
+
+def test_vectors_as_text_are_refused_below_empty_cells(keep_or_write):
+    frame = pd.DataFrame({"e": [None] * 25 + ["[0.1, 0.2]"] * 5, "year": 2000})
+    for data in keep_or_write(frame):
+        with pytest.raises(InputError, match=r"Column 'e' .* holds vectors"):
+            open_source(data)
+
+
 @pytest.mark.parametrize(
     "printed", [str, lambda v: str(v.tolist()), lambda v: str(list(v)), lambda v: str(tuple(v))]
 )
