@@ -4,9 +4,7 @@ import atexit
 import gc
 import importlib
 import json
-import shlex
 import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -86,6 +84,9 @@ def _report(asked: Invocation) -> None:
 
 
 def _demo(asked: Invocation) -> None:
+    import shlex
+    import tempfile
+
     kept, say = asked.values.get("output"), Display().say
     with ExitStack() as stack:
         folder = Path(kept or stack.enter_context(tempfile.TemporaryDirectory(prefix="dkm-demo-")))

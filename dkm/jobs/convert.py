@@ -45,7 +45,7 @@ def run_convert(job: Job, monitor: Monitor) -> dict[str, Any]:
             monitor.say(f"{outputs.workspace.output} already holds this data.")
         else:
             group.attrs["job"] = identity | {"chunks": "as stored"}
-            outputs.workspace.publish(draft, "data")
+            outputs.publish(draft, "data")
     return summary
 
 

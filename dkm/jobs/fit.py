@@ -25,8 +25,14 @@ from dkm.source import Source
 from dkm.storage.arrays import LabelSink
 from dkm.storage.checkpoints import Checkpointer, load_checkpoint
 from dkm.storage.paths import StoragePath
-from dkm.storage.result import Result, read_model, subgroup_name
-from dkm.storage.result_writer import create_sink, stored_ids, write_result
+from dkm.storage.result import (
+    Result,
+    create_sink,
+    read_model,
+    stored_ids,
+    subgroup_name,
+    write_result,
+)
 
 
 def run_fit(job: Job, monitor: Monitor, command: str = "fit") -> dict[str, Any]:

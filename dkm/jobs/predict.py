@@ -17,8 +17,7 @@ from dkm.source import Source
 from dkm.storage.coordinates import digest
 from dkm.storage.location import absolute, reaching, redact
 from dkm.storage.paths import StoragePath
-from dkm.storage.result import Result, read_result
-from dkm.storage.result_writer import create_sink, write_attributes, write_counts
+from dkm.storage.result import Result, create_sink, read_result, write_attributes, write_counts
 
 
 def run_predict(job: Job, model_path: str, k: int | None, monitor: Monitor) -> dict[str, Any]:

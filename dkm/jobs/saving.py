@@ -21,8 +21,7 @@ from dkm.source import Coordinate, InputDescription
 from dkm.storage.attributes import decode_fill
 from dkm.storage.location import overlaps, redact
 from dkm.storage.paths import StoragePath
-from dkm.storage.result import Result
-from dkm.storage.result_writer import OWN_NAMES, create_sink, stored_ids, write_result
+from dkm.storage.result import OWN_NAMES, Result, create_sink, stored_ids, write_result
 from dkm.storage.workspace import Workspace
 
 _CHUNK_BYTES = "4MiB"

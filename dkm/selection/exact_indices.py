@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
-import scipy  # its subpackages load on first use
 
 from dkm.model import Clusters
 
@@ -100,11 +99,13 @@ def _bic(n: float, sizes: np.ndarray, wcss: np.float64, n_features: int) -> floa
 
 def _compare_means(means: np.ndarray, radii: np.ndarray) -> tuple[float, float, np.ndarray]:
     """The least and greatest distance between means, and each cluster's worst overlap."""
+    from scipy.spatial.distance import cdist
+
     closest, widest = np.inf, 0.0
     overlaps = []
     for start in range(0, len(means), _AT_ONCE):
         some = slice(start, start + _AT_ONCE)
-        apart = scipy.spatial.distance.cdist(means[some], means)
+        apart = cdist(means[some], means)
         widest = max(widest, apart.max())
         np.fill_diagonal(apart[:, start:], np.inf)
         closest = min(closest, apart.min())
