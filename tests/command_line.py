@@ -9,9 +9,7 @@ import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
-import numpy as np
 import pytest
-import zarr
 
 from dkm.cli import main
 from dkm.storage.arrays import LabelSink
@@ -64,22 +62,3 @@ def _run(words, log, prepare):
 def die_while_labelling():
     write = LabelSink.write
     LabelSink.write = lambda *args: (write(*args), os.kill(os.getpid(), signal.SIGKILL))
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-
-
-def blobs(n_rows=600, seed=0):
-    """Three groups, far apart, in three features."""
-    random = np.random.default_rng(seed)
-    return 20 * np.eye(3)[random.integers(3, size=n_rows)] + random.normal(size=(n_rows, 3))
-
-
-def store(path, rows, chunk_rows=250):
-    zarr.create_array(path, data=rows, chunks=(chunk_rows, *rows.shape[1:]), overwrite=True)
-    return path
-
-
-def nearest(rows, centers):
-    return np.square(rows[:, None] - centers).sum(axis=2).argmin(axis=1)

@@ -8,9 +8,6 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import numpy as np
-import zarr
-
 REPOSITORY = Path(__file__).resolve().parents[1]
 AWKWARD = """a b'c"d $HOME;touch pwned;$(touch pwned)"""  # must pass through every script as text
 
@@ -53,16 +50,3 @@ def eventually(condition, seconds=180, log=None):
 
 def text_of(file):
     return file.read_text() if file.exists() else ""
-
-
-def slow_rows(n_rows, n_features=8):
-    """Rows without clusters, on which Lloyd's algorithm needs hundreds of iterations."""
-    return np.random.default_rng(0).random((n_rows, n_features), dtype=np.float32)
-
-
-def bits(result):
-    """All of a stored result that must not depend on how the job was run."""
-    group = zarr.open_group(result, mode="r")
-    summary = group.attrs["summary"]
-    arrays = [group[name][...].tobytes() for name in ("centers", "counts", "labels")]
-    return summary["inertia"], summary["n_iter"], *arrays

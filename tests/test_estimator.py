@@ -5,17 +5,20 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from command_line import blobs, dkm, nearest, snapshot, store
+from command_line import dkm
+from oracle import nearest
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
+from stores import snapshot, store
+from synthetic import three_groups
 
 from dkm import InputError, KMeans, load_model
 
-ROWS = blobs()
+ROWS = three_groups()
 FRAME = pd.DataFrame(ROWS, columns=["a", "b", "c"])
 
 

@@ -11,9 +11,12 @@ import sys
 import numpy as np
 import pytest
 import zarr
-from command_line import blobs, dkm, nearest, refusal, snapshot, start, store, summary_of
+from command_line import dkm, refusal, start, summary_of
 from distributed import Client
+from oracle import nearest
 from sklearn.base import clone
+from stores import snapshot, store
+from synthetic import three_groups
 
 from dkm import KMeans, load_model
 from dkm.cli.display import Display
@@ -26,8 +29,8 @@ TIMESTAMP = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d[+-]\d{4} "
 @pytest.fixture(autouse=True)
 def rows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    store("data.zarr", blobs())
-    return blobs()
+    store("data.zarr", three_groups())
+    return three_groups()
 
 
 def fit_with(*words):
@@ -112,7 +115,7 @@ def test_both_fronts_give_the_same_bits_on_threads_and_workers(shared, cluster):
 
 
 def spoil(value):
-    rows = blobs()
+    rows = three_groups()
     rows[599, 1] = value
     store("data.zarr", rows)
 
@@ -190,7 +193,7 @@ def test_missing_rows_are_skipped_and_counted():
 def test_the_same_job_again_does_nothing_wherever_the_data_is():
     first = summary_of(*FIT)
     before = {path: path.stat().st_mtime_ns for path in snapshot("out.zarr")}
-    store("moved.zarr", blobs(), chunk_rows=77)
+    store("moved.zarr", three_groups(), chunk_rows=77)
     for words in (FIT, (*FIT, "--overwrite", "--memory", "1GB"), ("fit", "moved.zarr", *FIT[2:])):
         assert summary_of(*words) == first
     assert {path: path.stat().st_mtime_ns for path in snapshot("out.zarr")} == before
@@ -203,7 +206,11 @@ def test_the_same_job_again_does_nothing_wherever_the_data_is():
         (lambda: None, ("--seed", 1), "--seed was 0, and is now 1"),
         (lambda: None, ("--scale", "center"), "--scale was unset, and is now center"),
         (lambda: spoil(0.5), (), "other values"),
-        (lambda: store("data.zarr", blobs(601)), (), "shape was 600 x 3, and is now 601 x 3"),
+        (
+            lambda: store("data.zarr", three_groups(601)),
+            (),
+            "shape was 600 x 3, and is now 601 x 3",
+        ),
     ],
 )
 def test_a_different_job_needs_overwrite(prepare, words, difference):
@@ -234,7 +241,7 @@ def test_a_lost_chunk_is_noticed_and_rewritten(tmp_path, rows, chunk):
 
 def test_predict_labels_new_rows_in_one_read():
     dkm(*FIT, "--scale", "standardize")
-    new = blobs(333, seed=1)
+    new = three_groups(333, seed=1)
     new[5] = np.nan
     np.save("new.npy", new)
     predict = ("predict", "out.zarr", "new.npy", "-o", "labels.zarr")
@@ -253,7 +260,7 @@ def test_predict_labels_new_rows_in_one_read():
 
 
 def test_predict_reads_a_cube_as_the_fit_did():
-    cube = blobs().T.reshape(3, 20, 30)
+    cube = three_groups().T.reshape(3, 20, 30)
     cube[:, 0, 0] = -9999
     np.save("cube.npy", cube)
     dkm("fit", "cube.npy", *FIT[2:], "--feature-dim", 0, "--nodata", -9999)

@@ -6,10 +6,11 @@ import pytest
 import scipy.sparse
 import xarray as xr
 import zarr
-from command_line import dkm, refusal, snapshot
+from command_line import dkm, refusal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reading import assert_reads, read_all
+from stores import snapshot
 
 from dkm.boxes import whole
 from dkm.errors import InputError

@@ -16,16 +16,18 @@ import pytest
 import rioxarray  # noqa: F401
 import xarray as xr
 import zarr
-from command_line import blobs, dkm, store
+from command_line import dkm
 from released.make_archive import ARCHIVE
 from sklearn.metrics import silhouette_samples
+from stores import store
+from synthetic import three_groups
 
 from dkm import KMeans, load_model, sweep
 from dkm.jobs import saving
 from dkm.report import plot, report_html
 from dkm.report.data import ReportData
 
-ROWS = blobs()
+ROWS = three_groups()
 FRAME = pd.DataFrame(ROWS, columns=list("abc")).assign(
     name=[f"patient-{number}" for number in range(600)], remark="confidential"
 )

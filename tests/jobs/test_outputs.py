@@ -11,7 +11,9 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 import zarr
-from command_line import blobs, dkm, refusal, snapshot, start, store
+from command_line import dkm, refusal, start
+from stores import snapshot, store
+from synthetic import three_groups
 
 from dkm.storage import label_table
 from dkm.storage.paths import StoragePath
@@ -23,7 +25,7 @@ SWEEP = ("sweep", "data.zarr", "-o", "s.zarr", "--overwrite", "-k")
 @pytest.fixture(autouse=True)
 def data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    store("data.zarr", blobs())
+    store("data.zarr", three_groups())
 
 
 def refused(*words):
@@ -105,7 +107,7 @@ def test_a_rerun_removes_what_a_kill_left_while_distances_were_added(tmp_path):
 def test_a_table_never_joins_or_replaces_the_input(given, table):
     for name in ("p/0", "far/1", "more/2", "p/part/3"):
         Path(name).parent.mkdir()
-        pd.DataFrame(blobs(30), columns=list("abc")).to_parquet(f"{name}.parquet")
+        pd.DataFrame(three_groups(30), columns=list("abc")).to_parquet(f"{name}.parquet")
     for link, to in {"alias": "p", "p/1.parquet": "../far/1.parquet", "p/sub": "../more"}.items():
         Path(link).symlink_to(to)
     fit = ("fit", given, "-k", 3, "-o", "out.zarr", "--overwrite", "--table")

@@ -10,8 +10,10 @@ import signal
 import time
 
 import pytest
-from command_line import die_while_labelling, dkm, refusal, snapshot, start, store, summary_of
-from shell_tools import bits, eventually, slow_rows, text_of
+from command_line import die_while_labelling, dkm, refusal, start, summary_of
+from shell_tools import eventually, text_of
+from stores import snapshot, store, stored_bits
+from synthetic import slow_rows
 
 from dkm import load_model
 from dkm.cli import Stopped, StopSignals
@@ -26,7 +28,7 @@ def job(tmp_path_factory):
     data = store(folder / "data.zarr", slow_rows(40_000), chunk_rows=5_000)
     words = ("fit", data, "-k", 20, "--init", "forgy", "--tol", 0, "--max-iter", 120)
     assert summary_of(*words, "-o", folder / "whole.zarr")["n_iter"] == 120
-    return words, bits(folder / "whole.zarr")
+    return words, stored_bits(folder / "whole.zarr")
 
 
 def slow_down(seconds=0.05):
@@ -64,7 +66,7 @@ def test_twenty_kills_at_random_moments_change_no_bit(job, tmp_path):
     with pytest.raises(InputError, match="not finished"):
         load_model(output)
     assert summary_of(*words, "-o", output)["resumed_from"] >= resumed[-1]
-    assert bits(output) == expected and not (tmp_path / "out.zarr.partial").exists()
+    assert stored_bits(output) == expected and not (tmp_path / "out.zarr.partial").exists()
 
 
 def test_a_kill_while_labelling_keeps_the_old_result_and_the_fit(job, tmp_path):
@@ -76,7 +78,7 @@ def test_a_kill_while_labelling_keeps_the_old_result_and_the_fit(job, tmp_path):
     assert process.exitcode == -signal.SIGKILL and snapshot(output) == old
     out, err = dkm(*words, "-o", output, "--overwrite", "--json")
     assert json.loads(out)["resumed_from"] == 120 and "objective" not in err
-    assert bits(output) == expected
+    assert stored_bits(output) == expected
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
@@ -92,7 +94,7 @@ def test_a_signal_saves_the_last_iteration_and_exits_75(job, tmp_path, number):
     assert process.exitcode == 75 and "Traceback" not in text_of(log)
     assert "--seed was 0, and is now 1" in refusal(*words, "--seed", 1)
     assert summary_of(*words)["resumed_from"] - last_iteration(log) in (0, 1)
-    assert bits(tmp_path / "out.zarr") == expected
+    assert stored_bits(tmp_path / "out.zarr") == expected
 
 
 def test_a_checkpoint_is_never_used_for_other_values(job, tmp_path):
@@ -115,7 +117,7 @@ def test_a_full_disk_loses_no_finished_result(job, tmp_path, size):
     process.join()
     assert process.exitcode == 1 and snapshot(output) == old
     dkm(*words)
-    assert bits(output) == expected
+    assert stored_bits(output) == expected
 
 
 def test_a_signal_that_python_drops_in_a_finalizer_is_raised_again():

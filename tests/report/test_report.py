@@ -5,9 +5,10 @@ import io
 import numpy as np
 import pytest
 import xarray
-from command_line import blobs, dkm, refusal
+from command_line import dkm, refusal
 from sklearn.datasets import load_digits
 from sklearn.metrics import silhouette_score
+from synthetic import three_groups
 
 from dkm import InputError, KMeans, sweep
 from dkm.report import plot, report_html
@@ -17,7 +18,7 @@ from dkm.report.drawing import cluster_colours
 
 def test_only_a_report_is_replaced_and_only_when_asked(tmp_path):
     for k in (2, 3):
-        KMeans(k, random_state=0).fit(blobs()).save(tmp_path / f"fit{k}")
+        KMeans(k, random_state=0).fit(three_groups()).save(tmp_path / f"fit{k}")
     report, other = tmp_path / "report.html", tmp_path / "thesis.html"
     other.write_text("<!doctype html>mine")
     for _ in range(2):  # the same report again is no loss
@@ -50,7 +51,7 @@ def test_a_map_has_north_up_and_the_labels_colours(tmp_path, rising):
 
 
 def test_plots_show_the_models_own_numbers():
-    rows = blobs()
+    rows = three_groups()
     model = KMeans(3, random_state=0).fit(rows)
     bars = model.plot("sizes").axes[0].patches
     assert [bar.get_height() for bar in bars] == np.bincount(model.labels_).tolist()

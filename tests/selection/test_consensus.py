@@ -5,7 +5,9 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from command_line import blobs, dkm, store
+from command_line import dkm
+from stores import store
+from synthetic import three_groups
 
 from dkm import sweep
 
@@ -58,7 +60,7 @@ def test_the_command_line_says_when_there_are_no_clusters(tmp_path):
 
 def test_one_cluster_is_chosen_only_for_one_cloud():
     assert sweep(np.random.default_rng(0).normal(size=(500, 2)), "1:6").best_k == 1
-    assert sweep(blobs(), "1:6").best_k == 3
+    assert sweep(three_groups(), "1:6").best_k == 3
 
 
 def test_a_group_too_rare_for_the_sample_is_still_a_cluster():

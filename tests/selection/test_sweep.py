@@ -10,8 +10,11 @@ import pandas as pd
 import pytest
 import xarray
 import zarr
-from command_line import blobs, dkm, nearest, refusal, store, summary_of
+from command_line import dkm, refusal, summary_of
+from oracle import nearest
 from sklearn import metrics
+from stores import store
+from synthetic import three_groups
 
 from dkm import InputError, KMeans, load_model, sweep
 from dkm.jobs import Job, Monitor
@@ -106,7 +109,7 @@ def test_other_metrics_get_only_valid_indices_in_their_own_distance(metric):
 
 
 def test_whole_weights_count_as_repeated_rows():
-    rows, weights = blobs(90), np.random.default_rng(0).integers(0, 5, 90)
+    rows, weights = three_groups(90), np.random.default_rng(0).integers(0, 5, 90)
     weighted = sweep(rows, "2:3", sample_weight=weights)
     repeated = sweep(np.repeat(rows, weights, axis=0), "2:3")
     for name in ("wcss", "calinski_harabasz", "davies_bouldin", "pbm", "bic", "ball_hall"):
@@ -167,9 +170,9 @@ def test_all_values_of_k_share_their_reads(tmp_path):
         (np.repeat(np.eye(4), 30, axis=0), "2:4"),  # up to a perfect fit
         (np.ones((10, 2)), [1]),
         (np.array([[0.0], [1.0]]), [2]),
-        (np.column_stack([blobs(60), np.full(60, 0.1)]), "2:4"),
-        (blobs(60) + 1e12, "2:4"),
-        (blobs(60) * 1e-100, "2:4"),
+        (np.column_stack([three_groups(60), np.full(60, 0.1)]), "2:4"),
+        (three_groups(60) + 1e12, "2:4"),
+        (three_groups(60) * 1e-100, "2:4"),
     ],
 )
 @pytest.mark.filterwarnings("error")
@@ -193,11 +196,11 @@ def test_degenerate_data_gives_strict_json(rows, k):
 )
 def test_bad_input_is_refused_with_its_cause(options, cause):
     with pytest.raises(InputError, match=cause):
-        sweep(blobs(), **options)
+        sweep(three_groups(), **options)
 
 
 def test_a_stored_sweep_serves_every_k(tmp_path):
-    rows, out = blobs(), tmp_path / "sweep.zarr"
+    rows, out = three_groups(), tmp_path / "sweep.zarr"
     frame = pd.DataFrame(rows, columns=list("abc")).assign(name=[f"r{i}" for i in range(600)])
     frame.to_csv(data := tmp_path / "rows.csv", index=False)
     words = ["sweep", data, "-k", "2:5", "-o", out, "--id-column", "name"]
@@ -222,7 +225,9 @@ def test_a_stored_sweep_serves_every_k(tmp_path):
 
 
 def test_distances_added_later_are_those_written_at_once(tmp_path):
-    frame = pd.DataFrame(blobs(), columns=list("abc")).assign(name=[f"r{i}" for i in range(600)])
+    frame = pd.DataFrame(three_groups(), columns=list("abc")).assign(
+        name=[f"r{i}" for i in range(600)]
+    )
     frame.to_parquet(data := tmp_path / "rows.parquet")
     words = ["sweep", data, "-k", "2:3", "--id-column", "name", "-o"]
     dkm(*words, tmp_path / "at-once", "--distances")

@@ -6,9 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray
-from command_line import blobs, dkm, refusal, store
+from command_line import dkm, refusal
 from playwright.sync_api import sync_playwright
 from skipping import require
+from stores import store
+from synthetic import three_groups
 
 from dkm import KMeans, sweep
 
@@ -50,7 +52,9 @@ def titles(page):
 
 
 def test_users_text_stays_text_in_a_report_made_from_the_result_alone(tmp_path, opened):
-    frame = pd.DataFrame(blobs(), columns=NAMES).assign(id=[f"<b>{i}</b>" for i in range(600)])
+    frame = pd.DataFrame(three_groups(), columns=NAMES).assign(
+        id=[f"<b>{i}</b>" for i in range(600)]
+    )
     frame.to_parquet(data := tmp_path / "<i>.parquet")
     dkm("fit", data, "-k", 3, "--id-column", "id", "-o", tmp_path / "fit.zarr")
     data.unlink()
@@ -66,7 +70,7 @@ def test_users_text_stays_text_in_a_report_made_from_the_result_alone(tmp_path, 
 
 
 def test_a_sweeps_report_shows_the_vote_and_any_k_has_its_own(tmp_path, opened):
-    dkm("sweep", store(tmp_path / "rows", blobs()), "-k", "2:5", "-o", tmp_path / "sweep")
+    dkm("sweep", store(tmp_path / "rows", three_groups()), "-k", "2:5", "-o", tmp_path / "sweep")
     dkm("report", tmp_path / "sweep", "-o", tmp_path / "all.html")
     page = opened(tmp_path / "all.html")
     assert page.inner_text("h1") == "Best k: 3"
@@ -100,12 +104,12 @@ def test_the_worst_case_stays_under_five_megabytes(tmp_path, opened, k):
 @pytest.mark.parametrize(
     ("rows", "options"),
     [
-        (blobs()[:, :1], {"n_clusters": 25}),
-        (blobs()[:, :2], {"n_clusters": 1}),
+        (three_groups()[:, :1], {"n_clusters": 25}),
+        (three_groups()[:, :2], {"n_clusters": 1}),
         (np.ones((1, 3)), {"n_clusters": 1}),
         (np.eye(3), {"n_clusters": 3}),
-        (blobs(), {"n_clusters": 3, "metric": "cosine", "scale": "standardize"}),
-        (blobs(), {"n_clusters": 3, "metric": "manhattan"}),
+        (three_groups(), {"n_clusters": 3, "metric": "cosine", "scale": "standardize"}),
+        (three_groups(), {"n_clusters": 3, "metric": "manhattan"}),
     ],
 )
 @pytest.mark.filterwarnings("error")
@@ -116,7 +120,7 @@ def test_odd_models_have_reports(tmp_path, opened, rows, options):
 
 
 def test_a_notebook_shows_a_model_and_a_sweep(tmp_path, opened):
-    frame = pd.DataFrame(blobs(), columns=NAMES)
+    frame = pd.DataFrame(three_groups(), columns=NAMES)
     model = KMeans(3, random_state=0).fit(frame)._repr_mimebundle_()["text/html"]
     cells = f"<!doctype html><meta charset=utf-8>{model}{sweep(frame, '2:4')._repr_html_()}"
     (tmp_path / "cells.html").write_text(cells, encoding="utf-8")

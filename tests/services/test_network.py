@@ -8,8 +8,10 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
-from shell_tools import background, bits, eventually, run, slow_rows, text_of
+from shell_tools import background, eventually, run, text_of
 from skipping import require
+from stores import stored_bits
+from synthetic import slow_rows
 
 from dkm.cli import main
 
@@ -90,7 +92,7 @@ def test_a_fit_over_tls_survives_a_worker_that_is_cut_off(hosts, tls, tmp_path, 
             assert not result.exists()
             assert process.wait(180) == 0, text_of(log)
         assert f"Remove worker addr: tls://{ADDRESSES['b']}" in text_of(cluster_log)
-        assert bits(result) == bits(tmp_path / "expected.zarr")
+        assert stored_bits(result) == stored_bits(tmp_path / "expected.zarr")
 
         monkeypatch.delenv("DASK_DISTRIBUTED__COMM__TLS__CLIENT__CERT")
         refused = run(*command[:-4], "-o", tmp_path / "no.zarr", *command[-2:], status=2)

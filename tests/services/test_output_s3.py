@@ -14,8 +14,10 @@ import pandas as pd
 import pytest
 import xarray as xr
 import zarr
-from command_line import blobs, die_while_labelling, dkm, refusal, start, store, summary_of
+from command_line import die_while_labelling, dkm, refusal, start, summary_of
 from s3 import ACCESS_KEY, SECRET_KEY
+from stores import store
+from synthetic import three_groups
 
 from dkm import KMeans, load_model, sweep
 from dkm.errors import InputError, RunError
@@ -51,7 +53,7 @@ def connect_then(environment, action):
 
 
 def test_a_job_on_a_failing_store_matches_a_local_one_and_keeps_no_secret(bucket, tmp_path):
-    data = store(tmp_path / "data.zarr", blobs())
+    data = store(tmp_path / "data.zarr", three_groups())
     local = summary_of("fit", data, "-k", 3, "-o", tmp_path / "out.zarr")
     words = ("fit", bucket.upload(data, "data.zarr"), "-k", 3, "-o", f"{bucket.url}/out.zarr")
     bucket.fail_every = 101
@@ -69,7 +71,14 @@ def test_a_job_on_a_failing_store_matches_a_local_one_and_keeps_no_secret(bucket
 
 def test_kills_while_labelling_and_publishing_are_resumed(bucket, tmp_path):
     output = f"{bucket.url}/out.zarr"
-    words = ("fit", store(tmp_path / "data.zarr", blobs()), "-o", output, "--overwrite", "-k")
+    words = (
+        "fit",
+        store(tmp_path / "data.zarr", three_groups()),
+        "-o",
+        output,
+        "--overwrite",
+        "-k",
+    )
     dkm(*words, 2)
 
     def killed(action):
@@ -108,7 +117,7 @@ def test_a_lease_holds_across_machines_until_its_holder_falls_silent(bucket, mon
 def test_an_output_that_cannot_be_written_is_refused_at_once(bucket, tmp_path, fault):
     bucket.deny = fault == "denied"
     output = f"{bucket.url}{'' if bucket.deny else '-absent'}/out.zarr"
-    message = refusal("fit", store(tmp_path / "data.zarr", blobs()), "-k", 3, "-o", output)
+    message = refusal("fit", store(tmp_path / "data.zarr", three_groups()), "-k", 3, "-o", output)
     assert message.startswith(f"Cannot write {output}")
 
 
@@ -116,7 +125,14 @@ def test_an_output_that_cannot_be_written_is_refused_at_once(bucket, tmp_path, f
 def test_a_table_or_report_that_cannot_be_written_is_refused_before_the_fit(
     bucket, tmp_path, option
 ):
-    fit = ("fit", store(tmp_path / "data.zarr", blobs()), "-k", 3, "-o", tmp_path / "out.zarr")
+    fit = (
+        "fit",
+        store(tmp_path / "data.zarr", three_groups()),
+        "-k",
+        3,
+        "-o",
+        tmp_path / "out.zarr",
+    )
     for words in ((), ("--dry-run",)):
         message = refusal(*fit, option[0], f"{bucket.url}-absent/{option[1]}", *words)
         assert "bucket does not exist" in message
@@ -131,7 +147,7 @@ def test_a_store_that_cannot_be_reached_is_worth_a_retry(bucket, tmp_path, monke
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     fsspec.get_filesystem_class("s3").clear_instance_cache()
-    local, remote = store(tmp_path / "data.zarr", blobs()), f"{bucket.url}/x.zarr"
+    local, remote = store(tmp_path / "data.zarr", three_groups()), f"{bucket.url}/x.zarr"
     for words in (
         ("fit", local, "-k", 3, "-o", remote),
         ("fit", remote, "-k", 3, "-o", tmp_path / "out.zarr"),
@@ -165,7 +181,7 @@ def test_a_store_without_conditional_writes_is_named_as_the_cause(bucket):
 
 
 def test_a_model_needs_no_right_to_list_and_a_users_object_in_it_is_kept(bucket, tmp_path):
-    data, model = store(tmp_path / "data.zarr", blobs()), f"{bucket.url}/out.zarr"
+    data, model = store(tmp_path / "data.zarr", three_groups()), f"{bucket.url}/out.zarr"
     fitted = summary_of("fit", data, "-k", 3, "-o", model)
     fsspec.filesystem("s3").pipe_file(f"{model}/details/notes.txt", b"mine")
     assert "details/notes.txt" in refusal("fit", data, "-k", 2, "-o", model, "--overwrite")
@@ -176,13 +192,13 @@ def test_a_model_needs_no_right_to_list_and_a_users_object_in_it_is_kept(bucket,
 
 def test_an_expired_token_is_named_as_the_cause(bucket, tmp_path):
     bucket.intercept = lambda *_: ("400 Bad Request", "TokenRefreshRequired", "Refresh the token")
-    data, remote = store(tmp_path / "data.zarr", blobs()), f"{bucket.url}/out.zarr"
+    data, remote = store(tmp_path / "data.zarr", three_groups()), f"{bucket.url}/out.zarr"
     assert "Refresh the token" in refusal("fit", data, "-k", 3, "-o", remote)
     assert "expired" in refusal("predict", remote, data, "-o", tmp_path / "out.zarr")
 
 
 def test_no_key_or_row_reaches_a_pickle(bucket, tmp_path):
-    rows = blobs()
+    rows = three_groups()
     url = bucket.upload(store(tmp_path / "rows.zarr", rows), "rows.zarr")
     keys = {"key": ACCESS_KEY, "secret": SECRET_KEY}
     array = zarr.open_array(url, mode="r", storage_options=keys)

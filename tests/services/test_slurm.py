@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 import zarr
 from distributed import get_client
-from shell_tools import AWKWARD, REPOSITORY, background, bits, eventually, run, slow_rows, text_of
+from shell_tools import AWKWARD, REPOSITORY, background, eventually, run, text_of
 from skipping import require
 from slurm_cluster import cancel_every_job, job_state, queued_jobs, running_slurm
+from stores import stored_bits
+from synthetic import slow_rows
 from workflow_runs import RESULTS, Workflow
 
 from dkm.cli import main
@@ -47,7 +49,7 @@ def job(tmp_path_factory):
     text += 'init = "forgy"\ntol = 0\nmax-iter = 80\n'
     (place / "job.toml").write_text(text)
     assert main(["fit", "--config", str(place / "job.toml")]) == 0
-    return text, bits(place / "result.zarr")
+    return text, stored_bits(place / "result.zarr")
 
 
 def submit(folder, text):
@@ -70,7 +72,7 @@ def test_the_sbatch_script_is_signalled_requeued_and_ends_with_the_same_bits(fol
     run("scontrol", "update", f"JobId={number}", "StartTime=now")  # or it is held two minutes
     eventually(lambda: not queued_jobs(), log=log)
     assert job_state(number) == "COMPLETED"
-    assert bits(folder / "result.zarr") == expected
+    assert stored_bits(folder / "result.zarr") == expected
     assert zarr.open_group(folder / "result.zarr").attrs["summary"]["resumed_from"] is not None
     assert re.search(r"^\d{4}-\d\d-\d\d.*requeueing", text_of(log), re.MULTILINE)
 
@@ -95,7 +97,7 @@ def test_a_cluster_job_runs_over_tls_survives_scancel_and_leaves_the_queue_empty
         assert not (folder / "result.zarr").exists()
         assert process.wait(180) == 0, text_of(log)
     assert "Running on tls://" in text_of(log)
-    assert bits(folder / "result.zarr") == expected
+    assert stored_bits(folder / "result.zarr") == expected
     eventually(lambda: not queued_jobs(), 20)
     assert {path.name for path in folder.iterdir()} == {"job.toml", "log", "result.zarr"}
 

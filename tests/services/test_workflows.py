@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import zarr
-from shell_tools import AWKWARD, REPOSITORY, background, eventually, run, slow_rows
+from shell_tools import AWKWARD, REPOSITORY, background, eventually, run
 from skipping import require
+from synthetic import slow_rows
 from workflow_runs import RESULTS, Workflow
 
 SCRIPTS = [REPOSITORY / "workflows" / "refresh.sh", REPOSITORY / "cluster" / "dkm.sbatch"]

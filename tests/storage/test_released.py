@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
-from command_line import dkm, snapshot, summary_of
+from command_line import dkm, summary_of
 from released.make_archive import ARCHIVE, FINISHED, UNFINISHED, captions, digest, write_noise
+from stores import snapshot
 
 from dkm import load_model
 

@@ -7,7 +7,9 @@ import pandas as pd
 import pytest
 import xarray as xr
 import zarr
-from command_line import blobs, dkm, refusal, snapshot, store, summary_of
+from command_line import dkm, refusal, summary_of
+from stores import snapshot, store
+from synthetic import three_groups
 
 from dkm import load_model
 from dkm.errors import InputError
@@ -23,7 +25,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def write_people(id_name="person", names=("a", "b", "c"), path="people.csv"):
-    frame = pd.DataFrame(blobs(60) * [1, 10, 100], columns=list("abc"))[list(names)]
+    frame = pd.DataFrame(three_groups(60) * [1, 10, 100], columns=list("abc"))[list(names)]
     frame.insert(0, id_name, [*IDS, *(f"p{number}" for number in range(60 - len(IDS)))])
     frame.to_csv(path, index=False)
     return frame
@@ -85,7 +87,7 @@ def test_a_spreadsheet_finds_no_formula_in_a_csv():
 
 
 def test_new_outputs_are_added_without_a_refit(tmp_path):
-    fit = ("fit", store("data.zarr", blobs()), *FIT, "--table", "labels.csv")
+    fit = ("fit", store("data.zarr", three_groups()), *FIT, "--table", "labels.csv")
     first, before = summary_of(*fit[:-2]), snapshot("out.zarr/labels")
     for extra, header in [((), 2), (("--distances",), 3), ((), 3)]:
         out, err = dkm(*fit, *extra, "--report", "report.html")
@@ -137,7 +139,7 @@ def test_features_are_matched_by_name():
 def test_a_cube_keeps_its_coordinates_and_its_table_is_in_row_order(monkeypatch):
     monkeypatch.setattr(label_table, "BATCH_ROWS", 25)
     monkeypatch.setattr(label_table, "READ_ROWS", 70)
-    values = blobs().reshape(4, 15, 10, 3)
+    values = three_groups().reshape(4, 15, 10, 3)
     values[1, 2, 3, 0] = np.nan
     coordinates = {"time": pd.date_range("2020-01-01", periods=4), "y": np.arange(15) / 2}
     cube = xr.DataArray(values, coordinates, ("time", "y", "rank", "feature"), name="v")
@@ -152,7 +154,7 @@ def test_a_cube_keeps_its_coordinates_and_its_table_is_in_row_order(monkeypatch)
 
 @pytest.mark.parametrize("damage", ["flip", "delete"])
 def test_a_damaged_model_is_refused(tmp_path, damage):
-    dkm("fit", store("data.zarr", blobs()), *FIT)
+    dkm("fit", store("data.zarr", three_groups()), *FIT)
     chunk = tmp_path / "out.zarr/centers/c/0/0"
     content = bytearray(chunk.read_bytes())
     content[20] ^= 1
@@ -162,7 +164,7 @@ def test_a_damaged_model_is_refused(tmp_path, damage):
 
 
 def test_a_later_format_is_refused():
-    dkm("fit", store("data.zarr", blobs()), *FIT)
+    dkm("fit", store("data.zarr", three_groups()), *FIT)
     with pytest.warns(UserWarning):
         zarr.open_group("out.zarr").attrs["format_version"] = 2
         zarr.consolidate_metadata("out.zarr")

@@ -11,9 +11,10 @@ import sys
 import numpy as np
 import pytest
 import zarr
-from command_line import fork, snapshot
+from command_line import fork
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stores import snapshot
 
 from dkm.errors import InputError
 from dkm.model import Progress
