@@ -61,6 +61,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     tol : float. Stop when an iteration lowers the objective by less than this fraction.
     random_state : int, RandomState, Generator or None. An int acts as `--seed` does.
     memory : int, str or None. The budget per process, such as "2GB".
+    scratch : a local folder for rows that do not fit the budget, "none", or None for the default.
     sample : int, float or None. Train on this many rows, or this share of them, and label all.
     columns, id_column, feature_dim, nodata : how to read `X`, as on the command line.
 
@@ -90,6 +91,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         tol: float = Settings.tol,
         random_state: Any = None,
         memory: int | str | None = None,
+        scratch: str | os.PathLike[str] | None = None,
         sample: int | float | None = None,
         columns: Any = None,
         id_column: str | None = None,
@@ -107,6 +109,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self.tol = tol
         self.random_state = random_state
         self.memory = memory
+        self.scratch = scratch
         self.sample = sample
         self.columns = columns
         self.id_column = id_column

@@ -68,7 +68,7 @@ class _Declared:
 
 @dataclass(frozen=True)
 class Settings(_Declared):
-    """What the engine needs. Only `memory` leaves the result unchanged."""
+    """What the engine needs. Only `memory` and `scratch` leave the result unchanged."""
 
     algorithm: str = _option("lloyd", METHOD, values.Choice(ALGORITHMS), "how centres are updated")
     # The engine sees a seeding's name, or k x d centres in the data's units. Jobs load files.
@@ -119,6 +119,12 @@ class Settings(_Declared):
     )
     memory: int | None = _option(
         None, RUNNING, values.Size(), "the budget per process, such as 2GB (default: detected)"
+    )
+    scratch: str | None = _option(
+        None,
+        RUNNING,
+        values.FolderOrNone(),
+        "a local folder for rows that do not fit the budget (default: the temporary folder)",
     )
 
     def __post_init__(self) -> None:

@@ -52,6 +52,10 @@ class File(Kind):
     metavar = "PATH"
 
 
+class FolderOrNone(File):
+    metavar = "FOLDER|none"
+
+
 class Flag(Kind):
     def check(self, value: Any) -> bool:
         if not isinstance(value, bool):

@@ -79,7 +79,7 @@ def changes(rows, weights, labels, centers, i, metric):
     return change
 
 
-def sweeps(rows, start, hartigan, max_iter=300, metric="euclidean", weights=None):
+def epochs(rows, start, hartigan, max_iter=300, metric="euclidean", weights=None):
     """MacQueen or Hartigan-Wong. Returns the centres, and each row's nearest."""
     rows = embed(rows, metric)
     weights = np.ones(len(rows)) if weights is None else np.asarray(weights, float)

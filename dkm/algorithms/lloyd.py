@@ -1,28 +1,40 @@
 """Lloyd's algorithm: give each row to its nearest centre, move each centre to its rows, repeat."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from dkm.algorithms.means import Means
-from dkm.algorithms.medians import Medians
-from dkm.algorithms.stopping import Course
-from dkm.kernels.nearest.shifts import shifts_between
+from dkm.algorithms.assignment import Assignment
+from dkm.algorithms.state import Iteration, RunState
 from dkm.passes.base import Run
 from dkm.passes.dataset import Dataset
-from dkm.passes.draws import Farthest
+from dkm.passes.samples import Farthest
 
 
-def lloyd(data: Dataset, course: Course, *, refills: bool = True) -> Run[None]:
-    update = Medians(data) if data.space.metric == "manhattan" else Means(data, course)
-    while not course.stop_reason:
-        step, empty = yield from update.step(course.centers)
-        if refills and empty.any():
-            yield from refill(data, course.centers, step.centers, empty)
-            step = replace(step, telling=False)
-        # No row can change cluster once the centres stand still.
-        settled = not shifts_between(course.centers, step.centers).any()
-        course.record(step, "converged" if settled else None, **update.state)
+def lloyd(data: Dataset, state: RunState, *, refills: bool = True) -> Run[None]:
+    assignment = Assignment(data, state)
+    while not state.stop_reason:
+        # Each partition maps its rows to partial sums and counts, and a tree reduces them.
+        sums = yield from assignment.partial_sums(state.centers)
+        means = sums.means(state.centers, data.space.spherical)
+        objective, reliable = assignment.objective(sums, state.centers, means)
+        step = Iteration(means, objective, sums.moved, reliable)
+        empty = (sums.counts == 0) & refills
+        del sums
+        yield from end_iteration(data, state, step, empty, anchors=assignment.anchors)
+
+
+def end_iteration(
+    data: Dataset, state: RunState, step: Iteration, empty: np.ndarray, **more: Any
+) -> Run[None]:
+    """Refill empty clusters, and test for a stop."""
+    if empty.any():
+        yield from refill(data, state.centers, step.centers, empty)
+        step = replace(step, comparable=False)
+    # No row can change cluster once the centres stand still.
+    converged = (state.centers == step.centers).all()
+    state.record(step, "converged" if converged else None, **more)
 
 
 def refill(data: Dataset, old: np.ndarray, new: np.ndarray, empty: np.ndarray) -> Run[None]:

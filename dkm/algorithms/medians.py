@@ -1,4 +1,4 @@
-"""Lloyd's step for the Manhattan metric: centres move to their rows' exact medians.
+"""k-medians: Lloyd's algorithm for the Manhattan metric, with exact medians as centres.
 
 Each median lies in a bracket. A pass bins the values inside it, and the bin that holds the middle
 weight becomes the next bracket, until one value is left.
@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dkm.algorithms.stopping import Step
-from dkm.kernels.base.arrays import padded
-from dkm.kernels.sums.bins import to_float
-from dkm.kernels.sums.histograms import LEAST, MOST, WEIGHT, Brackets
+from dkm.algorithms.lloyd import end_iteration
+from dkm.algorithms.state import Iteration, RunState
+from dkm.kernels.sums.exact import to_float
+from dkm.kernels.sums.histograms import LEAST, MOST, WEIGHT, new_brackets
 from dkm.passes.base import Run
 from dkm.passes.dataset import Dataset
-from dkm.passes.grids import value_range, weight_grid
 from dkm.passes.histograms import Histograms
 
 _MOST_BINS = 1 << 19  # over all clusters and features
@@ -32,12 +31,6 @@ class _Search(NamedTuple):
 
     def take(self, chosen: np.ndarray) -> "_Search":
         return _Search(*(each[chosen] for each in self))
-
-    def brackets(self, shape: tuple[int, ...], by_bits: bool) -> Brackets:
-        low, high, numbers = np.full(shape, np.inf), np.zeros(shape), np.zeros(shape, np.int32)
-        low.flat[self.places], high.flat[self.places] = self.low, self.high
-        numbers.flat[self.places] = np.arange(len(self.places))
-        return Brackets(low, high, numbers, by_bits)
 
 
 def _narrow(search: _Search, bins: np.ndarray) -> tuple[_Search, np.ndarray]:
@@ -57,39 +50,36 @@ def _narrow(search: _Search, bins: np.ndarray) -> tuple[_Search, np.ndarray]:
     )
 
 
-class Medians:
-    def __init__(self, data: Dataset) -> None:
-        self._data, self._grid = data, weight_grid(data.facts)
-        self.state: dict[str, np.ndarray] = {}
+def k_medians(data: Dataset, state: RunState, *, refills: bool = True) -> Run[None]:
+    while not state.stop_reason:
+        step, empty = yield from _step(data, state.centers)
+        yield from end_iteration(data, state, step, empty & refills)
 
-    def step(self, centers: np.ndarray) -> Run[tuple[Step, np.ndarray]]:
-        """Also returns which clusters are empty. Those keep their centres."""
-        medians, d = padded(centers), self._data.source.n_features
-        search = self._whole_ranges(*centers.shape)
-        counted = yield self._histograms(centers, search, 0)
-        objective, bins = to_float(counted.total_cost), counted.bins
-        empty = ~bins[::d, :, WEIGHT:].any(axis=(1, 2))
-        wanted = np.repeat(~empty, d)
-        for round_ in count(1):
-            search, found = _narrow(search, bins)
-            known = search.take(wanted & found)
-            medians.flat[known.places] = (known.low + known.high) / 2 + 0.0  # never -0.0
-            search = search.take(wanted & ~found)
-            if not len(search.places):
-                break
-            bins = (yield self._histograms(centers, search, round_)).bins
-            wanted = np.ones(len(bins), bool)
-        return Step(medians, objective, None), empty
 
-    def _whole_ranges(self, k: int, width: int) -> _Search:
-        data, d = self._data, self._data.source.n_features
-        low, high = np.tile(value_range(data.facts, data.space)[:, :d], k)
-        places = np.arange(k * width).reshape(k, width)[:, :d].ravel()
-        return _Search(places, low, high, np.zeros((k * d, len(self._grid))))
+def _step(data: Dataset, centers: np.ndarray) -> Run[tuple[Iteration, np.ndarray]]:
+    """Also returns which clusters are empty. Those keep their centres."""
+    medians, (k, d), rounders = centers.copy(), centers.shape, data.summands.weight_rounders()
 
-    def _histograms(self, centers: np.ndarray, search: _Search, round_: int) -> Histograms:
+    def histograms(search: _Search, round_: int) -> Histograms:
         unknown = len(search.places)
-        n_bins = min(_MOST_BINS // unknown, 2 * np.sqrt(self._data.n_rows / len(centers)))
-        brackets = search.brackets(centers.shape, by_bits=round_ >= _ROUNDS_BY_VALUE)
+        n_bins = min(_MOST_BINS // unknown, 2 * np.sqrt(data.n_rows / k))
+        brackets = new_brackets((k, d), *search[:3], by_bits=round_ >= _ROUNDS_BY_VALUE)
         shape = unknown, int(np.clip(n_bins, 4, 4096))
-        return Histograms(centers, brackets, shape, self._grid, with_cost=not round_)
+        return Histograms(centers, brackets, shape, rounders, with_cost=not round_)
+
+    low, high = np.tile(data.summands.value_range(), k)
+    search = _Search(np.arange(k * d), low, high, np.zeros((k * d, len(rounders))))
+    counted = yield histograms(search, 0)
+    objective, bins = to_float(counted.total_cost), counted.bins
+    empty = ~bins[::d, :, WEIGHT:].any(axis=(1, 2))
+    wanted = np.repeat(~empty, d)
+    for round_ in count(1):
+        search, found = _narrow(search, bins)
+        known = search.take(wanted & found)
+        medians.flat[known.places] = (known.low + known.high) / 2 + 0.0  # never -0.0
+        search = search.take(wanted & ~found)
+        if not len(search.places):
+            break
+        bins = (yield histograms(search, round_)).bins
+        wanted = np.ones(len(bins), bool)
+    return Iteration(medians, objective, None), empty

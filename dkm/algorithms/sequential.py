@@ -1,86 +1,67 @@
-"""MacQueen and Hartigan-Wong: assign all rows and take means, then sweep until no row moves.
+"""MacQueen and Hartigan-Wong: assign all rows and take means, then run epochs until no row moves.
 
 MacQueen moves a row to its nearest centre; Hartigan-Wong to the cluster where it lowers the
 objective most. Either way both centres follow at once. See `kernels.sequential` for the rules.
 """
 
-import hashlib
-
 import numpy as np
 
-from dkm.algorithms.forecast import standing
+from dkm.algorithms.assignment import assign_once
+from dkm.algorithms.epochs import Epochs, Memberships
 from dkm.algorithms.lloyd import refill
-from dkm.algorithms.means import means_of, objective_of
-from dkm.algorithms.memberships import Memberships
-from dkm.algorithms.stopping import TRUSTED, Course, Step
-from dkm.algorithms.sweeps import Sweeper
-from dkm.kernels.sums.bins import to_float
-from dkm.kernels.sums.exact import regrid
-from dkm.kernels.sums.totals import tally_of
-from dkm.passes.assign import Assign
-from dkm.passes.base import Run, label_type
+from dkm.algorithms.state import LEAST_RELIABLE_SHARE, Iteration, RunState
+from dkm.kernels.sequential import MovingCenters
+from dkm.kernels.sums.accumulator import accumulator_of
+from dkm.kernels.sums.exact import recut, to_float
+from dkm.passes.base import Run
 from dkm.passes.dataset import Dataset
 from dkm.passes.labelling import Label
 from dkm.passes.windows import Nearest
 
 
-def macqueen(data: Dataset, course: Course) -> Run[None]:
-    return _sweep_until_still(data, course, hartigan=False)
-
-
-def hartigan_wong(data: Dataset, course: Course) -> Run[None]:
-    return _sweep_until_still(data, course, hartigan=True)
-
-
-def _sweep_until_still(data: Dataset, course: Course, hartigan: bool) -> Run[None]:
-    if course.stop_reason:
+def sequential(data: Dataset, state: RunState, *, hartigan: bool) -> Run[None]:
+    if state.stop_reason:
         return
-    journal = course.journal
-    if len(course.objectives):
-        sums = regrid(journal.get("sums"), data.grid)  # an earlier version may have saved them
-        tally = tally_of(data.grid, sums, journal.get("counts").copy())
-        memberships = Memberships.copy_of(journal.get("labels"))
-        sweeper = Sweeper(data, hartigan, course.centers.copy(), tally, memberships)
-        objective, measured = course.objectives[-1], journal.get("measured")
+    saved, scale = state.saved, data.space.cost_scale
+    if len(state.objectives):
+        centers, sums, counts = state.centers, saved.get("sums"), saved.get("counts")
+        memberships = Memberships.copy_of(saved.get("labels"))
+        objective, measured = state.objectives[-1], saved.get("measured")
     else:
-        sweeper, objective, measured = yield from _assign_all(data, course.centers, hartigan)
-        course.start_from(objective)
-    seen = journal.get("seen", np.empty(0, np.int64))
+        start = state.centers
+        found = (yield assign_once(data, start, start)).copy()
+        centers, sums, counts = found.means(start, data.space.spherical), found.sums, found.counts
+        objective, measured = (found.sum_of_squares(start, at) * scale for at in (centers, start))
+        if (empty := counts == 0).any():
+            yield from refill(data, start, centers, empty)
+        memberships, state.last_objective = (yield from _memberships(data, start)), objective
+    accumulator = accumulator_of(data.rounders, recut(sums, data.rounders), counts.copy())
+    moving = MovingCenters(accumulator, centers, hartigan, data.space.spherical)
+    epochs, seen = Epochs(data, hartigan, moving, memberships), saved.get("seen", np.empty(0, int))
 
-    while not course.stop_reason:
-        moves, saved = yield from sweeper.sweep()
-        centers = sweeper.centers.copy()
-        objective -= saved * data.space.cost_scale
-        if not (trusted := objective >= TRUSTED * measured):
-            census = yield Label(centers)
-            objective = measured = to_float(census.total_cost) * data.space.cost_scale
+    while not state.stop_reason:
+        moves, saving = yield from epochs.run()
+        centers, objective = moving.centers.copy(), objective - saving * scale
+        if not (reliable := objective >= LEAST_RELIABLE_SHARE * measured):
+            objective = measured = to_float((yield Label(centers)).total_cost) * scale
         # Rounding can send near-tied rows round in a circle, which shows as centres seen before.
-        digest = int.from_bytes(hashlib.blake2b(centers.data, digest_size=8).digest(), signed=True)
+        digest = moving.digest()
         reason = "converged" if not moves else "near-ties" if digest in seen else None
         seen = np.append(seen, digest)
-        course.record(
-            Step(centers, objective, moves, trusted),
+        state.record(
+            Iteration(centers, objective, moves, reliable),
             reason,
-            labels=Memberships.copy_of(sweeper.memberships.labels).labels,
-            sums=sweeper.tally.sums.copy(),
-            counts=sweeper.tally.counts.copy(),
+            labels=Memberships.copy_of(memberships.labels).labels,
+            sums=accumulator.sums.copy(),
+            counts=accumulator.counts.copy(),
             measured=measured,
             seen=seen,
         )
 
 
-def _assign_all(
-    data: Dataset, start: np.ndarray, hartigan: bool
-) -> Run[tuple[Sweeper, float, float]]:
-    """Also returns the objective at the means, and at the start."""
-    totals = yield Assign(standing(start), start, None, data.grid)
-    centers = means_of(data, totals, start)
-    objective, measured = (objective_of(data, totals, start, at) for at in (centers, start))
-    tally = tally_of(data.grid, totals.sums.copy(), totals.counts.copy())
-    if (empty := tally.counts == 0).any():
-        yield from refill(data, start, centers, empty)
-    memberships = Memberships(data.source.n_rows, label_type(len(start)))
+def _memberships(data: Dataset, centers: np.ndarray) -> Run[Memberships]:
+    memberships = Memberships(data.source.n_rows, np.min_scalar_type(len(centers) - 1))
     for span in memberships.spans():
-        for where, labels in (yield Nearest(span, start, memberships.labels.dtype)) or []:
+        for where, labels in (yield Nearest(span, centers, memberships.labels.dtype)) or []:
             memberships.write(where, labels)
-    return Sweeper(data, hartigan, centers, tally, memberships), objective, measured
+    return memberships

@@ -110,7 +110,8 @@ def _checked(
         if key not in kinds:
             raise InputError(f"unknown key {prefix + key!r}.{_hint(key, value, kinds)}")
         value = checked(kinds[key], value, prefix + key)
-        is_path = isinstance(kinds[key], values.File)
+        is_none = isinstance(kinds[key], values.FolderOrNone) and value.lower() == "none"
+        is_path = isinstance(kinds[key], values.File) and not is_none
         found[key.replace("-", "_")] = _beside(value, folder) if is_path else value
     return found
 

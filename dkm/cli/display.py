@@ -121,6 +121,8 @@ def input_facts(summary: Summary) -> Iterator[tuple[str, str]]:
 
 def _cost_facts(job: Job, summary: Summary) -> Iterator[tuple[str, str]]:
     cost = f"{summary['seconds']:.2f} s, {summary['store_reads']:.3g} x the input read"
+    if summary.get("scratch_reads"):
+        cost += f", {summary['scratch_reads']:.3g} x from scratch space"
     if summary["resumed_from"] is not None:
         cost += f", resumed from iteration {summary['resumed_from']}"
     yield "Cost", cost
@@ -185,6 +187,10 @@ def describe_plan(plan: Summary) -> str:
         ("Blocks", f"{plan['n_blocks']:,}, of up to {format_bytes(plan['block_bytes'])}"),
         ("Memory", f"{format_bytes(plan['memory'])} per process; {keeping}"),
     ]
+    if not plan["fits_in_memory"]:
+        kept = f"{format_bytes(plan['scratch_bytes'])} of rows in {plan['scratch']}"
+        lack = "none" if plan["scratch"] is None else f"no room on a disk in {plan['scratch']}"
+        facts.append(("Scratch", kept if plan["scratch_bytes"] else f"{lack}; rows are read again"))
     return f"{format_facts(facts)}\nDry run: nothing was clustered or written."
 
 

@@ -3,7 +3,7 @@
 from dkm.engine.applying import Labelled, describe_with_labels, label, labeller, predict, transform
 from dkm.engine.describing import describe, sample
 from dkm.engine.fitting import fit
-from dkm.engine.opening import open_dataset, plan
+from dkm.engine.opening import open_dataset, plan, scratch_room
 from dkm.engine.streaming import partial_fit
 from dkm.kernels.base.jit import on_compile
 from dkm.passes.dataset import Dataset
@@ -26,5 +26,6 @@ __all__ = [
     "plan",
     "predict",
     "sample",
+    "scratch_room",
     "transform",
 ]

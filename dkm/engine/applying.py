@@ -10,16 +10,13 @@ import numpy as np
 
 from dkm.engine import memory
 from dkm.engine.describing import describe
-from dkm.engine.lazy import lazily
-from dkm.engine.outputs import Output, distances_to, labels_by, unchecked_labels_by
+from dkm.engine.outputs import RowOutput, distances_to, labels_by, lazily, unchecked_labels_by
 from dkm.errors import InputError
-from dkm.kernels.base.arrays import padded
 from dkm.kernels.inspection import FaultyRowsError
-from dkm.kernels.sums.bins import to_float
+from dkm.kernels.sums.exact import to_float
 from dkm.model import Clusters, Model
 from dkm.passes.dataset import Dataset, format_fingerprint
-from dkm.passes.filling import ArraySink, Fill
-from dkm.passes.labelling import Label, Sink
+from dkm.passes.labelling import ArraySink, Label, Sink, WriteOutput
 from dkm.passes.reading import Reading, on_trust, reading_for
 from dkm.passes.runner import Runner
 from dkm.runtime.executors import active_client, find_machines
@@ -55,15 +52,15 @@ def label(
     with closing(Runner(source, _demand(source, model), settings.memory)) as runner:
         sink = make_sink(runner.plan.block_shape) if make_sink else None
         reading = reading_for(source, settings, model.space)
-        census = runner.run(reading, {0: Label(padded(model.centers), sink, sink is not None)})[0]
-    n_rows = int(census.counts.sum())
+        totals = runner.run(reading, {0: Label(model.centers, sink, sink is not None)})[0]
+    n_rows = int(totals.counts.sum())
     return Labelled(
         n_rows,
         source.n_rows - n_rows,
-        to_float(census.total_cost) * model.space.cost_scale,
-        census.counts,
+        to_float(totals.total_cost) * model.space.cost_scale,
+        totals.counts,
         runner.store_reads,
-        format_fingerprint(source, census.fingerprint),
+        format_fingerprint(source, totals.fingerprint),
     )
 
 
@@ -109,7 +106,7 @@ def transform(source: Source, model: Model, settings: Settings) -> Any:
 
 
 def _apply(
-    source: Source, model: Model, settings: Settings, reading: Reading, output: Output
+    source: Source, model: Model, settings: Settings, reading: Reading, output: RowOutput
 ) -> Any:
     demand = _demand(source, model)
     if not source.in_memory:
@@ -120,5 +117,5 @@ def _apply(
     out = np.empty((*source.shape, *output.shape), output.dtype)
     # Rows and answers are both in this process, so a cluster would only add two journeys.
     with closing(Runner(source, demand, settings.memory, local=True)) as runner:
-        runner.run(reading, {0: Fill(output, out)})
+        runner.run(reading, {0: WriteOutput(output, out)})
     return out

@@ -4,25 +4,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dkm.kernels.base.arrays import padded
 from dkm.kernels.base.rows import embed
-from dkm.kernels.sums.bins import to_float
-from dkm.kernels.sums.measures import rounded
+from dkm.kernels.sums.costs import rounded
+from dkm.kernels.sums.exact import to_float
 from dkm.model import Clusters, Model, Sample
-from dkm.passes.base import nearest_in
+from dkm.passes.blocks import nearest_in
 from dkm.passes.dataset import Dataset
-from dkm.passes.grids import profile_grid
-from dkm.passes.labelling import Describe, Description, Sink, as_distances
-from dkm.seeding.request import sample_size
+from dkm.passes.labelling import ClusterDetails, Describe, Sink, as_distances
+from dkm.seeding.base import sample_size
 
 _PROBES = 32  # rows that show how fine the sums of squares must be
 
 
 def sample(data: Dataset, count: int) -> Sample:
     """Up to `count` of the rows that the first pass drew."""
-    picks = data.sample.take(slice(count))
-    rows = picks.as_centers(data.space)[:, : data.source.n_features]
-    return Sample(picks.index, rows, picks.weights)
+    drawn = data.sample.take(slice(count))
+    rows = np.ascontiguousarray(drawn.as_centers(data.space))
+    return Sample(drawn.index, rows, drawn.weights)
 
 
 def describe(
@@ -36,7 +34,7 @@ def describe(
 
 
 def _describing(data: Dataset, model: Model, sink: Sink | None) -> Describe:
-    centers = padded(model.centers)
+    centers = model.centers
     # Differences from the centres lose least to rounding, but those from zero stay sparse.
     about = np.zeros_like(centers) if data.source.sparse else centers
     count = min(_PROBES, sample_size(data.source, len(centers)))
@@ -44,15 +42,15 @@ def _describing(data: Dataset, model: Model, sink: Sink | None) -> Describe:
     squares = embed(some)
     for row, label in zip(squares, nearest_in(data.space, some, centers), strict=True):
         row[:] = (row - centers[label]) ** 2
-    grid = profile_grid(data.facts, data.space, about, squares)
-    return Describe(centers, sink, data.grid, grid, about)
+    rounders = data.summands.profile_rounders(about, squares)
+    return Describe(centers, sink, data.rounders, rounders, about)
 
 
-def _summarize(data: Dataset, found: Description, centers: np.ndarray) -> Clusters:
+def _summarize(data: Dataset, found: ClusterDetails, centers: np.ndarray) -> Clusters:
     space, d = data.space, data.source.n_features
-    census, profile = found.census, found.profile
-    sums, squares = rounded(found.sums, data.grid), rounded(profile.sums, profile.grid)
-    weights = sums[:, -1].copy() if data.source.weighted else census.counts.astype(float)
+    totals, profile = found.totals, found.profile
+    sums, squares = rounded(found.sums, data.rounders), rounded(profile.sums, profile.rounders)
+    weights = sums[:, -1].copy() if data.source.weighted else totals.counts.astype(float)
     mass = weights[:, None]
     means = np.divide(sums[:, :d], mass, out=centers.copy(), where=mass > 0)
     scatter = means - profile.about[:, :d]  # worked on in place: it is as large as the centres
@@ -68,8 +66,8 @@ def _summarize(data: Dataset, found: Description, centers: np.ndarray) -> Cluste
         objectives = squares.sum(axis=1) * space.cost_scale
     nearest = as_distances(space, profile.exemplar_costs)
     return Clusters(
-        inertia=to_float(census.total_cost) * space.cost_scale,
-        counts=census.counts,
+        inertia=to_float(totals.total_cost) * space.cost_scale,
+        counts=totals.counts,
         weights=weights,
         objectives=objectives,
         means=means,

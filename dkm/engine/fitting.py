@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from dkm.algorithms.journal import Journal
 from dkm.algorithms.lloyd import lloyd
-from dkm.algorithms.sequential import hartigan_wong, macqueen
-from dkm.algorithms.stopping import Course, Limits
+from dkm.algorithms.medians import k_medians
+from dkm.algorithms.sequential import sequential
+from dkm.algorithms.state import RunState, SavedState, Stopping
 from dkm.engine.opening import restarts, searches
 from dkm.errors import InputError
 from dkm.kernels.base.rows import as_rows, embed
@@ -17,15 +17,13 @@ from dkm.model import Checkpoint, Fit, Model, Progress, Space
 from dkm.passes.base import Run
 from dkm.passes.dataset import Dataset
 from dkm.passes.labelling import Label
-from dkm.seeding.forgy import distinct_rows, forgy
+from dkm.seeding.base import Seeding
+from dkm.seeding.forgy import distinct_rows, forgy, random_partition
 from dkm.seeding.parallel import parallel
 from dkm.seeding.plusplus import plusplus
-from dkm.seeding.random_partition import random_partition
-from dkm.seeding.request import Request
 from dkm.seeding.search import REFINING, refining_shares, search
 from dkm.settings import Settings
 
-ALGORITHMS = {"lloyd": lloyd, "macqueen": macqueen, "hartigan-wong": hartigan_wong}
 SEEDINGS = {
     "auto": search,
     "forgy": forgy,
@@ -44,36 +42,42 @@ def fit(
     observe: Callable[[Progress], None] | None = None,
 ) -> list[Fit]:
     """The best restart for each k."""
-    journal = Journal(dict(resume or {}))
-    seeding = partial(_report, journal, observe, "seeding")
-    iterating = partial(_report, journal, observe, "iterating")
+    saved = SavedState(dict(resume or {}))
+    seeded = partial(_report, saved, observe, "seeding")
+    iterated = partial(_report, saved, observe, "iterating")
     training = _training_rows(data, settings.sample)
-    requests = [
-        Request(training, k, restart, journal.section(f"k{k}_{restart}"))
+    seedings = [
+        Seeding(training, k, restart, saved.section(f"k{k}_{restart}"))
         for k in ks
         for restart in range(restarts(settings))
     ]
-    starts = training.run_together([_seed(request, settings.init) for request in requests], seeding)
+    starts = training.run_together([_seed(seeding, settings.init) for seeding in seedings], seeded)
     if searches(settings):
-        starts = _refine(training, requests, starts, seeding)
+        starts = _refine(training, seedings, starts, seeded)
 
-    data, training = data.without_stash(), training.without_stash()
-    limits = Limits(settings.max_iter, settings.tol)
-    courses = [
-        Course(start, limits, request.journal)
-        for start, request in zip(starts, requests, strict=True)
+    data, training = data.seeded(), training.seeded()
+    stopping = Stopping(settings.max_iter, settings.tol)
+    states = [
+        RunState(start, stopping, seeding.saved)
+        for start, seeding in zip(starts, seedings, strict=True)
     ]
-    algorithm = ALGORITHMS[settings.algorithm]
-    training.run_together([algorithm(training, course) for course in courses], iterating)
-    return [_as_fit(data, course) for course in _best_restarts(data, courses, restarts(settings))]
+    algorithm = _algorithm(data, settings.algorithm)
+    training.run_together([algorithm(training, state) for state in states], iterated)
+    return [_as_fit(data, state) for state in _best_restarts(data, states, restarts(settings))]
 
 
-def _report(journal: Journal, observe: Callable[[Progress], None] | None, stage: str) -> None:
-    if journal.news and observe:
-        news, entries = max(journal.news, key=lambda news: news.iteration), dict(journal.entries)
-        iteration = news.iteration if stage == "iterating" else 0
-        observe(Progress(stage, iteration, news.objective, news.moved, lambda: entries))
-    journal.news.clear()
+def _algorithm(data: Dataset, name: str) -> Callable[..., Run[None]]:
+    if name != "lloyd":
+        return partial(sequential, hartigan=name == "hartigan-wong")
+    return k_medians if data.space.metric == "manhattan" else lloyd
+
+
+def _report(saved: SavedState, observe: Callable[[Progress], None] | None, stage: str) -> None:
+    if saved.reports and observe:
+        last, entries = max(saved.reports, key=lambda each: each.iteration), dict(saved.entries)
+        iteration = last.iteration if stage == "iterating" else 0
+        observe(Progress(stage, iteration, last.objective, last.moved, lambda: entries))
+    saved.reports.clear()
 
 
 def _training_rows(data: Dataset, sample: int | float | None) -> Dataset:
@@ -85,22 +89,22 @@ def _training_rows(data: Dataset, sample: int | float | None) -> Dataset:
     return data.share(float(keys[count]) if count < len(keys) else count / data.n_rows)
 
 
-def _seed(request: Request, init: str | np.ndarray) -> Run[np.ndarray]:
-    start: np.ndarray | None = request.journal.get("start")
+def _seed(seeding: Seeding, init: str | np.ndarray) -> Run[np.ndarray]:
+    start = seeding.saved_centers("start")
     if start is None:
-        yield from distinct_rows(request)  # refuses a k that is too large, whatever the seeding
+        yield from distinct_rows(seeding)  # refuses a k that is too large, whatever the seeding
         if isinstance(init, str):
-            start = yield from SEEDINGS[init](request)
+            start = yield from SEEDINGS[init](seeding)
         else:
-            start = _into_space(init, request)
-        request.journal.save(start=start)
-        request.journal.announce()
+            start = _into_space(init, seeding)
+        seeding.saved.save(start=start)
+        seeding.saved.report()
     return start
 
 
-def _into_space(centers: np.ndarray, request: Request) -> np.ndarray:
+def _into_space(centers: np.ndarray, seeding: Seeding) -> np.ndarray:
     """Given centres are read as `cluster_centers_` reports them."""
-    space, shape = request.data.space, (request.k, request.data.source.n_features)
+    space, shape = seeding.data.space, (seeding.k, seeding.data.source.n_features)
     if centers.shape != shape:
         raise InputError(f"The starting centres have shape {centers.shape}, but {shape} is needed.")
     if np.abs(centers).max() > LARGEST:
@@ -114,36 +118,36 @@ def _into_space(centers: np.ndarray, request: Request) -> np.ndarray:
 
 
 def _refine(
-    data: Dataset, requests: list[Request], starts: list[np.ndarray], report: Callable[[], None]
+    data: Dataset, seedings: list[Seeding], starts: list[np.ndarray], report: Callable[[], None]
 ) -> list[np.ndarray]:
     """Lloyd on growing shares of the rows, which are cheap to keep in memory."""
-    wanted = [refining_shares(request) for request in requests]
+    wanted = [refining_shares(seeding) for seeding in seedings]
     starts = list(starts)
     for share in sorted(set().union(*wanted)):
         part, name = data.share(share), f"one_in_{round(1 / share)}"
-        courses = {
-            run: Course(starts[run], REFINING, requests[run].journal.section(name))
-            for run in range(len(requests))
+        states = {
+            run: RunState(starts[run], REFINING, seedings[run].saved.section(name))
+            for run in range(len(seedings))
             if share in wanted[run]
         }
         # A rare group may have no row in a share, and must keep its centre all the same.
-        runs = [lloyd(part, course, refills=False) for course in courses.values()]
+        runs = [_algorithm(part, "lloyd")(part, state, refills=False) for state in states.values()]
         part.run_together(runs, report)
-        for run, course in courses.items():
-            starts[run] = course.centers
+        for run, state in states.items():
+            starts[run] = state.centers
     return starts
 
 
-def _best_restarts(data: Dataset, courses: list[Course], restarts: int) -> list[Course]:
+def _best_restarts(data: Dataset, states: list[RunState], restarts: int) -> list[RunState]:
     if restarts == 1:
-        return courses
-    censuses = data.run_passes([Label(course.centers) for course in courses])
-    costs = [census.total_cost for census in censuses]
-    firsts = range(0, len(courses), restarts)
-    return [courses[min(range(first, first + restarts), key=costs.__getitem__)] for first in firsts]
+        return states
+    totals = data.run_passes([Label(state.centers) for state in states])
+    costs = [totals.total_cost for totals in totals]
+    firsts = range(0, len(states), restarts)
+    return [states[min(range(first, first + restarts), key=costs.__getitem__)] for first in firsts]
 
 
-def _as_fit(data: Dataset, course: Course) -> Fit:
-    centers = course.centers[:, : data.source.n_features].copy()
+def _as_fit(data: Dataset, state: RunState) -> Fit:
+    centers = np.array(state.centers)
     model = Model(data.space, centers, data.source.feature_names)
-    return Fit(model, len(course.objectives), str(course.stop_reason), course.objectives)
+    return Fit(model, len(state.objectives), str(state.stop_reason), state.objectives)

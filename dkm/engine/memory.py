@@ -4,10 +4,11 @@ Most figures count float64 rows for each cluster. They were measured with `trace
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from dkm.errors import InputError
-from dkm.kernels.base.arrays import padded_width
-from dkm.kernels.nearest.lattice import MAX_FEATURES
+from dkm.kernels.base.arrays import center_bytes
+from dkm.kernels.nearest.quantizer import MAX_FEATURES
 from dkm.runtime.plan import Demand, Stage
 from dkm.settings import Settings
 from dkm.source import Source
@@ -32,7 +33,7 @@ def to_fit(
     source: Source, settings: Settings, ks: Sequence[int], sample_rows: int, pieces: int
 ) -> Demand:
     """`ks` has an entry for each run. All runs go through the stages together."""
-    k, row = sum(ks), 8 * padded_width(source.n_features)
+    k, row = sum(ks), center_bytes(source.n_features)
     stored = source.row_bytes + 24
     sample = int(min(sample_rows, source.n_rows) * stored)
     stages = [_stage(source, k, 8, pieces + max(2, pieces - 1))]  # describing the clusters
@@ -40,21 +41,24 @@ def to_fit(
         stages.append(_stage(source, k, 36, 13))
     elif settings.algorithm != "lloyd":
         stages.append(_stage(source, k, 6 + 3 * pieces, pieces))
-    seeding = settings.init if isinstance(settings.init, str) else "forgy"
+    seeding, starting = settings.init if isinstance(settings.init, str) else "forgy", []
     if seeding == "auto":
-        stages += [_stage(source, max(ks), 20, 0), _stage(source, k, 9, 4 * pieces + 1)]
+        starting = [_stage(source, max(ks), 20, 0), _stage(source, k, 9, 4 * pieces + 1)]
     elif seeding == "k-means||":
-        stages.append(_stage(source, k, 36, 6))
+        starting = [_stage(source, k, 36, 6)]
     elif seeding == "k-means++":
-        stages.append(_stage(source, k, 3 + 32 * stored / row, 16 * stored / row))
+        starting = [_stage(source, k, 3 + 32 * stored / row, 16 * stored / row)]
     moments = _MOMENT_ROWS * row * (settings.scale is not None)
     first_pass = Stage(2 * sample, sample + _BUFFER_ROWS * row + moments)
-    stages = [Stage(stage.shared + sample, stage.per_task) for stage in stages]
-    return _demand(source, ks, [first_pass, *stages], passes_again=True)
+    stages, starting = (
+        [Stage(stage.shared + sample, stage.per_task) for stage in each]
+        for each in (stages, starting)
+    )
+    return replace(_demand(source, ks, stages, passes_again=True), seeding=(first_pass, *starting))
 
 
 def _stage(source: Source, k: int, shared: float, per_task: float) -> Stage:
-    row = 8 * padded_width(source.n_features)
+    row = center_bytes(source.n_features)
     task = (k * per_task + _BUFFER_ROWS) * row + k * _CLUSTER_BYTES
     return Stage(int((k * shared + _BUFFER_ROWS) * row), int(task))
 

@@ -1,5 +1,6 @@
 """Plan a job, and make its first pass."""
 
+import errno
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -11,16 +12,19 @@ from dkm.engine import memory
 from dkm.errors import InputError
 from dkm.model import Space
 from dkm.passes.dataset import Dataset
+from dkm.passes.partition import ScratchChoice
 from dkm.passes.reading import Reading, by_survey, reading_for
-from dkm.passes.runner import Runner
-from dkm.passes.statistics import Facts, Statistics
-from dkm.runtime.budget import local_budget, worker_budget
+from dkm.passes.runner import Runner, temporary_folder
+from dkm.passes.scratch import open_file, room_in
+from dkm.passes.statistics import Statistics, Survey
 from dkm.runtime.executors import active_client, find_machines
+from dkm.runtime.memory import local_budget, worker_budget
 from dkm.runtime.plan import Machines, Plan, make_plan
-from dkm.seeding.request import sample_size
+from dkm.seeding.base import sample_size
 from dkm.seeding.search import LARGEST_SHARE
 from dkm.settings import Settings
 from dkm.source import Source
+from dkm.storage.location import absolute, is_url, redact
 
 
 def _runs(source: Source, settings: Settings, ks: Sequence[int]) -> list[int]:
@@ -69,6 +73,33 @@ def plan(
     return make_plan(memory.to_fit(source, settings, runs, size, pieces), machines)
 
 
+def _scratch_choice(settings: Settings, temporary: str | None) -> ScratchChoice:
+    asked = settings.scratch
+    if asked is not None and is_url(asked):
+        raise InputError(f"scratch must be a folder on a local disk, not {redact(asked)}.")
+    if asked is not None:
+        asked = "none" if asked.lower() == "none" else absolute(asked)
+    return ScratchChoice(asked, temporary_folder(temporary))
+
+
+def scratch_room(settings: Settings, temporary: str | None) -> tuple[str | None, int]:
+    """The folder of this process's scratch space, if any, and the bytes that it may take."""
+    folder = _scratch_choice(settings, temporary).folder()
+    return folder, 0 if folder is None else room_in(folder)
+
+
+def _usable_scratch(settings: Settings, temporary: str | None) -> ScratchChoice:
+    """A folder that was asked for must work here. Workers just do without one that does not."""
+    choice = _scratch_choice(settings, temporary)
+    if choice.asked and (folder := choice.folder()) and active_client() is None:
+        try:
+            open_file(folder).close()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise InputError(f"Cannot use {folder} for scratch: {error.strerror}.") from None
+    return choice
+
+
 @contextmanager
 def open_dataset(
     source: Source,
@@ -78,54 +109,59 @@ def open_dataset(
     space: Space | None = None,
     sample_rows: int | None = None,
     with_fingerprint: bool = False,
+    temporary: str | None = None,
 ) -> Iterator[Dataset]:
     """Check and survey the rows. Everything that workers keep is freed on leaving.
 
     `space` is that of an existing model, for which any number of rows will do. `sample_rows` is
-    the most that `sample` will be asked for, if that is known.
+    the most that `sample` will be asked for, if that is known. `temporary` is the job's own folder.
     """
     runs = list(ks) if space else _runs(source, settings, ks)
     if space is not None:
         settings = replace(settings, init="forgy", scale=None)  # nothing is seeded or scaled anew
     reading = reading_for(source, settings, space or Space(settings.metric))
+    reading = replace(reading, again=True, seeding=True)
     if searches(settings) and settings.sample is None:
         reading = replace(reading, stash=LARGEST_SHARE)
     drawn = _drawn(source, settings, max(ks), sample_rows)
     demand = partial(memory.to_fit, source, settings, runs, drawn)
     pieces = memory.usual_pieces(source, settings)
-    with closing(Runner(source, demand(pieces), settings.memory)) as runner:
-        reading, facts = _survey(runner, settings, Statistics(reading, drawn, with_fingerprint))
-        usable = facts.n_rows / source.n_rows
-        data = Dataset(runner, replace(reading, check=usable < 1, usable=usable), facts)
-        if len(data.grid) > pieces:
-            runner.replan(demand(len(data.grid)))
+    runner = Runner(source, demand(pieces), settings.memory, _usable_scratch(settings, temporary))
+    with closing(runner):
+        reading, statistics = _survey(runner, settings, Survey(reading, drawn, with_fingerprint))
+        usable = statistics.n_rows / source.n_rows
+        data = Dataset(runner, replace(reading, check=usable < 1, usable=usable), statistics)
+        if len(data.rounders) > pieces:
+            runner.replan(demand(len(data.rounders)))
         yield data
 
 
-def _survey(runner: Runner, settings: Settings, statistics: Statistics) -> tuple[Reading, Facts]:
+def _survey(runner: Runner, settings: Settings, survey: Survey) -> tuple[Reading, Statistics]:
     """Also returns how to read the rows from now on, which depends on their scaling."""
-    reading = statistics.reading
+    reading = survey.reading
     if settings.scale is None:
-        return reading, _first_pass(runner, reading, statistics)
+        return reading, _first_pass(runner, reading, survey)
     unscaled = replace(reading, needs_direction=False)
-    facts = _first_pass(runner, unscaled, replace(statistics, with_moments=True))
-    reading = replace(reading, space=_scaled_space(facts, settings, runner.source.n_features))
+    statistics = _first_pass(runner, unscaled, replace(survey, with_moments=True))
+    reading = replace(reading, space=_scaled_space(statistics, settings, runner.source.n_features))
     if reading.needs_direction:  # which rows have none shows only in the scaled space
-        facts = _first_pass(runner, reading, statistics)
-    return reading, facts
+        statistics = _first_pass(runner, reading, survey)
+    return reading, statistics
 
 
-def _first_pass(runner: Runner, reading: Reading, statistics: Statistics) -> Facts:
-    facts: Facts | None = runner.run(replace(reading, is_ordinary=by_survey), {0: statistics})[0]
-    if facts is None:
+def _first_pass(runner: Runner, reading: Reading, survey: Survey) -> Statistics:
+    statistics: Statistics | None = runner.run(
+        replace(reading, is_ordinary=by_survey), {0: survey}
+    )[0]
+    if statistics is None:
         lack = " or no direction" if reading.needs_direction else ""
         raise InputError(f"All {runner.source.n_rows:,} rows have a missing value{lack}.")
-    if not len(facts.sample):
+    if not len(statistics.sample):
         raise InputError("All weights are zero. At least one must be positive.")
-    return facts
+    return statistics
 
 
-def _scaled_space(facts: Facts, settings: Settings, d: int) -> Space:
-    mean, deviation = facts.mean_and_deviation(d)
+def _scaled_space(statistics: Statistics, settings: Settings, d: int) -> Space:
+    mean, deviation = statistics.mean_and_deviation(d)
     scale = np.where(deviation > 0, deviation, 1.0) if settings.scale == "standardize" else None
     return Space(settings.metric, mean, scale)

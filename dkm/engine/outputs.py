@@ -1,24 +1,28 @@
-"""What `predict` and `transform` work out for each row."""
+"""What `predict` and `transform` work out for each row, at once or as a Dask array."""
 
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from dkm.kernels.base.arrays import padded
 from dkm.kernels.base.decoding import working_type
-from dkm.kernels.nearest.labels import nearest_unchecked
-from dkm.kernels.tables import tabulate
+from dkm.kernels.distance_matrix import fill_distance_matrix
+from dkm.kernels.nearest.scan import nearest_unchecked
 from dkm.model import Model
-from dkm.passes.base import label
 from dkm.passes.blocks import Block
+from dkm.passes.reading import Reading, read_block
+from dkm.passes.runner import by_blocks
+from dkm.runtime.plan import Plan
+from dkm.source import Box, Source
 
 PerRow = Callable[[Block, np.ndarray], None]
 
 
 @dataclass(frozen=True)
-class Output:
+class RowOutput:
     """Something that is computed for each row."""
 
     compute: PerRow
@@ -37,7 +41,7 @@ class Output:
 
 
 def _write_labels(centers: np.ndarray, block: Block, out: np.ndarray) -> None:
-    out[:] = label(block, centers)
+    out[:] = block.nearest(centers)
 
 
 def _write_unchecked(centers: np.ndarray, block: Block, out: np.ndarray) -> None:
@@ -45,18 +49,76 @@ def _write_unchecked(centers: np.ndarray, block: Block, out: np.ndarray) -> None
 
 
 def _write_distances(centers: np.ndarray, block: Block, out: np.ndarray) -> None:
-    tabulate(block.rows, centers, block.space.metric == "manhattan", out)
+    fill_distance_matrix(block.rows, centers, block.space.metric == "manhattan", out)
 
 
-def labels_by(model: Model) -> Output:
-    return Output(partial(_write_labels, padded(model.centers)), (), np.int32, -1)
+def labels_by(model: Model) -> RowOutput:
+    return RowOutput(partial(_write_labels, model.centers), (), np.int32, -1)
 
 
-def unchecked_labels_by(model: Model) -> Output:
+def unchecked_labels_by(model: Model) -> RowOutput:
     """May raise FaultyRowsError."""
-    return replace(labels_by(model), compute=partial(_write_unchecked, padded(model.centers)))
+    return replace(labels_by(model), compute=partial(_write_unchecked, model.centers))
 
 
-def distances_to(model: Model, stored: np.dtype) -> Output:
-    compute = partial(_write_distances, padded(model.centers))
-    return Output(compute, (len(model.centers),), working_type(stored).type, np.nan)
+def distances_to(model: Model, stored: np.dtype) -> RowOutput:
+    compute = partial(_write_distances, model.centers)
+    return RowOutput(compute, (len(model.centers),), working_type(stored).type, np.nan)
+
+
+def _compute_box(
+    source: Source,
+    number: int,
+    box: Box,
+    reading: Reading,
+    checksum: int | None,
+    output: RowOutput,
+    keys: tuple[Any, ...],
+    *results: Any,
+) -> np.ndarray:
+    if keys:
+        source = source.resolve(dict(zip(keys, results, strict=True)))
+    block, _ = read_block(source, number, box, reading, checksum)
+    out = np.empty((*(edge.stop - edge.start for edge in box), *output.shape), output.dtype)
+    output(block, out.reshape(-1, *output.shape))
+    return out
+
+
+def lazily(
+    source: Source,
+    plan: Plan,
+    reading: Reading,
+    output: RowOutput,
+    checksums: np.ndarray | None = None,
+) -> Any:
+    import dask.array
+    from dask.task_spec import DataNode, Task
+
+    name, blocks = f"dkm-rows-{uuid.uuid4().hex}", plan.blocks
+    readable = by_blocks(source, plan)
+    shared = DataNode(f"{name}-model", output)
+    graph: dict[Any, Any] = {shared.key: shared}
+    for number, place in enumerate(np.ndindex(*map(len, blocks.starts))):
+        box, key = blocks.box(number), (name, *place, *[0] * len(output.shape))
+        part = readable.restrict(box)
+        needs = part.dependencies()
+        checksum = None if checksums is None else int(checksums[number])
+        graph[key] = Task(
+            key,
+            _compute_box,
+            part,
+            number,
+            box,
+            reading,
+            checksum,
+            shared.ref(),
+            tuple(needs),
+            *needs.values(),
+        )
+    chunks = [
+        tuple(np.diff([*starts, size]).tolist())
+        for starts, size in zip(blocks.starts, source.shape, strict=True)
+    ]
+    return dask.array.Array(
+        graph, name, (*chunks, *((size,) for size in output.shape)), dtype=output.dtype
+    )

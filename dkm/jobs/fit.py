@@ -47,7 +47,9 @@ def run_fit(job: Job, monitor: Monitor, command: str = "fit") -> dict[str, Any]:
         with (
             outputs.begun(identity),
             running(job, monitor),
-            engine.open_dataset(source, settings, job.ks, with_fingerprint=True) as data,
+            engine.open_dataset(
+                source, settings, job.ks, with_fingerprint=True, temporary=temporary
+            ) as data,
         ):
             identity = identity | {"values": data.fingerprint}
             stored = StoredFit(outputs, data, settings, identity, monitor)
@@ -69,9 +71,18 @@ def plan_fit(job: Job, command: str) -> dict[str, Any]:
             threads, memory = cluster.worker_size()
             size = {"workers": cluster.workers, "threads": threads, "worker_memory": memory}
         plan = engine.plan(source, settings, job.ks, **size)
+        output = outputs.workspace.output
+        folder, room = engine.scratch_room(settings, output.parent.path if output.local else None)
+        on_workers = cluster or job.options.scheduler or job.options.scheduler_file
+        size_of_rows = round(source.n_rows * source.row_bytes)
+        if folder and on_workers:
+            folder, room = (
+                folder if settings.scratch else "each worker's local folder",
+                size_of_rows,
+            )
         return describe_input(source) | {
             "n_rows": source.n_rows,
-            "data_bytes": round(source.n_rows * source.row_bytes),
+            "data_bytes": size_of_rows,
             "k": list(job.ks),
             "cluster": cluster and cluster.type,
             "workers": plan.workers,
@@ -81,6 +92,8 @@ def plan_fit(job: Job, command: str) -> dict[str, Any]:
             "block_bytes": plan.block_bytes,
             "memory": plan.budget,
             "fits_in_memory": plan.resident,
+            "scratch": folder,
+            "scratch_bytes": 0 if plan.resident else min(room, size_of_rows),
         }
 
 
@@ -182,7 +195,9 @@ class StoredFit:
 
     def _label(self, groups: list[zarr.Group], models: list[Model]) -> list[Clusters]:
         self.monitor.say("Writing labels.")
-        clusters = engine.describe(self.data, models, [self._sink(group) for group in groups])
+        clusters = engine.describe(
+            self.data.from_input(), models, [self._sink(group) for group in groups]
+        )
         for group in groups:
             check_written(self._draft, group)
         return clusters

@@ -85,5 +85,5 @@ def _describe(
         "inertia": float(labelled.inertia),
         "counts": labelled.counts.tolist(),
         **describe_input(source),
-        **describe_cost(seconds, labelled.store_reads, None),
+        **describe_cost(seconds, labelled.store_reads, 0.0, None),
     }

@@ -17,6 +17,8 @@ from dkm.storage.result import Result
 if TYPE_CHECKING:  # `dkm convert` must not wait for the kernels
     from dkm.engine import Dataset
 
+_COST = ("seconds", "store_reads", "scratch_reads", "resumed_from")
+
 
 def build_results(
     data: "Dataset",
@@ -33,7 +35,9 @@ def build_results(
 
     `given` are the settings as the user gave them, and `start` the centres that their `init` names.
     """
-    cost = describe_cost(time.perf_counter() - started, data.store_reads, resumed_from)
+    cost = describe_cost(
+        time.perf_counter() - started, data.store_reads, data.scratch_reads, resumed_from
+    )
     shared = describe_input(data.source) | cost
     from_result = names_a_file(given.init) and not given.init.lower().endswith(".npy")
     results = []
@@ -71,13 +75,15 @@ def _describe_fit(fit: Fit, clusters: Clusters, n_skipped: int) -> dict[str, Any
     }
 
 
-def describe_cost(seconds: float, store_reads: float, resumed_from: int | None) -> dict[str, Any]:
-    return {"seconds": seconds, "store_reads": float(store_reads), "resumed_from": resumed_from}
+def describe_cost(
+    seconds: float, store_reads: float, scratch_reads: float, resumed_from: int | None
+) -> dict[str, Any]:
+    return dict(zip(_COST, (seconds, store_reads, scratch_reads, resumed_from), strict=True))
 
 
 def describe_sweep(choice: dict[str, Any], results: Sequence[Result]) -> dict[str, Any]:
     """The fits of a sweep share their reads, so each of their summaries has the whole cost."""
-    cost = {key: results[0].summary[key] for key in ("seconds", "store_reads", "resumed_from")}
+    cost = {key: results[0].summary[key] for key in _COST}
     return choice | cost | {"results": [result.summary for result in results]}
 
 

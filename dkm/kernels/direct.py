@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkm.kernels.base import simd
-from dkm.kernels.base.arrays import aligned_empty
-from dkm.kernels.base.distance import distance
+from dkm.kernels.base.arrays import aligned_empty, as_centers
+from dkm.kernels.base.distances import NEAR_TIE, distance, new_stack, wins
 from dkm.kernels.base.jit import inline, kernel
 from dkm.kernels.base.rows import Batch, Rows, load_run, new_batch
 from dkm.kernels.base.simd import LANES, STRIP, item, load, put, store
-from dkm.kernels.base.ties import NEAR_TIE, new_stack, wins
 
 AT_ONCE = 4  # rows, which then cost little more than one
 _STRETCH = 256  # features added up on their own: a long sum would lose float32 digits
@@ -148,7 +147,8 @@ def _label(rows: Rows, batch: Batch, panels: Panels, out: np.ndarray) -> None:
             out[first + i] = closest(panels, batch.values, i)
 
 
-def nearest_by_manhattan(rows: Rows, centers: np.ndarray) -> np.ndarray:
+def nearest_directly(rows: Rows, centers: np.ndarray, manhattan: bool = False) -> np.ndarray:
+    """With no screen: for the Manhattan metric, and for a few hundred rows."""
     labels, batch = np.empty(rows.n, np.int32), new_batch(rows)
-    _label(rows, batch, new_panels(rows, batch, centers, True), labels)
+    _label(rows, batch, new_panels(rows, batch, as_centers(centers), manhattan), labels)
     return labels

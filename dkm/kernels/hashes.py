@@ -3,8 +3,8 @@
 import numpy as np
 
 from dkm.kernels.base import simd
-from dkm.kernels.base.chance import GOLDEN, MIX_1, MIX_2, Numbers, mix, number_of
-from dkm.kernels.base.jit import kernel
+from dkm.kernels.base.jit import inline, kernel
+from dkm.kernels.base.random import GOLDEN, MIX_1, MIX_2, Numbers, mix, number_of
 from dkm.kernels.base.rows import (
     Batch,
     Rows,
@@ -17,6 +17,7 @@ from dkm.kernels.base.rows import (
 from dkm.kernels.base.simd import LANES, item, load, put
 
 _LANE_SEEDS = np.arange(1, LANES + 1) * GOLDEN
+_FIRST = np.zeros(1, np.int64)
 _STRIDE = 16 * LANES  # bytes
 
 
@@ -64,10 +65,10 @@ def fingerprint(hashes: np.ndarray, numbers: Numbers) -> int:
     return total
 
 
-@kernel
-def _checksum(data: np.ndarray, total: int) -> int:
+@inline
+def _checksum(data: np.ndarray) -> int:
     # Each step can be undone, so a change to one word always shows.
-    first = second = load(_LANE_SEEDS, 0) + total
+    first = second = load(_LANE_SEEDS, 0)
     whole = len(data) & -_STRIDE
     for at in range(0, whole, _STRIDE):
         first = (first ^ (first >> 32) ^ simd.load_words(data, at)) * MIX_1
@@ -78,10 +79,22 @@ def _checksum(data: np.ndarray, total: int) -> int:
     return mix(total + len(data))
 
 
+@kernel
+def _checksum_segments(data: np.ndarray, size: int, segments: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(segments)):
+        out[i] = _checksum(data[segments[i] * size : (segments[i] + 1) * size])
+
+
+def segment_checksums(array: np.ndarray, size: int, segments: np.ndarray) -> np.ndarray:
+    """Of some runs of `size` bytes. The CRC-32C library would hold the GIL meanwhile."""
+    out = np.empty(len(segments), np.int64)
+    _checksum_segments(bytes_of(array), size, segments, out)
+    return out
+
+
 def checksum(*arrays: np.ndarray | None) -> int:
-    """Of the arrays' bytes. The CRC-32C library would hold the GIL meanwhile."""
     total = 0
     for array in arrays:
         if array is not None:
-            total = _checksum(bytes_of(array), total)
-    return total
+            total = 3 * total + int(segment_checksums(array, array.nbytes, _FIRST)[0])
+    return total % 2**63

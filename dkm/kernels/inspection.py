@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkm.kernels.base import simd
-from dkm.kernels.base.arrays import aligned_empty
+from dkm.kernels.base.arrays import aligned_empty, aligned_zeros
 from dkm.kernels.base.decoding import DTYPES, decode
 from dkm.kernels.base.jit import inline, kernel
 from dkm.kernels.base.rows import (
@@ -19,7 +19,7 @@ from dkm.kernels.base.rows import (
     weight_of,
 )
 from dkm.kernels.base.simd import LANES, floats, item, load, put, store
-from dkm.kernels.sums.exact import add_product, add_vector, product_error
+from dkm.kernels.sums.exact import add_product, add_vector, piece_bits, product_error, rounders_at
 
 LARGEST = 1e150  # squares, and sums of very many of them, still fit in float64
 HAS_NAN, TOO_LARGE, NOT_ZERO = 1, 2, 4
@@ -71,6 +71,12 @@ class Ranges(NamedTuple):
     minimum: np.ndarray
     maximum: np.ndarray
     finest: np.ndarray  # the value of the lowest bit that is set in any row. NaN if any row is
+
+
+def exponents(ranges: Ranges) -> tuple[np.ndarray, np.ndarray]:
+    """For each feature, (top, low) such that its values are multiples of 2**low below 2**top."""
+    top = np.frexp(np.maximum(np.abs(ranges.minimum), np.abs(ranges.maximum)))[1]
+    return top, np.where(np.isinf(ranges.finest), top, np.frexp(ranges.finest)[1] - 1)
 
 
 def are_ordinary(ranges: Ranges) -> bool:
@@ -126,20 +132,37 @@ def survey(rows: Rows) -> Ranges:
         _survey_sparse(rows, ranges, np.zeros(rows.width, np.int64))
     else:
         _survey(rows, new_batch(rows), ranges)
-    return ranges
+    return Ranges(*(each[: rows.d] for each in ranges))
 
 
 @kernel
-def add_moments(rows: Rows, batch: Batch, grid: np.ndarray, sums: np.ndarray) -> None:
+def _add_moments(rows: Rows, batch: Batch, rounders: np.ndarray, sums: np.ndarray) -> None:
     """Add `weight * row ** p` to `sums[p]`, for p of 0, 1 and 2."""
     for first in range(0, rows.n, batch.size):
         for i in range(load_run(rows, batch, first)):
             weight = weight_of(rows, first + i)
-            add_vector(sums, 0, grid, 0, floats(weight))
+            add_vector(sums, 0, rounders, 0, floats(weight))
             for f in range(0, rows.width, LANES):
                 value = load(batch.values, i * rows.width + f)
                 if simd.lane_bits(value != 0.0):
-                    add_product(sums, 1, grid, f, value, weight)
-                    add_product(sums, 2, grid, f, value * value, weight)
+                    add_product(sums, 1, rounders, f, value, weight)
+                    add_product(sums, 2, rounders, f, value * value, weight)
                     if simd.lane_bits(product_error(value, value) != 0.0):
-                        add_product(sums, 2, grid, f, product_error(value, value), weight)
+                        add_product(sums, 2, rounders, f, product_error(value, value), weight)
+
+
+def moments(
+    rows: Rows, ranges: Ranges, weight_ranges: Ranges, n_terms: int
+) -> dict[int, np.ndarray]:
+    """The pieces of the sums of `weight * row ** p`, each (3, d), by the exponent of their unit.
+
+    Blocks with other ranges have other pieces, but pieces of one unit can be added.
+    """
+    (top, low), (weight_top, weight_low) = exponents(ranges), exponents(weight_ranges)
+    highest, bits = max(0, 2 * top.max(), top.max()) + weight_top[0], piece_bits(4 * n_terms)
+    lowest = min(0, 2 * low.min()) + weight_low[0]
+    units = bits * np.arange(-(-highest // bits) - 1, lowest // bits - 1, -1)
+    rounders = np.repeat(rounders_at(units)[:, None], rows.width, axis=1)
+    sums = aligned_zeros(3, *rounders.shape)
+    _add_moments(rows, new_batch(rows), rounders, sums)
+    return {int(unit): sums[:, piece, : rows.d] for piece, unit in enumerate(units)}

@@ -1,132 +1,117 @@
-"""Lloyd's pass: each row goes to its nearest centre, and each cluster's rows are summed.
+"""Lloyd's pass: each row goes to its nearest centre, and each cluster's rows are summed."""
 
-A partition answers in one of three ways, by the memory that it has, with the same bits.
-1. Rows in memory, with room to spare: `Tracker`s prune the work with bounds.
-2. Otherwise it keeps the sums of all rows and only the rows that lie near a boundary. While the
-   centres stay near their expected route, nothing has to be read.
-3. With nothing kept, or once they stray, it reads its rows once.
-"""
-
-from copy import deepcopy
 from dataclasses import dataclass
 
 import numpy as np
 
-from dkm.kernels.base.moves import Moves
-from dkm.kernels.base.rows import Rows
-from dkm.kernels.nearest.groups import group_centers
-from dkm.kernels.nearest.sorting import MAX_ROWS
-from dkm.kernels.nearest.sparse import is_sparse_enough
-from dkm.kernels.nearest.tracker import Tracker, index_bytes
-from dkm.kernels.sums.totals import new_tally
-from dkm.passes.base import Memo, Pass, label_type
+from dkm.passes.assigners import Assigner, InMemory, PartialSums, Streamed, Summation
+from dkm.passes.base import Pass, RunCache
 from dkm.passes.blocks import Block
-from dkm.passes.boundary import Boundary, Route
-from dkm.passes.ledger import LastRead, Ledger, Totals
+from dkm.passes.boundary import BoundaryRows, PredictedPath
+from dkm.passes.slabs import OnScratch
 
-_LABELS_SHARE = (
-    1 / 12
-)  # of the room: labels that need more would crowd out the rows near a boundary
-
-
-def _trackable_pieces(block: Block) -> list[Rows]:
-    if len(block) <= MAX_ROWS:
-        return [block.rows] if len(block) else []
-    firsts = range(0, len(block), MAX_ROWS)
-    return [block.take(slice(first, first + MAX_ROWS)).rows for first in firsts]
+_MOST_SORTED_COPIES = 4  # more runs than this share each read of the rows instead
+_LEAST_PRUNED_WORK = 512  # k * d; less costs no more to screen than bounds cost to read and write
+# Boundary rows save reads but screen twice. With more clusters, a screen costs more than a read.
+_MOST_BOUNDARY_CLUSTERS = 400
 
 
-def _can_track(blocks: list[Block] | None) -> bool:
-    return blocks is not None and not any(is_sparse_enough(block.rows) for block in blocks)
+def new_assigner(
+    summation: Summation, centers: np.ndarray, cache: RunCache, first: Block
+) -> Assigner:
+    """The quickest that there is room for."""
+    if summation.name is None:
+        return Streamed(summation, centers, cache, room=-1)
+    k, d = centers.shape
+    in_memory = InMemory(summation, centers, cache) if cache.resident is not None else None
+    if in_memory and in_memory.has_bounds:
+        return in_memory
+    prunes = k * d >= _LEAST_PRUNED_WORK and summation.some_rows is not None
+    if prunes and cache.n_runs <= _MOST_SORTED_COPIES and OnScratch.suits(first, k, cache):
+        return OnScratch(summation, centers, cache)
+    if in_memory and in_memory.nbytes <= cache.room:
+        return in_memory
+    del in_memory
+    if not cache.is_local and k <= _MOST_BOUNDARY_CLUSTERS and cache.room > 0:
+        return BoundaryRows(summation, centers, cache)
+    streamed = Streamed(summation, centers, cache, cache.room)
+    return streamed.with_bounds(cache.room) if prunes else streamed
 
 
-def _ledger(memo: Memo, epoch: str | None) -> Ledger | None:
-    return memo.kept if isinstance(memo.kept, Ledger) and memo.kept.epoch == epoch else None
+def _assigner(cache: RunCache, summation: Summation) -> Assigner | None:
+    kept = cache.get(Assigner)  # type: ignore[type-abstract]
+    return kept if kept and kept.summation.name == summation.name else None
 
 
 @dataclass(frozen=True)
-class Assign(Pass[Totals]):
+class Assign(Pass[PartialSums]):
     """The summary shares memory with the cache: use it before the next pass."""
 
-    route: Route  # starts at the centres
-    anchors: np.ndarray
-    epoch: str | None  # changes whenever the anchors do; None if no other pass will follow
-    grid: np.ndarray
-    renew: bool = False  # others have to read, so read too, and keep the rows for this route
+    centers: np.ndarray
+    summation: Summation
+    path: PredictedPath | None = None  # where the centres will go next, if that has been worked out
 
-    visits_empty_blocks = True  # so that a partition with no usable row has a ledger too
-    merge = staticmethod(Totals.__add__)
+    visits_empty_blocks = True  # so that a partition with no usable row has an assigner too
+    merge = staticmethod(PartialSums.__add__)
 
-    def recall(self, memo: Memo) -> Totals | None:
-        ledger, centers = _ledger(memo, self.epoch), self.route.start
-        if ledger is None or not ledger.covers(centers) or (self.renew and memo.blocks is None):
-            return None
-        return ledger.totals(ledger.follow(centers))
+    def from_cache(self, cache: RunCache) -> PartialSums | None:
+        assigner = _assigner(cache, self.summation)
+        if isinstance(assigner, BoundaryRows):
+            assigner.predict(self.path or PredictedPath.standing(self.centers))
+        return assigner.update(self.centers) if assigner else None
 
-    def _open_ledger(self, memo: Memo, d: int) -> Ledger:
-        centers, old = self.route.start, _ledger(memo, self.epoch)
-        k, tally = len(centers), new_tally(self.grid, len(centers))
-        room = memo.allowance - tally.sums.nbytes if self.epoch else 0
-        groups = group_centers(centers, d, by_position=room > 0)
-        ledger = Ledger(self.anchors, self.epoch, centers, tally, groups, None)
-        size = index_bytes(sum(map(len, memo.blocks or [])), k, d)
-        if size > room or not _can_track(memo.blocks):
-            size = room
-            labels_size = tally.sums.nbytes + memo.n_rows * label_type(k).itemsize
-            if memo.blocks is None and labels_size < room * _LABELS_SHARE:
-                ledger.resume_from(old.last_read if old and old.last_read else LastRead())
-                room -= labels_size
-            last_horizon = old.boundary.horizon if old and old.boundary else 0.0
-            ledger.boundary = Boundary(self.route, room, memo, last_horizon)
-        memo.keep(ledger if room > 0 else None, size + tally.sums.nbytes)
-        return ledger
-
-    def visit(self, memo: Memo, state: Ledger | None, block: Block) -> Ledger:
-        state = state or self._open_ledger(memo, block.rows.d)
-        if state.boundary is not None:
-            labels, last = state.boundary.offer(block, state.groups), state.last_read
-            moves = last.swap(labels, label_type(len(state.centers))) if last else Moves(new=labels)
-            state.book(block.rows, moves)
-            return state
-        for rows in _trackable_pieces(block):
-            state.trackers.append(tracker := Tracker(rows, state.groups, state.centers))
-            state.book(rows, tracker.follow(state.centers, np.zeros(len(state.centers))))
+    def visit(self, cache: RunCache, state: Assigner | None, block: Block) -> Assigner:
+        state = state or _assigner(cache, self.summation)
+        if state is None:
+            cache.keep(None, 0)  # frees what it held first
+            state = new_assigner(self.summation, self.centers, cache, block)
+            if self.summation.name is not None:
+                cache.keep(state, state.nbytes)
+        state.add(block)
         return state
 
-    def finish(self, memo: Memo, state: Ledger) -> Totals:
-        if state.boundary is not None:
-            state.boundary.seal()
-        if state.last_read is not None:
-            state.last_read.totals = deepcopy(state.totals(None))
-        return state.totals(None)
+    def finish(self, state: Assigner) -> PartialSums:
+        return state.finish()
 
 
 @dataclass(frozen=True)
-class Guess:
-    totals: Totals | None  # None if some partition has kept nothing
+class EstimatedSums:
+    sums: PartialSums | None  # None if some partition would have to read
     exact: bool
-    kept: int  # rows
+    n_rows: int  # that were looked at
 
-    def __add__(self, other: "Guess") -> "Guess":
-        totals = self.totals and other.totals and self.totals + other.totals
-        return Guess(totals, self.exact and other.exact, self.kept + other.kept)
+    def __add__(self, other: "EstimatedSums") -> "EstimatedSums":
+        sums = self.sums and other.sums and self.sums + other.sums
+        return EstimatedSums(sums, self.exact and other.exact, self.n_rows + other.n_rows)
 
 
 @dataclass(frozen=True)
-class Peek(Pass[Guess]):
+class Estimate(Pass[EstimatedSums]):
     """`Assign` without reading: as if the rows that were not kept stayed where they are."""
 
     centers: np.ndarray
-    epoch: str
+    summation: Summation
 
     reads = False
-    merge = staticmethod(Guess.__add__)
+    merge = staticmethod(EstimatedSums.__add__)
 
-    def recall(self, memo: Memo) -> Guess:
-        if (ledger := _ledger(memo, self.epoch)) is None:
-            return Guess(None, False, 0)
-        kept = sum(rows.n for rows, _ in ledger.boundary.pieces) if ledger.boundary else memo.n_rows
-        return Guess(ledger.totals(ledger.follow(self.centers)), ledger.covers(self.centers), kept)
+    def from_cache(self, cache: RunCache) -> EstimatedSums:
+        assigner = _assigner(cache, self.summation)
+        if isinstance(assigner, BoundaryRows):
+            return EstimatedSums(*assigner.estimate(self.centers))
+        if assigner is None or isinstance(assigner, Streamed):
+            return EstimatedSums(None, False, 0)
+        return EstimatedSums(assigner.update(self.centers), True, cache.n_rows)
 
-    def visit(self, memo: Memo, state: None, block: Block) -> None:
+    def visit(self, cache: RunCache, state: None, block: Block) -> None:
         pass
+
+
+def labels_under(cache: RunCache, block: Block, centers: np.ndarray) -> np.ndarray:
+    """Each row's nearest centre: from the run's assigner, if that stands at these centres."""
+    assigner = cache.get(InMemory)
+    if assigner and np.array_equal(assigner.centers[:, : centers.shape[1]], centers):
+        known = assigner.labels(block)
+        if known is not None:
+            return known
+    return block.nearest(centers)

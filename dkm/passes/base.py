@@ -1,38 +1,53 @@
 """A pass maps each partition to a summary, and merges the summaries.
 
-It is a pure function of the rows and its own fields. Whatever it leaves in a `Memo` is a cache.
+It is a pure function of the rows and its own fields. Whatever it leaves in a `RunCache` is a cache.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-import numpy as np
-
-from dkm.kernels.base.rows import Rows
-from dkm.kernels.direct import nearest_by_manhattan
-from dkm.kernels.nearest.labels import nearest
-from dkm.kernels.sums.measures import costs_of
-from dkm.model import Space
-from dkm.passes.blocks import Block
+from dkm.passes.blocks import Block, SpilledBlock
+from dkm.passes.scratch import ArrayCache, Scratch
 
 Summary = TypeVar("Summary")
-Result = TypeVar("Result")
+T = TypeVar("T")
+_SLACK_BYTES = 100_000  # a cache is not dropped because its room has shrunk a little
 
 
 @dataclass
-class Memo:
-    """What one run may keep on one partition from pass to pass."""
+class RunCache:
+    """What one run may keep on one partition from pass to pass, and how the rows are held."""
 
-    allowance: int  # bytes
-    n_rows: int  # in the partition, at most
-    blocks: list[Block] | None  # the partition's rows, if they are in memory anyway
-    kept: Any = None
-    kept_bytes: int = 0
+    room: int  # bytes of memory
+    n_rows: int  # in the partition's share, roughly
+    n_blocks: int
+    n_runs: int  # that share the partition
+    resident: list[Block] | None  # the partition's rows, if they are in memory
+    spilled: Mapping[int, SpilledBlock]  # blocks in scratch space, by number
+    scratch: Scratch | None  # if it has room for more
+    is_local: bool  # the rows can be read again without going back to the input
+    _kept: object = None
+    nbytes: float = 0
 
-    def keep(self, kept: Any, size: float) -> None:
-        self.kept, self.kept_bytes = kept, int(size)
+    def get(self, kind: type[T]) -> T | None:
+        return self._kept if isinstance(self._kept, kind) else None
+
+    def keep(self, kept: object, nbytes: float) -> None:
+        self._kept, self.nbytes = kept, nbytes
+
+    def inherit(self, last: "RunCache") -> None:
+        if last.nbytes <= 1.05 * self.room + _SLACK_BYTES and last.resident is self.resident:
+            self.keep(last._kept, last.nbytes)
+
+    def has_scratch_room(self, size: float) -> bool:
+        return self.scratch is not None and self.scratch.has_room(size)
+
+    def new_arrays(self, size: float) -> tuple[ArrayCache, float]:
+        """A place for arrays of this size in all, and the memory that it will take."""
+        nbytes = min(self.room, size)
+        return ArrayCache(nbytes, self.scratch), nbytes
 
 
 class Pass(ABC, Generic[Summary]):
@@ -44,8 +59,8 @@ class Pass(ABC, Generic[Summary]):
     def merge(left: Summary, right: Summary, /) -> Summary:
         """Join the summaries of neighbouring rows, without changing either."""
 
-    def recall(self, memo: Memo) -> Summary | None:
-        """The partition's summary, if it can be had without reading."""
+    def from_cache(self, cache: RunCache) -> Summary | None:
+        """The partition's summary, if it can be had without visiting its blocks."""
         return None
 
     def span(self) -> range | None:
@@ -53,10 +68,10 @@ class Pass(ABC, Generic[Summary]):
         return None
 
     @abstractmethod
-    def visit(self, memo: Memo, state: Any, block: Block) -> Any:
+    def visit(self, cache: RunCache, state: Any, block: Block) -> Any:
         """Fold in a block. The state is None for the first."""
 
-    def finish(self, memo: Memo, state: Any) -> Summary:
+    def finish(self, state: Any) -> Summary:
         return state  # type: ignore[no-any-return]
 
 
@@ -66,29 +81,11 @@ class BlockPass(Pass[Summary]):
     @abstractmethod
     def summarize(self, block: Block) -> Summary: ...
 
-    def visit(self, memo: Memo, state: Summary | None, block: Block) -> Summary:
+    def visit(self, cache: RunCache, state: Summary | None, block: Block) -> Summary:
         summary = self.summarize(block)
         return summary if state is None else self.merge(state, summary)
 
 
-# An algorithm yields passes and is sent their summaries, so that many can share each read.
+# An algorithm yields passes and is sent their summaries, so that many runs can share each read.
 # The caller holds a summary until the next yield: yielding None frees it before a long step.
-Run = Generator[Pass[Any] | None, Any, Result]
-
-
-def nearest_in(space: Space, rows: Rows, centers: np.ndarray) -> np.ndarray:
-    """Each row's nearest centre. Here and in all passes, centres are padded to whole vectors."""
-    return (nearest_by_manhattan if space.metric == "manhattan" else nearest)(rows, centers)
-
-
-def label(block: Block, centers: np.ndarray) -> np.ndarray:
-    return nearest_in(block.space, block.rows, centers)
-
-
-def costs(block: Block, labels: np.ndarray, centers: np.ndarray) -> np.ndarray:
-    """Each row's squared distance to its centre, or its Manhattan distance."""
-    return costs_of(block.rows, labels, centers, block.space.metric == "manhattan")
-
-
-def label_type(k: int) -> np.dtype:
-    return np.min_scalar_type(k - 1)
+Run = Generator[Pass[Any] | None, Any, T]

@@ -8,12 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from dkm.kernels.base.arrays import NO_INDEX
-from dkm.kernels.base.chance import Numbers
+from dkm.kernels.base.arrays import NO_FLOATS, NO_INDEX
+from dkm.kernels.base.random import Numbers
 from dkm.kernels.base.rows import Rows, as_rows
+from dkm.kernels.direct import nearest_directly
 from dkm.kernels.hashes import checksum, fingerprint, hash_rows
 from dkm.kernels.inspection import Ranges, survey
+from dkm.kernels.nearest.scan import nearest
+from dkm.kernels.sums.costs import costs_of
 from dkm.model import Space
+from dkm.passes.scratch import Scratch, Spilled
 from dkm.source import Box
 
 
@@ -31,6 +35,7 @@ def span_of(box: Box, shape: tuple[int, ...]) -> range:
 
 @dataclass(frozen=True)
 class Block:
+    number: int
     box: Box
     shape: tuple[int, ...]  # of the input
     space: Space
@@ -63,6 +68,24 @@ class Block:
         arrays = rows.data, rows.starts, rows.columns, rows.weights, self.places
         return sum(array.nbytes for array in arrays if array is not None)
 
+    @property
+    def is_dense(self) -> bool:
+        return isinstance(self.values, np.ndarray)
+
+    @property
+    def columns(self) -> list[np.ndarray]:
+        """The stored arrays: of the values, then of any weights."""
+        values = self.values
+        arrays = [values] if self.is_dense else [values.data, values.indices, values.indptr]
+        return arrays if self.weights is None else [*arrays, self.weights]
+
+    def nearest(self, centers: np.ndarray) -> np.ndarray:
+        return nearest_in(self.space, self.rows, centers)
+
+    def costs(self, labels: np.ndarray, centers: np.ndarray) -> np.ndarray:
+        """Each row's squared distance to its centre, or its Manhattan distance."""
+        return costs_of(self.rows, labels, centers, self.space.metric == "manhattan")
+
     def index(self) -> np.ndarray:
         """The rows' numbers in the whole input, which rise."""
         span = span_of(self.box, self.shape)
@@ -91,10 +114,7 @@ class Block:
 
     def checksum(self) -> int:
         """Of the stored bytes. Far cheaper than `fingerprint`, but only for this very box."""
-        values = self.values
-        dense = isinstance(values, np.ndarray)
-        arrays = (values,) if dense else (values.data, values.indices, values.indptr)
-        return checksum(*arrays, self.weights, self.places)
+        return checksum(*self.columns, self.places)
 
     def take(self, chosen: np.ndarray | slice) -> "Block":
         """Some of the rows, by position."""
@@ -126,6 +146,63 @@ class Block:
         whole = np.full((size_of(self.box), *values.shape[1:]), fill, values.dtype)
         whole[self.places] = values
         return whole
+
+
+@dataclass(frozen=True)
+class SpilledBlock:
+    """A block in scratch space."""
+
+    shell: Block  # without rows
+    share: float  # of the rows that it was read with
+    columns: list[Spilled]
+    places: Spilled | None
+
+    @classmethod
+    def write(cls, block: Block, share: float, scratch: Scratch) -> "SpilledBlock":
+        places = None if block.places is None else scratch.write(block.places)
+        values, *others = block.columns
+        columns = [
+            scratch.write(each)
+            for each in (_narrowest(values) if block.is_dense else values, *others)
+        ]
+        weights = None if block.weights is None else NO_FLOATS
+        shell = replace(block, values=block.values[:0].copy(), weights=weights, places=None)
+        return cls(shell, share, columns, places)
+
+    def prefetch(self) -> None:
+        self.columns[0].prefetch()
+
+    def read(self, space: Space) -> Block:
+        shell, arrays = self.shell, [column.read() for column in self.columns]
+        weights, values = None if shell.weights is None else arrays.pop(), arrays[0]
+        if not shell.is_dense:
+            values = type(shell.values)(tuple(arrays), (len(arrays[2]) - 1, shell.values.shape[1]))
+        places = None if self.places is None else self.places.read()
+        return replace(shell, space=space, values=values, weights=weights, places=places)
+
+
+def _narrowest(values: np.ndarray) -> np.ndarray:
+    """The same values in the smallest type that holds them. Counts are often stored as floats."""
+
+    def survives(narrow: np.ndarray) -> bool:
+        bits = f"u{values.itemsize}"  # which tell -0.0 from 0
+        return np.array_equal(narrow.astype(values.dtype).view(bits), values.view(bits))
+
+    some = values[:: 1 + len(values) // 64]
+    with np.errstate(all="ignore"):
+        for dtype in map(np.dtype, ("u1", "i1", "u2", "i2", "f4")):
+            promising = dtype.itemsize < values.itemsize and (some.astype(dtype) == some).all()
+            if promising and survives(narrow := values.astype(dtype)):
+                return narrow
+    return values
+
+
+def nearest_in(space: Space, rows: Rows, centers: np.ndarray) -> np.ndarray:
+    return (
+        nearest_directly(rows, centers, True)
+        if space.metric == "manhattan"
+        else nearest(rows, centers)
+    )
 
 
 def take_rows(values: Any, chosen: np.ndarray | slice) -> Any:

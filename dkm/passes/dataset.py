@@ -7,16 +7,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from dkm.kernels.sums.rounders import Summands
 from dkm.model import Space
 from dkm.passes.base import Pass, Run
-from dkm.passes.grids import sum_grid
-from dkm.passes.picks import Picks
 from dkm.passes.reading import Reading
 from dkm.passes.runner import Runner
-from dkm.passes.statistics import Facts
+from dkm.passes.samples import DrawnRows
+from dkm.passes.statistics import Statistics
 from dkm.source import Source
 
-Result = TypeVar("Result")
+T = TypeVar("T")
+_SENT_BYTES = 100_000
+_PROBES = 6  # every sample has so many rows, whatever k is
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Dataset:
 
     runner: Runner
     reading: Reading
-    facts: Facts
+    statistics: Statistics
 
     @property
     def source(self) -> Source:
@@ -38,66 +40,87 @@ class Dataset:
     @property
     def n_rows(self) -> int:
         """Exact for all rows, and the expected number for a share."""
-        return round(self.facts.n_rows * self.reading.share)
+        return round(self.statistics.n_rows * self.reading.share)
 
     @property
     def n_skipped(self) -> int:
-        return self.source.n_rows - self.facts.n_rows
+        return self.source.n_rows - self.statistics.n_rows
 
     @property
     def fingerprint(self) -> str:
-        return format_fingerprint(self.source, self.facts.fingerprint)
+        return format_fingerprint(self.source, self.statistics.fingerprint)
 
     @property
     def minimum(self) -> np.ndarray:
-        return self.facts.ranges.minimum[: self.source.n_features]
+        return self.statistics.ranges.minimum
 
     @property
     def maximum(self) -> np.ndarray:
-        return self.facts.ranges.maximum[: self.source.n_features]
+        return self.statistics.ranges.maximum
 
     @property
     def store_reads(self) -> float:
         return self.runner.store_reads
 
     @property
+    def scratch_reads(self) -> float:
+        return self.runner.scratch_reads
+
+    @property
     def block_shape(self) -> tuple[int, ...]:
         return self.runner.plan.block_shape
 
-    @cached_property
-    def grid(self) -> np.ndarray:
-        return sum_grid(self.facts, self.space, self.source.weighted)
+    @property
+    def summands(self) -> Summands:
+        found = self.statistics
+        return Summands(found.n_rows, found.ranges, found.weight_ranges, self.space)
 
     @cached_property
-    def sample(self) -> Picks:
+    def rounders(self) -> np.ndarray:
+        some = self.statistics.sample.take(slice(_PROBES)).rows(self.space)
+        return self.summands.sum_rounders(self.source.weighted, some)
+
+    @cached_property
+    def sample(self) -> DrawnRows:
         """Rows of positive weight, drawn uniformly in the first pass. So is any prefix."""
-        drawn = self.facts.sample
+        drawn = self.statistics.sample
         return drawn.take(slice(int(np.searchsorted(drawn.keys, self.reading.share))))
 
-    def is_all(self, prefix: Picks, asked: int) -> bool:
+    @cached_property
+    def some_rows(self) -> np.ndarray | None:
+        """A few that are small enough to send with a pass."""
+        count = min(256, _SENT_BYTES // int(self.source.row_bytes))
+        if self.source.sparse or count < 4:
+            return None
+        return self.statistics.sample.values[:count].copy()  # type: ignore[no-any-return]
+
+    def is_all(self, prefix: DrawnRows, asked: int) -> bool:
         """Whether so many rows of the sample were asked for that the prefix has all that count."""
-        return len(prefix) < asked or len(prefix) == self.facts.n_rows
+        return len(prefix) < asked or len(prefix) == self.statistics.n_rows
 
     @cached_property
     def values_per_row(self) -> float:
         """How many are not zero, in a few rows. The same for dense and sparse storage."""
-        some = self.facts.sample.take(slice(6))
+        some = self.statistics.sample.take(slice(_PROBES))
         return np.count_nonzero(some.as_centers(Space())) / len(some)
 
     def share(self, share: float) -> "Dataset":
         return replace(self, reading=replace(self.reading, share=self.reading.share * share))
 
-    def without_stash(self) -> "Dataset":
-        return replace(self, reading=replace(self.reading, stash=0.0))
+    def seeded(self) -> "Dataset":
+        return replace(self, reading=replace(self.reading, seeding=False, stash=0.0))
+
+    def from_input(self) -> "Dataset":
+        return replace(self, reading=replace(self.reading, from_input=True))
 
     def run_passes(self, passes: Sequence[Pass[Any]]) -> list[Any]:
         return list(self.runner.run(self.reading, dict(enumerate(passes))).values())
 
     def run_together(
-        self, runs: Sequence[Run[Result]], after_round: Callable[[], None] = lambda: None
-    ) -> list[Result]:
+        self, runs: Sequence[Run[T]], after_round: Callable[[], None] = lambda: None
+    ) -> list[T]:
         """Drive algorithms in step, so that each read of the rows serves them all."""
-        results: dict[int, Result] = {}
+        results: dict[int, T] = {}
         summaries: dict[int, Any] = dict.fromkeys(range(len(runs)))
         asked: dict[int, Pass[Any]] = {}
         while summaries:

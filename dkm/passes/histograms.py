@@ -4,62 +4,57 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dkm.kernels.base.arrays import aligned_empty
-from dkm.kernels.base.rows import new_batch
-from dkm.kernels.base.simd import LANES
+from dkm.kernels.sums.costs import exact_total
 from dkm.kernels.sums.histograms import LEAST, MOST, WEIGHT, Brackets, add_to_histograms
-from dkm.kernels.sums.measures import exact_total
-from dkm.passes.base import Memo, Pass, costs, label
-from dkm.passes.blocks import Block, span_of
+from dkm.passes.base import Pass, RunCache
+from dkm.passes.blocks import Block
+from dkm.passes.scratch import ArrayCache
 
 
 @dataclass
 class _KnownLabels:
     centers: np.ndarray
-    by_block: dict[int, np.ndarray]
+    by_block: ArrayCache
 
 
 @dataclass
-class Counted:
+class BinCounts:
     bins: np.ndarray  # (histograms, bins, entries)
     total_cost: int = 0
 
 
 @dataclass(frozen=True)
-class Histograms(Pass[Counted]):
+class Histograms(Pass[BinCounts]):
     """Bin the values of each cluster and feature that lie within their bracket."""
 
     centers: np.ndarray
     brackets: Brackets
     shape: tuple[int, int]  # histograms, and bins in each
-    weight_grid: np.ndarray
+    rounders: np.ndarray
     with_cost: bool
 
     @staticmethod
-    def merge(left: Counted, right: Counted) -> Counted:
+    def merge(left: BinCounts, right: BinCounts) -> BinCounts:
         bins = left.bins + right.bins
         bins[..., LEAST] = np.minimum(left.bins[..., LEAST], right.bins[..., LEAST])
         bins[..., MOST] = np.maximum(left.bins[..., MOST], right.bins[..., MOST])
-        return Counted(bins, left.total_cost + right.total_cost)
+        return BinCounts(bins, left.total_cost + right.total_cost)
 
-    def _labels(self, memo: Memo, block: Block) -> np.ndarray:
-        known = memo.kept
-        if not isinstance(known, _KnownLabels) or not np.array_equal(known.centers, self.centers):
-            known = _KnownLabels(self.centers, {})
-        key = span_of(block.box, block.shape).start
-        labels = known.by_block[key] if key in known.by_block else label(block, self.centers)
-        if 4 * memo.n_rows <= memo.allowance:
-            known.by_block[key] = labels
-            memo.keep(known, 4 * memo.n_rows)
+    def _labels(self, cache: RunCache, block: Block) -> np.ndarray:
+        known = cache.get(_KnownLabels)
+        if known is None or not np.array_equal(known.centers, self.centers):
+            arrays, size = cache.new_arrays(4 * cache.n_rows)
+            cache.keep(known := _KnownLabels(self.centers, arrays), size)
+        (labels,) = known.by_block.pop(block.number) or [block.nearest(self.centers)]
+        known.by_block.put(block.number, labels)
         return labels
 
-    def visit(self, memo: Memo, state: Counted | None, block: Block) -> Counted:
-        rows, labels = block.rows, self._labels(memo, block)
+    def visit(self, cache: RunCache, state: BinCounts | None, block: Block) -> BinCounts:
+        rows, labels = block.rows, self._labels(cache, block)
         if state is None:
-            state = Counted(np.zeros((*self.shape, WEIGHT + len(self.weight_grid))))
+            state = BinCounts(np.zeros((*self.shape, WEIGHT + len(self.rounders))))
             state.bins[..., LEAST], state.bins[..., MOST] = np.inf, -np.inf
-        batch, spare = new_batch(rows), aligned_empty(LANES)
-        add_to_histograms(rows, batch, labels, self.brackets, self.weight_grid, spare, state.bins)
+        add_to_histograms(rows, labels, self.brackets, self.rounders, state.bins)
         if self.with_cost:
-            state.total_cost += exact_total(costs(block, labels, self.centers), rows.weights)
+            state.total_cost += exact_total(block.costs(labels, self.centers), rows.weights)
         return state

@@ -1,18 +1,19 @@
 """The last pass: label the rows by final centres, write the labels, and sum up each cluster."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
-from dkm.kernels.base.arrays import aligned_zeros
-from dkm.kernels.sums.measures import count_labels, exact_total
-from dkm.kernels.sums.profiles import Profile, add_profiles
-from dkm.kernels.sums.totals import tally_of
+from dkm.kernels.sums.accumulator import accumulator_of, new_accumulator
+from dkm.kernels.sums.costs import count_labels, exact_total
+from dkm.kernels.sums.profiles import Profile, add_profiles, new_profile
 from dkm.model import Space
-from dkm.passes.base import Memo, Pass, Summary, costs
+from dkm.passes.assign import labels_under
+from dkm.passes.assigners import InMemory
+from dkm.passes.base import BlockPass, Pass, RunCache, Summary
 from dkm.passes.blocks import Block
-from dkm.passes.ledger import Ledger, labels_under
 from dkm.source import Box
 
 EXEMPLARS = 5
@@ -41,25 +42,25 @@ class AfterFit(Pass[Summary]):
 
     centers: np.ndarray
 
-    def recall(self, memo: Memo) -> None:
-        """Lloyd's ledger, if it has all rows, is at most a step from the final labels and sums."""
-        kept = memo.kept
-        if isinstance(kept, Ledger) and kept.is_whole and len(kept.centers) == len(self.centers):
-            kept.follow(self.centers)
+    def from_cache(self, cache: RunCache) -> None:
+        """Lloyd's assigner for resident rows is at most a step from the final labels and sums."""
+        assigner = cache.get(InMemory)
+        if assigner and len(assigner.centers) == len(self.centers):
+            assigner.update(self.centers)
         else:
-            memo.keep(None, 0)
+            cache.keep(None, 0)
 
 
 @dataclass(frozen=True)
-class Census:
+class ClusterTotals:
     total_cost: int
     counts: np.ndarray
     fingerprint: int
     sink: Sink | None
     leftovers: Any
 
-    def __add__(self, other: "Census") -> "Census":
-        return Census(
+    def __add__(self, other: "ClusterTotals") -> "ClusterTotals":
+        return ClusterTotals(
             self.total_cost + other.total_cost,
             self.counts + other.counts,
             self.fingerprint + other.fingerprint,
@@ -68,9 +69,9 @@ class Census:
         )
 
 
-def _census(
+def _totals(
     block: Block, labels: np.ndarray, row_costs: np.ndarray, k: int, sink: Sink | None
-) -> Census:
+) -> ClusterTotals:
     """Count a block's rows and their cost, and write their labels."""
     distances = leftovers = None
     if sink is not None:
@@ -78,35 +79,35 @@ def _census(
             distances = block.spread_over_box(as_distances(block.space, row_costs), np.nan)
         leftovers = sink.write(block.box, block.spread_over_box(labels, -1), distances)
     total_cost = exact_total(row_costs, block.rows.weights)
-    return Census(total_cost, count_labels(labels, k), 0, sink, leftovers)
+    return ClusterTotals(total_cost, count_labels(labels, k), 0, sink, leftovers)
 
 
 @dataclass(frozen=True)
-class Label(AfterFit[Census]):
+class Label(AfterFit[ClusterTotals]):
     sink: Sink | None = None
     with_fingerprint: bool = False
 
     visits_empty_blocks = True
-    merge = staticmethod(Census.__add__)
+    merge = staticmethod(ClusterTotals.__add__)
 
-    def visit(self, memo: Memo, state: Census | None, block: Block) -> Census:
-        labels = labels_under(memo, block, self.centers)
-        row_costs = costs(block, labels, self.centers)
-        census = _census(block, labels, row_costs, len(self.centers), self.sink)
+    def visit(self, cache: RunCache, state: ClusterTotals | None, block: Block) -> ClusterTotals:
+        labels = labels_under(cache, block, self.centers)
+        row_costs = block.costs(labels, self.centers)
+        totals = _totals(block, labels, row_costs, len(self.centers), self.sink)
         if self.with_fingerprint:
-            census = replace(census, fingerprint=block.fingerprint())
-        return census if state is None else state + census
+            totals = replace(totals, fingerprint=block.fingerprint())
+        return totals if state is None else state + totals
 
 
 @dataclass(frozen=True)
-class Description:
-    census: Census
-    sums: np.ndarray  # as in `Tally`
+class ClusterDetails:
+    totals: ClusterTotals
+    sums: np.ndarray  # as in `Accumulator`
     profile: Profile
 
-    def __add__(self, other: "Description") -> "Description":
+    def __add__(self, other: "ClusterDetails") -> "ClusterDetails":
         profile = _join_profiles(self.profile, other.profile)
-        return Description(self.census + other.census, self.sums + other.sums, profile)
+        return ClusterDetails(self.totals + other.totals, self.sums + other.sums, profile)
 
 
 def _join_profiles(left: Profile, right: Profile) -> Profile:
@@ -114,33 +115,65 @@ def _join_profiles(left: Profile, right: Profile) -> Profile:
     row_costs = np.hstack([left.exemplar_costs, right.exemplar_costs])
     order = np.lexsort((numbers, row_costs))[:, :EXEMPLARS]
     nearest = (np.take_along_axis(each, order, axis=1) for each in (numbers, row_costs))
-    return Profile(left.grid, left.about, left.sums + right.sums, *nearest)
+    return Profile(left.rounders, left.about, left.sums + right.sums, *nearest)
 
 
 @dataclass(frozen=True)
-class Describe(AfterFit[Description]):
+class Describe(AfterFit[ClusterDetails]):
     """`Label`, with each cluster's sums and profile."""
 
     sink: Sink | None
-    sum_grid: np.ndarray
-    profile_grid: np.ndarray
+    sum_rounders: np.ndarray
+    profile_rounders: np.ndarray
     about: np.ndarray  # see `Profile`
 
     visits_empty_blocks = True
-    merge = staticmethod(Description.__add__)
+    merge = staticmethod(ClusterDetails.__add__)
 
-    def visit(self, memo: Memo, state: Description | None, block: Block) -> Description:
-        k, labels = len(self.centers), labels_under(memo, block, self.centers)
-        sums, profile = (state.sums, state.profile) if state else self._blank(memo)
-        # A ledger has the sums already.
-        tally = tally_of(self.sum_grid, sums[:0] if memo.kept else sums, np.zeros(k, np.int64))
-        row_costs = add_profiles(block.rows, block.numbers(), labels, self.centers, tally, profile)
-        census = _census(block, labels, row_costs, k, self.sink)
-        return Description(state.census + census if state else census, sums, profile)
+    def visit(self, cache: RunCache, state: ClusterDetails | None, block: Block) -> ClusterDetails:
+        k, labels = len(self.centers), labels_under(cache, block, self.centers)
+        assigner = cache.get(InMemory)  # which has the sums already
+        if state is not None:
+            sums, profile = state.sums, state.profile
+        else:
+            sums = (
+                assigner.sums.report() if assigner else new_accumulator(self.sum_rounders, k)
+            ).sums
+            profile = new_profile(self.profile_rounders, self.about, EXEMPLARS)
+        adding = accumulator_of(self.sum_rounders, sums[:0] if assigner else sums, np.zeros(k, int))
+        row_costs = add_profiles(block.rows, block.numbers(), labels, self.centers, adding, profile)
+        totals = _totals(block, labels, row_costs, k, self.sink)
+        return ClusterDetails(state.totals + totals if state else totals, sums, profile)
 
-    def _blank(self, memo: Memo) -> tuple[np.ndarray, Profile]:
-        k = len(self.centers)
-        sums = memo.kept.tally.sums if memo.kept else aligned_zeros(k, *self.sum_grid.shape)
-        squares = aligned_zeros(k, *self.profile_grid.shape)
-        nobody = np.full((k, EXEMPLARS), -1), np.full((k, EXEMPLARS), np.inf)
-        return sums, Profile(self.profile_grid, self.about, squares, *nobody)
+
+@dataclass(frozen=True)
+class ArraySink:
+    """Puts labels straight into an array of this process. Not for clusters."""
+
+    labels: np.ndarray
+    wants_distances: bool = False
+
+    def write(self, box: Box, labels: np.ndarray, distances: np.ndarray | None) -> None:
+        self.labels[box] = labels.reshape(self.labels[box].shape)
+
+    def merge(self, left: None, right: None) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class WriteOutput(BlockPass[bool]):
+    """Call `compute(block, out)` with the block's own part of an array of this process."""
+
+    compute: Callable[[Block, np.ndarray], None]
+    out: np.ndarray
+
+    visits_empty_blocks = True
+    merge = staticmethod(bool.__and__)
+
+    def summarize(self, block: Block) -> bool:
+        part = self.out[block.box]
+        flat = part.reshape(-1, *part.shape[len(block.box) :])
+        self.compute(block, flat)
+        if not np.may_share_memory(flat, part):  # a box of a cube cannot be flattened in place
+            part[:] = flat.reshape(part.shape)
+        return True

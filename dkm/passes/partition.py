@@ -1,116 +1,345 @@
-"""One task: answer a round of passes for one partition, with at most one read of it."""
+"""A partition's rows, wherever they are held, and the task that runs passes over them."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from dkm.passes.base import Memo, Pass
-from dkm.passes.blocks import Block, span_of
-from dkm.passes.reader import Partition, Reader
-from dkm.passes.reading import Reading
-from dkm.runtime.cache import Cache
-from dkm.source import Box
+from dkm.passes.base import Pass, RunCache
+from dkm.passes.blocks import Block, SpilledBlock, size_of, span_of
+from dkm.passes.reading import Reading, read_block, take_share
+from dkm.passes.scratch import Scratch, ScratchError
+from dkm.runtime.executors import TaskContext
+from dkm.runtime.memory import return_free_memory
+from dkm.runtime.plan import Blocks, cut_evenly
+from dkm.source import Source
+
+_TIDY_BYTES = 32_000_000
+_MOST_DAMAGE = 3  # times, after which a partition does without scratch space
 
 
 @dataclass(frozen=True)
-class Round:
-    reading: Reading
-    passes: dict[int, Pass[Any]]  # by the number of the run that asks
-    waiting: tuple[int, ...] = ()  # runs that sit this round out
-    checksums: np.ndarray | None = None  # of each block, once it has been read
+class ScratchChoice:
+    asked: str | None  # a folder, or "none"
+    temporary: str  # the folder for a job that runs in one process
+    most_bytes: float = np.inf  # for one partition
+
+    def folder(self, worker_folder: str | None = None) -> str | None:
+        return None if self.asked == "none" else self.asked or worker_folder or self.temporary
+
+
+@dataclass(frozen=True)
+class Partition:
+    source: Source
+    blocks: Blocks
+    numbers: range  # of its blocks
+    read_ahead: bool
+    scratch: ScratchChoice
+
+    def split(self, count: int) -> list["Partition"]:
+        return [replace(self, numbers=run) for run in cut_evenly(self.numbers, count)]
+
+    def to_send(self) -> tuple["Partition", dict[Any, Any]]:
+        source = self.source.restrict(self.blocks.hull(self.numbers))
+        return replace(self, source=source), source.dependencies()
+
+    def arrived(self, results: dict[Any, Any]) -> "Partition":
+        return replace(self, source=self.source.resolve(results)) if results else self
+
+
+@dataclass(frozen=True)
+class Resident:
+    """Rows that stay in memory; `blocks` is None for a share that proved too large."""
+
+    blocks: list[Block] | None
+    nbytes: int = 0
 
 
 @dataclass(frozen=True)
 class Answers:
-    summaries: dict[int, Any]  # a run is absent where the partition has no rows for it
-    rows_read: int
+    summaries: dict[int, Any]  # by run; one is absent where the partition has no rows for it
+    rows_read: int  # from the input
+    scratch_bytes: int  # read back
     checksums: dict[int, int]  # of the blocks that were read for the first time
 
 
-@dataclass(frozen=True)
-class Merger:
-    merges: dict[int, Callable[[Any, Any], Any]]
+class PartitionCache:
+    """What a partition keeps between passes. Rows are kept by the share of them that was read."""
 
-    def __call__(self, left: Answers, right: Answers) -> Answers:
-        summaries = left.summaries | right.summaries
-        for run in left.summaries.keys() & right.summaries.keys():
-            summaries[run] = self.merges[run](left.summaries[run], right.summaries[run])
-        return Answers(
-            summaries, left.rows_read + right.rows_read, left.checksums | right.checksums
+    def __init__(self, partition: Partition, context: TaskContext) -> None:
+        self.partition = partition
+        self.boxes = {number: partition.blocks.box(number) for number in partition.numbers}
+        self.n_rows = sum(map(size_of, self.boxes.values()))
+        self.reading: Reading | None = None
+        self.resident: dict[float, Resident] = {}
+        self.spilled: dict[float, dict[int, SpilledBlock]] = {}
+        self.runs: dict[int, RunCache] = {}
+        self.settled: tuple[list[int], int] | None = None  # resident rows' runs and allowance
+        self.last: Block | None = None  # for passes that work along the rows
+        self._folder, self._damage = partition.scratch.folder(context.worker_folder), 0
+        self.scratch = self._new_scratch()
+
+    def _new_scratch(self) -> Scratch | None:
+        usable = self._folder is not None and self._damage < _MOST_DAMAGE
+        return Scratch(str(self._folder), self.partition.scratch.most_bytes) if usable else None
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(resident.nbytes for resident in self.resident.values())
+
+    def follow(self, reading: Reading) -> None:
+        """Forget what is out of date. Rows outlive a change of space that leaves them usable."""
+        before, self.reading = self.reading, reading
+        if before is None or before.needs_direction != reading.needs_direction:
+            self.resident, self.spilled = {}, {}
+        elif (before.space.offset is None) != (reading.space.offset is None):
+            for blocks in filter(None, (resident.blocks for resident in self.resident.values())):
+                blocks[:] = [replace(block, space=reading.space) for block in blocks]
+        elif before.share == reading.share:
+            return
+        self.runs, self.last = {}, None
+
+    def recover(self, error: ScratchError) -> None:
+        """Runs may have been left half updated."""
+        self.runs = {}
+        if error.damaged:
+            self._damage += 1
+            self.spilled, self.scratch = {}, self._new_scratch()
+
+
+@dataclass
+class Reader:
+    """A partition's blocks for one task: from memory, else scratch space, else the input."""
+
+    cache: PartitionCache
+    reading: Reading
+    context: TaskContext
+    rows_read: int = 0
+    checksums: dict[int, int] = field(default_factory=dict)
+    _spills: bool = True
+    _stash: list[Block] | None = None
+    _tidied: int = 0
+
+    def restart(self) -> None:
+        if self._stash is not None:
+            self._stash.clear()
+
+    def settle(self) -> list[Block] | None:
+        """The rows, if they fit in memory."""
+        cache, share, stash = self.cache, self.reading.share, self.reading.stash
+        for held in (cache.resident, cache.spilled):
+            for smaller in [each for each in held if each < share and each != stash]:
+                del held[smaller]
+        if cache.held_bytes > self.context.allowance:
+            cache.resident.clear()
+        room, source = self.context.allowance - cache.held_bytes, cache.partition.source
+        if share not in cache.resident:
+            if self._expected(share) <= room or (source.in_memory and share == 1):
+                cache.resident[share] = self._load(room)
+            elif stash and not cache.resident and self._expected(stash) <= 0.9 * room:
+                cache.resident[stash], self._stash = Resident(None, int(self._expected(stash))), []
+        return cache.resident.get(share, Resident(None)).blocks
+
+    def _expected(self, share: float) -> float:
+        row_bytes = self.cache.partition.source.row_bytes + 4 * (share < 1)
+        return self.cache.n_rows * self.reading.usable * share * row_bytes
+
+    def _load(self, room: int) -> Resident:
+        blocks, nbytes, self._spills = [], 0, False
+        try:
+            for block in self.stream(list(self.cache.boxes)):
+                blocks.append(block)
+                nbytes += 0 if self._is_view(block) else block.nbytes
+                if nbytes > room:
+                    return Resident(None)
+        finally:
+            self._spills = True
+        return Resident(blocks, nbytes)
+
+    def _is_view(self, block: Block) -> bool:
+        source = self.cache.partition.source
+        if not source.in_memory or source.sparse or block.places is not None:
+            return False
+        if block.values.flags.owndata:
+            return False
+        return np.may_share_memory(block.values, source.read(block.box).rows)
+
+    def stream(self, numbers: list[int]) -> Iterator[Block]:
+        cache, reading = self.cache, self.reading
+        for share, resident in cache.resident.items():
+            if share > reading.share and resident.blocks is not None:
+                first = cache.partition.numbers.start
+                yield from (take_share(resident.blocks[n - first], reading) for n in numbers)
+                return
+        from_input = sum(self._spilled(number) is None for number in numbers)
+        if not cache.partition.read_ahead or from_input < 2:
+            for number, coming in zip(numbers, [*numbers[1:], None], strict=False):
+                if coming is not None and (spilled := self._spilled(coming)):
+                    spilled.prefetch()
+                yield self._fetch(number)
+            return
+        with ThreadPoolExecutor(1) as pool:
+            ahead = pool.submit(self._fetch, numbers[0])
+            for number in numbers[1:]:
+                block, ahead = ahead.result(), pool.submit(self._fetch, number)
+                yield block
+            yield ahead.result()
+
+    def stream_on(self, numbers: list[int]) -> Iterator[Block]:
+        """For passes that work along the rows, where the next starts as this one ends."""
+        last, self.cache.last = self.cache.last, None
+        if numbers and last is not None and last.number == numbers[0]:
+            numbers = numbers[1:]
+            yield last
+        for last in self.stream(numbers):
+            yield last
+        self.cache.last = last
+
+    def stash(self, block: Block) -> None:
+        """Put a share of the rows aside as they go by, which saves a later pass its read."""
+        if self._stash is not None:
+            self._stash.append(take_share(block, replace(self.reading, share=self.reading.stash)))
+            if len(self._stash) == len(self.cache.boxes):
+                size = sum(each.nbytes for each in self._stash)
+                self.cache.resident[self.reading.stash] = Resident(self._stash, size)
+
+    def tidy(self) -> None:
+        """Hand freed memory back each time that an allowance's worth of rows has been read."""
+        source = self.cache.partition.source
+        gone_by = (self.rows_read - self._tidied) * source.row_bytes
+        if gone_by > max(self.context.allowance, _TIDY_BYTES) and not source.in_memory:
+            self._tidied = self.rows_read
+            return_free_memory()
+
+    def _spilled(self, number: int) -> SpilledBlock | None:
+        """The least share of a block in scratch space that has all the rows wanted."""
+        held = {} if self.reading.from_input else self.cache.spilled
+        shares = [
+            each for each in list(held) if each >= self.reading.share and number in held[each]
+        ]
+        return held[min(shares)][number] if shares else None
+
+    def _fetch(self, number: int) -> Block:
+        if self.context.cancelled():
+            raise CancelledError
+        share, spilled = self.reading.share, self._spilled(number)
+        if spilled is not None:
+            block = spilled.read(self.reading.space)
+            if spilled.share == share:
+                return block
+        else:
+            block = self._read(number)
+            if self._spills or share < 1:
+                self._spill(block, 1.0)
+        block = take_share(block, self.reading)
+        if self._spills and share < 1:
+            self._spill(block, share)
+        return block
+
+    def _read(self, number: int) -> Block:
+        box, known = self.cache.boxes[number], self.context.checksums
+        self.rows_read += size_of(box)
+        checksum = None if known is None else int(known[number])
+        block, checksum = read_block(
+            self.cache.partition.source, number, box, self.reading, checksum
         )
+        if known is None:
+            self.checksums[number] = checksum
+        return block
+
+    def _spill(self, block: Block, share: float) -> None:
+        scratch, source = self.cache.scratch, self.cache.partition.source
+        if (
+            scratch
+            and self.reading.again
+            and not self.reading.from_input
+            and not (source.in_memory and share == 1)
+        ):
+            with suppress(ScratchError):  # with no room, the block is read again when it is needed
+                spilled = SpilledBlock.write(block, share, scratch)
+                self.cache.spilled.setdefault(share, {})[block.number] = spilled
 
 
-def _forget_outdated(cache: Cache, reading: Reading) -> None:
-    """Rows outlive a change of space, unless that may change which of them are usable."""
-    before = cache.get("reading")
-    cache["reading"] = reading
-    if before is None or before.needs_direction != reading.needs_direction:
-        cache.pop("resident", None)
-    elif (before.space.offset is None) != (reading.space.offset is None):
-        for resident in cache["resident"].values():
-            blocks = resident.blocks or []
-            blocks[:] = [replace(block, space=reading.space) for block in blocks]
-    elif before.share == reading.share:
-        return
-    cache.pop("memos", None)
-    cache.pop("last", None)
+@dataclass(frozen=True)
+class Round:
+    """The passes that share one read."""
 
+    reading: Reading
+    passes: dict[int, Pass[Any]]  # by the number of the run that asks
+    waiting: tuple[int, ...] = ()  # runs that sit this round out
 
-def _overlaps(span: range | None, box: Box, shape: tuple[int, ...]) -> bool:
-    if span is None:
-        return True
-    own = span_of(box, shape)
-    return own.start < span.stop and span.start < own.stop
+    def __call__(
+        self, partition: Partition, cache: PartitionCache | None, context: TaskContext
+    ) -> tuple[Answers, PartitionCache]:
+        cache = cache or PartitionCache(partition, context)
+        cache.follow(self.reading)
+        reader, read_back = Reader(cache, self.reading, context), 0
+        while True:
+            scratch, summaries = cache.scratch, None
+            try:
+                summaries = self._summarize(cache, reader)
+            except ScratchError as error:
+                cache.recover(error)
+                reader.restart()
+            if scratch is not None:
+                read_back, scratch.bytes_read = read_back + scratch.bytes_read, 0
+            if summaries is not None:
+                return Answers(summaries, reader.rows_read, read_back, reader.checksums), cache
 
+    def _run_caches(self, cache: PartitionCache, reader: Reader) -> dict[int, RunCache]:
+        """Runs that have ended lose their caches, and so do those that hold over their share."""
+        runs, scratch = [*self.passes, *self.waiting], cache.scratch
+        if cache.settled == (runs, reader.context.allowance) and cache.runs:
+            return cache.runs
+        resident = reader.settle() if self.reading.again else None
+        cache.settled = None if resident is None else (runs, reader.context.allowance)
+        room = (
+            reader.context.allowance - cache.held_bytes - (scratch.memory_bytes if scratch else 0)
+        )
+        spilled = cache.spilled.setdefault(self.reading.share, {})
+        scratch = None if scratch is None or scratch.is_full else scratch
+        is_local = len(spilled) == len(cache.boxes) or scratch is not None
+        n_rows = math.ceil(cache.n_rows * min(1.0, 1.1 * self.reading.share))
+        sizes = max(0, room) // len(runs), n_rows, len(cache.boxes), len(runs)
+        caches = {run: RunCache(*sizes, resident, spilled, scratch, is_local) for run in runs}
+        for run in caches.keys() & cache.runs.keys():
+            caches[run].inherit(cache.runs[run])
+        cache.runs = caches
+        return caches
 
-def _memos(cache: Cache, runs: Iterable[int], blank: Memo) -> dict[int, Memo]:
-    """Runs that have ended lose their memos, and so do those that hold more than their share."""
-    memos = {}
-    for run in runs:
-        memo, old = replace(blank), cache.get("memos", {}).get(run)
-        if old is not None and old.kept_bytes <= memo.allowance and old.blocks is memo.blocks:
-            memo.keep(old.kept, old.kept_bytes)
-        memos[run] = memo
-    cache["memos"] = memos
-    return memos
+    def _summarize(self, cache: PartitionCache, reader: Reader) -> dict[int, Any]:
+        passes, shape = self.passes, cache.partition.source.shape
+        caches = self._run_caches(cache, reader)
+        summaries = {run: each.from_cache(caches[run]) for run, each in passes.items()}
+        spans = {run: passes[run].span() for run, found in summaries.items() if found is None}
+        if not spans:
+            return summaries
 
+        def wanted_by(number: int) -> list[int]:
+            if not any(spans.values()):
+                return list(spans)
+            own = span_of(cache.boxes[number], shape)
+            return [
+                run
+                for run, span in spans.items()
+                if span is None or (own.start < span.stop and span.start < own.stop)
+            ]
 
-def answer(
-    partition: Partition,
-    cache: Cache,
-    allowance: int,
-    cancelled: Callable[[], bool],
-    request: Round,
-) -> Answers:
-    reading, passes, shape = request.reading, request.passes, partition.source.shape
-    _forget_outdated(cache, reading)
-    reader = Reader(partition, cache, reading, request.checksums, cancelled)
-    resident = reader.settle(allowance) if allowance else None
-    runs = [*passes, *request.waiting]
-    blank = Memo((allowance - reader.held_bytes) // len(runs), reader.n_rows, resident)
-    memos = _memos(cache, runs, blank)
-
-    recalled = {run: each.recall(memos[run]) for run, each in passes.items()}
-    spans = {run: passes[run].span() for run, summary in recalled.items() if summary is None}
-    boxes = [
-        box for box in reader.boxes if any(_overlaps(span, box, shape) for span in spans.values())
-    ]
-    if resident is not None:
-        blocks: Iterable[Block] = resident if spans else []
-    else:
-        blocks = reader.stream(boxes) if None in spans.values() else reader.stream_part(boxes)
-
-    states: dict[int, Any] = {}
-    for block in blocks:
-        reader.stash(block)
-        for run, span in spans.items():
-            wanted = len(block) or passes[run].visits_empty_blocks
-            if wanted and _overlaps(span, block.box, shape):
-                states[run] = passes[run].visit(memos[run], states.get(run), block)
-        del block  # or it would live on while the next one is read
-        reader.tidy(allowance)
-    summaries = {run: summary for run, summary in recalled.items() if run not in spans}
-    summaries |= {run: passes[run].finish(memos[run], state) for run, state in states.items()}
-    return Answers(summaries, reader.rows_read, reader.new_checksums)
+        blocks: Iterable[Block] | None = caches[next(iter(spans))].resident
+        if blocks is None:
+            numbers = [number for number in cache.boxes if wanted_by(number)]
+            blocks = reader.stream(numbers) if None in spans.values() else reader.stream_on(numbers)
+        states: dict[int, Any] = {}
+        for block in blocks:
+            reader.stash(block)
+            for run in wanted_by(block.number):
+                if len(block) or passes[run].visits_empty_blocks:
+                    states[run] = passes[run].visit(caches[run], states.get(run), block)
+            del block  # or it would live on while the next one is read
+            reader.tidy()
+        summaries = {run: summary for run, summary in summaries.items() if run not in spans}
+        return summaries | {run: passes[run].finish(state) for run, state in states.items()}

@@ -1,13 +1,17 @@
 """How stored values become a block: which rows are usable, and which are refused."""
 
+import threading
 import time
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from dkm.boxes import whole
 from dkm.errors import InputError, RowError
-from dkm.kernels.base.chance import stream, uniform
+from dkm.kernels.base.random import stream, uniform
 from dkm.kernels.inspection import (
     HAS_NAN,
     LARGEST,
@@ -47,10 +51,13 @@ class Reading:
     seed: int
     skip_missing: bool
     needs_direction: bool  # a row that is zero in `space` counts as missing
+    again: bool = False  # the rows will be wanted again, so checksums and rows are worth keeping
+    from_input: bool = False  # and not from scratch space, to see that it has not changed
     check: bool = True  # False once all rows are known to be usable
     is_ordinary: Callable[[Block], bool] = by_scanning  # free of NaN and values that are too large
     usable: float = 1.0  # the share of rows that are, once known
     share: float = 1.0  # only rows whose sampling key is below this are read
+    seeding: bool = False  # which needs more memory for the model, and leaves less for the cache
     stash: float = 0.0  # a smaller share that later passes will ask for
 
     def sampling_keys(self, block: Block) -> np.ndarray:
@@ -104,38 +111,61 @@ def _read_with_retries(source: Source, box: Box) -> Values:
     return source.read(box)
 
 
-def _read_stored(source: Source, box: Box, reading: Reading) -> Block:
-    stored = _read_with_retries(source, box)
-    block = Block(box, source.shape, reading.space, stored.rows, stored.weights)
-    return block if stored.nodata is None else _without(block, stored.nodata, reading, _HOLDS_NAN)
+def read_block(
+    source: Source, number: int, box: Box, reading: Reading, checksum: int | None = None
+) -> tuple[Block, int]:
+    """The usable rows, and their checksum. A block that was read before must still have its own."""
+    try:
+        stored = _read_with_retries(source, box)
+        block = Block(number, box, source.shape, reading.space, stored.rows, stored.weights)
+        if stored.nodata is not None:
+            block = _without(block, stored.nodata, reading, _HOLDS_NAN)
+    except InputError as error:
+        raise error if checksum is None else InputError(f"{_CHANGED}: {error}") from None
+    found = block.checksum() if reading.again else 0
+    if checksum not in (None, found):
+        rows = span_of(box, source.shape)
+        raise InputError(
+            f"{_CHANGED}, somewhere in rows {rows.start:,} to {rows.stop - 1:,}. Fit again once "
+            "nothing writes to it."
+        )
+    return _drop_unusable(block, reading) if reading.check else block, found
 
 
-def read_block(source: Source, box: Box, reading: Reading, checksum: int | None = None) -> Block:
-    """A block that was checked before must still have its `checksum`."""
-    if checksum is None:
-        block = _read_stored(source, box, reading)
-    else:
-        try:
-            block = _read_stored(source, box, reading)
-        except InputError as error:
-            raise InputError(f"{_CHANGED}: {error}") from None
-        if block.checksum() != checksum:
-            rows = span_of(box, source.shape)
-            raise InputError(
-                f"{_CHANGED}, somewhere in rows {rows.start:,} to {rows.stop - 1:,}. Fit again "
-                "once nothing writes to it."
-            )
-    return usable_rows(block, reading)
+class SharedChunks:
+    """A source whose chunks are decoded once for all the blocks, and threads, that share one."""
 
+    def __init__(self, source: Source, starts: Sequence[int]) -> None:
+        """`starts`: each chunk's first row."""
+        self._source, self._starts = source, starts
+        self._locks = [threading.Lock() for _ in starts]
+        self._held: dict[int, tuple[Values, int]] = {}  # with the rows not yet handed out
 
-def read_first_time(source: Source, box: Box, reading: Reading) -> tuple[Block, int]:
-    """A block, and the checksum for later reads."""
-    block = _read_stored(source, box, reading)
-    return usable_rows(block, reading), block.checksum()
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source, name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedChunks, (self._source, self._starts)
 
-def usable_rows(block: Block, reading: Reading) -> Block:
-    return take_share(_drop_unusable(block, reading) if reading.check else block, reading)
+    def restrict(self, box: Box) -> "SharedChunks":
+        return self
+
+    def resolve(self, results: dict[Any, Any]) -> "SharedChunks":
+        return SharedChunks(self._source.resolve(results), self._starts)
+
+    def read(self, box: Box) -> Values:
+        shape, span = self._source.shape, span_of(box, self._source.shape)
+        chunk = bisect_right(self._starts, span.start) - 1
+        first, stop = [*self._starts, self._source.n_rows][chunk : chunk + 2]
+        with self._locks[chunk]:
+            if chunk not in self._held:
+                stored = (slice(first, stop),) if len(shape) == 1 else whole(shape)
+                self._held[chunk] = self._source.read(stored), stop - first
+            values, left = self._held.pop(chunk)
+            if left > len(span):
+                self._held[chunk] = values, left - len(span)
+        part = slice(span.start - first, span.stop - first)
+        return Values(*(None if each is None else each[part] for each in vars(values).values()))
 
 
 def reading_for(source: Source, settings: Settings, space: Space) -> Reading:

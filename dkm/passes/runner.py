@@ -1,76 +1,124 @@
 """Plan the work on a source, and run passes over it."""
 
-from dataclasses import replace
-from typing import Any
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, cast
 
+import dask.config
 import numpy as np
 
 from dkm.errors import InputError, RowError
 from dkm.passes.base import Pass
-from dkm.passes.partition import Merger, Round, answer
-from dkm.passes.reader import Partition
-from dkm.passes.reading import Reading
-from dkm.runtime.allocator import return_free_memory
-from dkm.runtime.executors import Cluster, Threads, active_client, find_machines
+from dkm.passes.partition import Answers, Partition, Round, ScratchChoice
+from dkm.passes.reading import Reading, SharedChunks
+from dkm.passes.scratch import BYTES_PER_MEMORY_BYTE
+from dkm.runtime.executors import Cluster, MapReduce, Threads, active_client, find_machines
+from dkm.runtime.memory import return_free_memory
 from dkm.runtime.plan import Demand, Plan, make_plan
 from dkm.source import Source
 
 _UNTIDY_BYTES = 64_000_000  # a smaller model leaves too little behind to be worth handing back
+_LEAST_INDEX_BYTES = 16_000_000  # of memory, for what is known about the contents of scratch space
+
+
+@dataclass(frozen=True)
+class _Merge:
+    """Sent to the tasks that merge, without the passes' centres."""
+
+    by_run: dict[int, Callable[[Any, Any], Any]]
+
+    def __call__(self, left: Answers, right: Answers) -> Answers:
+        summaries = left.summaries | right.summaries
+        for run in left.summaries.keys() & right.summaries.keys():
+            summaries[run] = self.by_run[run](left.summaries[run], right.summaries[run])
+        reads = left.rows_read + right.rows_read, left.scratch_bytes + right.scratch_bytes
+        return Answers(summaries, *reads, left.checksums | right.checksums)
+
+
+def temporary_folder(beside_output: str | None = None) -> str:
+    return str(
+        dask.config.get("temporary-directory", None) or beside_output or tempfile.gettempdir()
+    )
+
+
+def by_blocks(source: Source, plan: Plan) -> Source:
+    """The source, as the plan's blocks read it."""
+    return cast(Source, SharedChunks(source, plan.shared_chunks)) if plan.shared_chunks else source
 
 
 class Runner:
     """Runs passes over a source."""
 
     def __init__(
-        self, source: Source, demand: Demand, memory: int | None, *, local: bool = False
+        self,
+        source: Source,
+        demand: Demand,
+        memory: int | None,
+        scratch: ScratchChoice = ScratchChoice("none", ""),  # noqa: B008
+        *,
+        local: bool = False,
     ) -> None:
-        self.source, self._client = source, None if local else active_client()
+        self.source, self._scratch = source, scratch
+        self._client = None if local else active_client()
         self._machines = find_machines(self._client, memory)
-        self._start(make_plan(demand, self._machines), demand)
-        self._rows_read = 0
         self.checksums: np.ndarray | None = None  # of each block, from the first pass
+        self._rows_read = self._scratch_bytes = 0
+        self.plan = make_plan(demand, self._machines)
+        self._is_large = demand.model_bytes(1) > self.plan.budget / 4 + _UNTIDY_BYTES
+        self._start()
 
-    def _start(self, plan: Plan, demand: Demand) -> None:
-        self.plan, self._is_large = plan, demand.model_bytes(1) > plan.budget / 4 + _UNTIDY_BYTES
-        plan = plan if demand.passes_again else replace(plan, cache_bytes=0)
-        client = self._client
-        self._executor = (
-            Threads(plan, self._split) if client is None else Cluster(plan, self._split, client)
+    def _start(self) -> None:
+        plan, client = self.plan, self._client
+        most = BYTES_PER_MEMORY_BYTE * (plan.budget / 4 + _LEAST_INDEX_BYTES)
+        scratch = replace(self._scratch, most_bytes=most / plan.partitions_per_worker)
+        part = partial(
+            Partition,
+            by_blocks(self.source, plan),
+            plan.blocks,
+            read_ahead=plan.read_ahead,
+            scratch=scratch,
         )
+        self._executor = Threads(plan, part) if client is None else Cluster(plan, part, client)
+        if self.checksums is not None:
+            self._executor.remember(self.checksums)
 
     def replan(self, demand: Demand) -> None:
-        """Make room for a job that turns out larger, at the cost of what has been cached."""
-        plan = make_plan(demand, self._machines, self.plan)
-        if plan.threads < self.plan.threads or plan.cache_bytes < 0.95 * self.plan.cache_bytes:
+        """Make room for a job that turns out larger."""
+        old, self.plan = self.plan, make_plan(demand, self._machines, self.plan)
+        self._is_large = demand.model_bytes(1) > self.plan.budget / 4 + _UNTIDY_BYTES
+        if self.plan.threads < old.threads:  # each partition holds sums, so there must be fewer
             self.close()
-            self._start(plan, demand)
-
-    def _split(self, count: int) -> list[Partition]:
-        blocks = self.plan.blocks
-        return [
-            Partition(self.source, blocks, run, self.plan.read_ahead) for run in blocks.runs(count)
-        ]
+            self._start()
 
     @property
     def store_reads(self) -> float:
         """Blocks are whole stored chunks, so rows read stand for bytes read."""
         return self._rows_read / self.source.n_rows
 
+    @property
+    def scratch_reads(self) -> float:
+        return self._scratch_bytes / (self.source.n_rows * self.source.row_bytes)
+
     def run(
         self, reading: Reading, passes: dict[int, Pass[Any]], waiting: tuple[int, ...] = ()
     ) -> dict[int, Any]:
-        merger = Merger({number: each.merge for number, each in passes.items()})
-        request = Round(reading, passes, waiting, self.checksums)
+        merge = _Merge({number: each.merge for number, each in passes.items()})
+        limits = self.plan.seeding if reading.seeding else self.plan.iterating
         try:
-            answers = self._executor.map_reduce(answer, request, merger)
+            job = MapReduce(Round(reading, passes, waiting), merge, limits)
+            answers = self._executor.map_reduce(job)
         except RowError as error:
             raise InputError(f"{error}{self.source.locate(error.row)}") from None
-        if self.checksums is None:
+        if self.checksums is None and reading.again:
             self.checksums = np.zeros(self.plan.n_blocks, np.int64)
             self.checksums[list(answers.checksums)] = list(answers.checksums.values())
-        if self._is_large:
+            self._executor.remember(self.checksums)
+        if self._is_large and reading.seeding:  # later passes reuse the same few buffers
             return_free_memory()
         self._rows_read += answers.rows_read
+        self._scratch_bytes += answers.scratch_bytes
         return {number: answers.summaries.get(number) for number in passes}
 
     def close(self) -> None:

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from dkm.kernels.nearest.groups import group_centers
-from dkm.kernels.nearest.labels import nearest_with_horizons
-from dkm.passes.base import BlockPass, label
+from dkm.kernels.nearest.scan import nearest_with_margins
+from dkm.passes.base import BlockPass
 from dkm.passes.blocks import Block
 
 OVERDRAFT = 4  # a screen sends at most this many times its share
 _JUDGED_ROWS = 2000
 
-Labelled = list[tuple[np.ndarray | slice, np.ndarray]]
+RowLabels = list[tuple[np.ndarray | slice, np.ndarray]]
 
 
 @dataclass(frozen=True)
-class Nearest(BlockPass[Labelled]):
+class Nearest(BlockPass[RowLabels]):
     """Row numbers, and the nearest centre of each."""
 
     rows: range
@@ -28,9 +28,9 @@ class Nearest(BlockPass[Labelled]):
     def span(self) -> range:
         return self.rows
 
-    def summarize(self, block: Block) -> Labelled:
+    def summarize(self, block: Block) -> RowLabels:
         block = block.within(self.rows)
-        return [(block.positions(), label(block, self.centers).astype(self.dtype))]
+        return [(block.positions(), block.nearest(self.centers).astype(self.dtype))]
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Screen(BlockPass[Unsettled]):
     share: float
     labels: np.ndarray  # of `rows`
     centers: np.ndarray
-    stretches: np.ndarray  # see `kernels.nearest.horizons`
+    stretches: np.ndarray  # see `kernels.nearest.margins`
     shrinks: np.ndarray
 
     visits_empty_blocks = True
@@ -66,14 +66,14 @@ class Screen(BlockPass[Unsettled]):
         if self.share >= 1 or not len(block):
             return Unsettled(np.inf, [block])
         groups = group_centers(self.centers, block.rows.d, by_position=False)
-        nearest, horizons, step = nearest_with_horizons(
+        nearest, margins, step = nearest_with_margins(
             block.rows, self.centers, groups, self.stretches, self.stretches, self.shrinks
         )
-        horizons[nearest != self.labels[block.positions(self.rows.start)]] = -np.inf
-        some = horizons[:: 1 + len(block) // _JUDGED_ROWS]
+        margins[nearest != self.labels[block.positions(self.rows.start)]] = -np.inf
+        some = margins[:: 1 + len(block) // _JUDGED_ROWS]
         rank = np.count_nonzero(some <= 0) + int(self.share * len(some))
         ceiling = np.partition(some, rank)[rank] if rank < len(some) else np.inf
-        chosen = np.flatnonzero(horizons < ceiling)
+        chosen = np.flatnonzero(margins < ceiling)
         if len(chosen) > OVERDRAFT * self.share * len(block) + _JUDGED_ROWS // 100:
             return Unsettled(0.0, [])
         return Unsettled(float(ceiling) * step * (1 - 1e-6), [block.take(chosen)])

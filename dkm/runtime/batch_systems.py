@@ -16,8 +16,8 @@ from typing import Any
 import dask
 
 from dkm.errors import InputError
-from dkm.runtime.attendance import Workers
 from dkm.runtime.cluster_spec import ANY_LOOPBACK_PORT, ClusterSpec
+from dkm.runtime.clusters import Workers
 
 LOG_LINES = 8  # of a worker's log, in a message
 TLS = "distributed.comm.tls"

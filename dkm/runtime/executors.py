@@ -1,27 +1,35 @@
-"""Map over partitions and tree-reduce the results, on Dask's threads or on a cluster."""
+"""Map over partitions and tree-reduce the results, on threads or on a cluster.
 
+Each process holds one group of partitions, runs it on its own threads and merges the results, so a
+pass is one task for each worker.
+"""
+
+import os
 import sys
+import threading
 import time
+import traceback
 import uuid
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
-from functools import reduce
-from typing import Any, Protocol
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+from functools import lru_cache, reduce
+from typing import Any, Protocol, Self
 
 import dask.config
-import dask.threaded
 from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
 
 from dkm.errors import RunError
-from dkm.runtime.allocator import reusing_memory
-from dkm.runtime.budget import local_budget, worker_budget
-from dkm.runtime.cache import Home
-from dkm.runtime.plan import Machines, Plan
+from dkm.runtime.memory import local_budget, reusing_memory, worker_budget
+from dkm.runtime.plan import Limits, Machines, Plan, cut_evenly
 
 FAN_IN = 8
 _ROLL_CALL_SECONDS = 0.5
 _PAUSE_SECONDS = 20.0
+_MOST_SENT_CHECKSUMS = 256
 _MOST_LOSSES = 5  # of workers, while partitions are being placed
 _ADVICE = "Give each worker more memory: Python and its libraries alone take about 350MB."
 _WORKERS_DIE = f"Workers die again and again, probably for lack of memory. {_ADVICE}"
@@ -29,17 +37,37 @@ _WORKERS_DIE = f"Workers die again and again, probably for lack of memory. {_ADV
 Merge = Callable[[Any, Any], Any]
 
 
-class Movable(Protocol):
-    """A partition, as far as a cluster is concerned."""
+_living: weakref.WeakSet["PartitionGroup"] = weakref.WeakSet()
+_one_at_a_time = threading.Lock()  # on a worker, where each task uses all threads
 
-    def to_send(self) -> tuple[Any, dict[Any, Any]]:
+
+class Movable(Protocol):
+    """A partition, as far as an executor is concerned."""
+
+    def split(self, count: int) -> Sequence[Self]: ...
+
+    def to_send(self) -> tuple[Self, dict[Any, Any]]:
         """A small copy, and the futures that it needs."""
 
-    def arrived(self, results: dict[Any, Any]) -> Any:
+    def arrived(self, results: dict[Any, Any]) -> Self:
         """That copy, given the futures' results."""
 
 
-Split = Callable[[int], Sequence[Movable]]
+@dataclass(frozen=True)
+class TaskContext:
+    allowance: int  # bytes that one partition may keep
+    cancelled: Callable[[], bool]
+    checksums: Any  # what the executor was told to `remember`
+    worker_folder: str | None
+
+
+@dataclass(frozen=True)
+class MapReduce:
+    """`work(partition, cache, context)` returns a result and the cache, which starts as None."""
+
+    work: Callable[[Any, Any, TaskContext], tuple[Any, Any]]
+    merge: Merge
+    limits: Limits
 
 
 def active_client() -> Any:
@@ -52,6 +80,11 @@ def active_client() -> Any:
         return None
 
 
+def _planned_workers() -> int:
+    """To measure the cost of a pass on more workers than there are."""
+    return int(dask.config.get("dkm.workers", 0))
+
+
 def find_machines(client: Any, memory: int | None) -> Machines:
     if client is None:
         return Machines(
@@ -62,97 +95,176 @@ def find_machines(client: Any, memory: int | None) -> Machines:
     if limits:
         memory = worker_budget(min(limits), memory)
     threads = max((worker["nthreads"] for worker in workers), default=1)
-    count = max(1, len(workers))
+    count = _planned_workers() or max(1, len(workers))
     return Machines(count, threads, memory or local_budget() // count, remote=True)
+
+
+@lru_cache(8)
+def _pool(threads: int, *user: object) -> ThreadPoolExecutor:
+    """Kept, as starting threads would be much of a small pass."""
+    return ThreadPoolExecutor(threads, "dkm")
+
+
+class PartitionGroup:
+    """One process's partitions and their caches. Losing it costs time and nothing else.
+
+    On a cluster this is a task's result, so Dask sends later tasks to it, makes a new one if its
+    worker dies, and frees it when the client goes away.
+    """
+
+    def __init__(self, whole: Movable, count: int, cache_bytes: int) -> None:
+        self._arguments, self._partitions = (whole, count, cache_bytes), whole.split(count)
+        self._caches: dict[int, Any] = {}
+        self._closed = threading.Event()
+        _living.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PartitionGroup, self._arguments
+
+    def __sizeof__(self) -> int:
+        # Dask moves tasks whose inputs look cheap to move.
+        return max(1 << 20, min(self._arguments[2] // 16, 64 << 20))
+
+    def run(self, job: MapReduce, checksums: Any, worker_folder: str | None = None) -> Any:
+        if not self._closed.is_set():
+            _living.add(self)  # again, if this is a retry
+        # All partitions in a process share its budget, those of other fits included.
+        allowance = job.limits.cache_bytes // max(1, sum(len(g._partitions) for g in list(_living)))
+        failed = False
+
+        def cancelled() -> bool:
+            return failed or self._closed.is_set()
+
+        context = TaskContext(allowance, cancelled, checksums, worker_folder)
+        numbers, threads = range(len(self._partitions)), job.limits.threads
+        try:
+            if threads == 1 or len(numbers) == 1:
+                return self._fold(job, context, numbers)
+            runs = cut_evenly(numbers, 2 * threads if len(numbers) <= 2 * threads else threads)
+            pool = _pool(threads, os.getpid(), worker_folder or threading.get_ident())
+            futures = [pool.submit(self._fold, job, context, run) for run in runs]
+            for future in wait(futures, return_when="FIRST_EXCEPTION").done:
+                future.result()
+            return reduce(job.merge, (future.result() for future in futures))
+        except BaseException as error:
+            # The fit may be over, but a worker holds the traceback until it next collects garbage.
+            failed = True
+            traceback.clear_frames(error.__traceback__)
+            self._caches = {}
+            _living.discard(self)
+            raise
+
+    def _fold(self, job: MapReduce, context: TaskContext, numbers: range) -> Any:
+        total, caches = None, self._caches
+        for number in numbers:
+            # The cache is taken out meanwhile: a task that fails cannot leave it half updated.
+            result, caches[number] = job.work(
+                self._partitions[number], caches.pop(number, None), context
+            )
+            total = result if total is None else job.merge(total, result)
+            del result
+        return total
+
+    def close(self) -> None:
+        self._closed.set()
+        self._caches = {}
+        _living.discard(self)
+
+
+Part = Callable[[range], Movable]  # the partition of some blocks
+
+
+class Threads:
+    def __init__(self, plan: Plan, part: Part) -> None:
+        self._group, self._checksums = (
+            PartitionGroup(part(range(plan.n_blocks)), plan.n_partitions, 0),
+            None,
+        )
+
+    def remember(self, checksums: Any) -> None:
+        self._checksums = checksums
+
+    def map_reduce(self, job: MapReduce) -> Any:
+        return self._group.run(job, self._checksums)
+
+    def close(self) -> None:
+        self._group.close()
+
+
+def _new_group(whole: Movable, results: dict[Any, Any], count: int, size: int) -> PartitionGroup:
+    return PartitionGroup(whole.arrived(results), count, size)
+
+
+def _run(group: PartitionGroup, job: MapReduce, checksums: Any) -> Any:
+    from distributed import get_worker
+
+    with _one_at_a_time, reusing_memory():
+        return group.run(job, checksums, get_worker().local_directory)
 
 
 def _fold(merge: Merge, *results: Any) -> Any:
     return reduce(merge, results)
 
 
-def _run(home: Home, work: Callable[..., Any], argument: Any) -> Any:
-    with reusing_memory():
-        return home.run(work, argument)
-
-
-def _tree(
-    name: str, leaves: list[tuple[Any, ...]], merge: Merge
-) -> tuple[dict[Any, Any], list[Any]]:
-    """A graph of `_run` tasks and of merges of neighbours, up to the last few results."""
-    graph = {
-        (f"dkm-pass-{name}", i): Task((f"dkm-pass-{name}", i), _run, *leaf)
-        for i, leaf in enumerate(leaves)
-    }
-    keys, level = list(graph), 0
-    while len(keys) > FAN_IN:
-        runs = [keys[first : first + FAN_IN] for first in range(0, len(keys), FAN_IN)]
-        keys, level = [(f"dkm-merge-{level}-{name}", i) for i in range(len(runs))], level + 1
-        for key, run in zip(keys, runs, strict=True):
-            graph[key] = Task(key, _fold, merge, *map(TaskRef, run))
-    return graph, keys
-
-
-class Threads:
-    def __init__(self, plan: Plan, split: Split) -> None:
-        self._homes = [Home(part, plan.cache_bytes) for part in split(plan.n_partitions)]
-        self._threads = plan.threads
-
-    def map_reduce(self, work: Callable[..., Any], argument: Any, merge: Merge) -> Any:
-        if self._threads == 1 or len(self._homes) == 1:
-            return reduce(merge, (home.run(work, argument) for home in self._homes))
-        graph, keys = _tree("local", [(home, work, argument) for home in self._homes], merge)
-        return reduce(merge, dask.threaded.get(graph, keys, num_workers=self._threads))
-
-    def close(self) -> None:
-        for home in self._homes:
-            home.close()
-
-
-def _settle(partition: Movable, results: dict[Any, Any], cache_bytes: int) -> Home:
-    return Home(partition.arrived(results), cache_bytes)
-
-
 def _same(value: Any) -> Any:
     return value
 
 
-class Cluster:
-    """Each partition is steered to one worker, and moves only when workers come or go."""
+def _tree(groups: list[Any], job: MapReduce, checksums: Any) -> tuple[dict[Any, Any], list[Any]]:
+    """A task for each group, and merges of neighbours up to the last few results."""
+    name = uuid.uuid4().hex
+    graph: dict[Any, Any] = {}
+    argument: Any = job
+    if len(groups) > FAN_IN:  # sent once, the centres then spread from worker to worker
+        shared = Task(f"dkm-centers-{name}", _same, job)
+        graph[shared.key], argument = shared, shared.ref()
+    keys, level = [(f"dkm-pass-{name}", i) for i in range(len(groups))], 0
+    for key, group in zip(keys, groups, strict=True):
+        graph[key] = Task(key, _run, group, argument, checksums)
+    while len(keys) > FAN_IN:
+        runs = [keys[first : first + FAN_IN] for first in range(0, len(keys), FAN_IN)]
+        keys, level = [(f"dkm-merge-{level}-{name}", i) for i in range(len(runs))], level + 1
+        for key, run in zip(keys, runs, strict=True):
+            graph[key] = Task(key, _fold, job.merge, *map(TaskRef, run))
+    return graph, keys
 
-    def __init__(self, plan: Plan, split: Split, client: Any) -> None:
-        self._plan, self._split, self._client = plan, split, client
-        self._partitions = split(plan.n_partitions)
-        self._homes: dict[int, tuple[str | None, Any]] = {}
+
+class Cluster:
+    """Each group is steered to one worker, and moves only when workers come or go."""
+
+    def __init__(self, plan: Plan, part: Part, client: Any) -> None:
+        self._plan, self._part, self._client = plan, part, client
+        self._shares = plan.shares(plan.workers)
+        self._groups: dict[int, tuple[str | None, Any]] = {}
+        self._checksums: Any = None
         self._workers: set[str] = set()
         self._paused: dict[str, float] = {}  # since when
-        self._split_for = plan.workers
         self._last_roll_call = -_ROLL_CALL_SECONDS
 
-    def map_reduce(self, work: Callable[..., Any], argument: Any, merge: Merge) -> Any:
+    def remember(self, checksums: Any) -> None:
+        """Each worker gets a long table once, not with every task."""
+        self._checksums = checksums
+        if len(checksums) > _MOST_SENT_CHECKSUMS:
+            self._checksums = self._client.submit(_same, checksums, pure=False)
+
+    def map_reduce(self, job: MapReduce) -> Any:
         from distributed import KilledWorker
 
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")
-            self._follow_workers()
-            name = uuid.uuid4().hex
-            homes = [self._homes[i][1] for i in range(len(self._partitions))]
-            # Sent once, the centres then spread from worker to worker.
-            shared = Task(f"dkm-centers-{name}", _same, argument)
-            spread = len(homes) > FAN_IN
-            leaves = [(home, work, shared.ref() if spread else argument) for home in homes]
-            graph, keys = _tree(name, leaves, merge)
-            if spread:
-                graph[shared.key] = shared
-            futures = self._client.get(graph, keys, sync=False)
-            try:
-                while not self._await(futures):
-                    continue
-                return reduce(merge, self._client.gather(futures))
-            except KilledWorker:
-                raise RunError(_WORKERS_DIE) from None
-            finally:
-                for future in futures:
-                    future.release()
+        futures = []
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Sending large graph")
+                self._follow_workers()
+                groups = [self._groups[number][1] for number in range(len(self._shares))]
+                futures = self._client.get(*_tree(groups, job, self._checksums), sync=False)
+            while not self._await(futures):
+                continue
+            return reduce(job.merge, self._client.gather(futures))
+        except KilledWorker:
+            raise RunError(_WORKERS_DIE) from None
+        finally:
+            for future in futures:
+                future.release()
 
     def _await(self, futures: list[Any]) -> bool:
         """Whether the futures end, or one fails, in a moment. Dask waits for a paused worker."""
@@ -182,62 +294,67 @@ class Cluster:
         if time.monotonic() < self._last_roll_call + _ROLL_CALL_SECONDS:
             return
         workers, self._last_roll_call = set(self._client.nthreads()), time.monotonic()
-        if self._homes and (workers == self._workers or not workers):
+        if self._groups and (workers == self._workers or not workers):
             return
         self._workers = workers
-        if workers and not 0.7 < len(workers) / self._split_for < 1.4:
-            self.close()
-            self._split_for = len(workers)
-            self._partitions = self._split(len(workers) * self._plan.threads)
-        self._rehouse()
+        if workers and not 0.7 < len(workers) / self._plan.workers < 1.4 and not _planned_workers():
+            self._release()
+            self._plan = replace(self._plan, workers=len(workers))
+            self._shares = self._plan.shares(len(workers))
+        self._place()
 
-    def _rehouse(self, losses: int = 0) -> None:
-        """Leave each worker up to a fair share of its partitions; the least busy get the rest."""
-        fair_share = -(-len(self._partitions) // max(1, len(self._workers)))
+    def _place(self, losses: int = 0) -> None:
+        """Leave each worker up to a fair share of its groups; the least busy get the rest."""
+        fair_share = -(-len(self._shares) // max(1, len(self._workers)))
         loads = dict.fromkeys(sorted(self._workers), 0)
-        for number, (worker, home) in list(self._homes.items()):
+        for number, (worker, group) in list(self._groups.items()):
             if worker in loads and loads[worker] < fair_share:
                 loads[worker] += 1
             else:
-                home.release()
-                del self._homes[number]
+                group.release()
+                del self._groups[number]
         places = iter(
             [worker for load in range(fair_share) for worker in loads if loads[worker] <= load]
         )
-        for number, partition in enumerate(self._partitions):
-            if number not in self._homes:
+        for number, share in enumerate(self._shares):
+            if number not in self._groups:
                 worker = next(places, None)
-                self._homes[number] = worker, self._submit(partition, worker)
+                self._groups[number] = worker, self._submit(share, worker)
         self._unpin(losses)
 
     def _unpin(self, losses: int) -> None:
-        """Wait for the homes, then drop their preferences.
+        """Wait for the groups, then drop their preferences.
 
         A task that once found no running worker waits for the one it names, even if others are
         allowed and that one is dead.
         """
-        homes = [home for _, home in self._homes.values()]
-        while not self._await(homes):
+        groups = [group for _, group in self._groups.values()]
+        while not self._await(groups):
             if self._workers - (workers := set(self._client.nthreads())):
                 if losses == _MOST_LOSSES:
                     raise RunError(_WORKERS_DIE)
                 self._workers = workers
-                self._rehouse(losses + 1)
+                self._place(losses + 1)
                 return
-        free: dict[Any, list[str]] = {home.key: [] for home in homes}
+        free: dict[Any, list[str]] = {group.key: [] for group in groups}
         self._client.sync(self._client.scheduler.set_restrictions, worker=free)
 
-    def _submit(self, partition: Movable, worker: str | None) -> Any:
+    def _submit(self, share: range, worker: str | None) -> Any:
         return self._client.submit(
-            _settle,
-            *partition.to_send(),
-            self._plan.cache_bytes,
-            key=f"dkm-home-{uuid.uuid4().hex}",
+            _new_group,
+            *self._part(share).to_send(),
+            self._plan.partitions_per_worker,
+            self._plan.iterating.cache_bytes,
+            key=f"dkm-partitions-{uuid.uuid4().hex}",
             workers=worker and [worker],
             allow_other_workers=worker is not None,
         )
 
+    def _release(self) -> None:
+        for _, group in self._groups.values():
+            group.release()
+        self._groups.clear()
+
     def close(self) -> None:
-        for _, home in self._homes.values():
-            home.release()
-        self._homes.clear()
+        self._release()
+        self._checksums = None

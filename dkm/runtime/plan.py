@@ -1,22 +1,27 @@
 """Cut a job into blocks, the units of reading, and partitions, the units of work."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
+from typing import Any, TypeVar
 
 import dask.config
 from dask.utils import format_bytes
 
+from dkm.boxes import chunk_sizes
 from dkm.errors import InputError
 
 _BUFFERS = 64_000_000  # working space that counts as the interpreter's own
 _MOST_BUFFERS = 170_000_000  # the same, for a job that has no room for a cache
-_ROW_SCRATCH = 32  # labels, costs and row numbers of the block in hand
+_ROW_WORK_BYTES = 32  # labels, costs and row numbers of the block in hand
 _MOST_BLOCK_ROWS = 1 << 21
 _STREAMED_BLOCK, _RESIDENT_BLOCK = 32_000_000, 256_000_000
 _CYCLES_WORTH_A_THREAD = 2_000_000
+_FEWEST_SHARED_ROWS = 4096  # of a stored chunk, for threads to share it
+
+Items = TypeVar("Items", range, list[Any])
 
 
 @dataclass(frozen=True)
@@ -46,10 +51,12 @@ class Demand:
     stages: tuple[Stage, ...]
     cycles_per_row: float  # of one iteration, roughly
     passes_again: bool = True  # if not, there is no use in keeping rows
+    seeding: tuple[Stage, ...] = ()  # come before `stages`
 
-    def model_bytes(self, tasks: int) -> int:
+    def model_bytes(self, tasks: int, seeding: bool = True) -> int:
         """At the peak, where the merge of several tasks' results takes as much as one more."""
-        return max(stage.shared + (tasks + (tasks > 1)) * stage.per_task for stage in self.stages)
+        stages = self.stages + self.seeding * seeding
+        return max(stage.shared + (tasks + (tasks > 1)) * stage.per_task for stage in stages)
 
 
 @dataclass(frozen=True)
@@ -69,12 +76,6 @@ class Blocks:
             box.append(slice(starts[i], starts[i + 1] if i + 1 < len(starts) else size))
         return tuple(box[::-1])
 
-    def number(self, box: tuple[slice, ...]) -> int:
-        number = 0
-        for starts, edge in zip(self.starts, box, strict=True):
-            number = number * len(starts) + bisect_left(starts, edge.start)
-        return number
-
     def hull(self, numbers: range) -> tuple[slice, ...]:
         """The smallest box around a run of blocks."""
         hull: list[slice] = []
@@ -86,9 +87,13 @@ class Blocks:
             wrapped |= first != last
         return tuple(hull)
 
-    def runs(self, count: int) -> list[range]:
-        count = min(count, len(self))
-        return [range(len(self) * i // count, len(self) * (i + 1) // count) for i in range(count)]
+
+@dataclass(frozen=True)
+class Limits:
+    """For each worker."""
+
+    threads: int
+    cache_bytes: int  # the part of the budget left for keeping things between passes
 
 
 @dataclass(frozen=True)
@@ -96,18 +101,40 @@ class Plan:
     blocks: Blocks
     block_shape: tuple[int, ...]
     block_bytes: int
-    n_partitions: int
+    shared_chunks: Sequence[int]  # the first row of each stored chunk, if blocks are parts of them
     remote: bool
     workers: int
-    threads: int  # in use in each worker
+    partitions_per_worker: int
     budget: int
-    cache_bytes: int  # the part of the budget left for keeping things between passes
+    seeding: Limits
+    iterating: Limits
     read_ahead: bool
     resident: bool  # all rows are expected to stay in memory
 
     @property
     def n_blocks(self) -> int:
         return len(self.blocks)
+
+    @property
+    def n_partitions(self) -> int:
+        return min(self.workers * self.partitions_per_worker, self.n_blocks)
+
+    @property
+    def threads(self) -> int:
+        return self.iterating.threads
+
+    def shares(self, workers: int) -> list[range]:
+        """Each worker's blocks. A stored chunk is decoded by one worker."""
+        if not self.shared_chunks:
+            return cut_evenly(range(self.n_blocks), workers)
+        each = self.n_blocks // len(self.shared_chunks)
+        runs = cut_evenly(range(len(self.shared_chunks)), workers)
+        return [range(run.start * each, run.stop * each) for run in runs]
+
+
+def cut_evenly(items: Items, count: int) -> list[Items]:
+    n, count = len(items), min(count, len(items))
+    return [items[n * i // count : n * (i + 1) // count] for i in range(count)]
 
 
 def _grow(shape: tuple[int, ...], unit: tuple[int, ...], rows: int) -> tuple[int, ...]:
@@ -140,12 +167,14 @@ def _cut(demand: Demand, rows: int) -> tuple[Blocks, tuple[int, ...]]:
     return Blocks(tuple(range(0, *pair) for pair in zip(shape, block, strict=True)), shape), block
 
 
-def _check_budget(demand: Demand, budget: int) -> None:
-    rows = math.prod(map(max, demand.chunks)) if demand.chunks else 1
-    chunk = 0 if demand.in_memory else int(rows * demand.row_bytes)
-    model = demand.model_bytes(1)
-    needed = 2 * chunk + max(0, rows * _ROW_SCRATCH - _BUFFERS)
-    needed = max(needed, 2 * chunk + rows * _ROW_SCRATCH + model - _MOST_BUFFERS)
+def _chunk_rows(demand: Demand) -> int:
+    return math.prod(map(max, demand.chunks)) if demand.chunks else 1
+
+
+def _check_budget(demand: Demand, budget: int, block_rows: int) -> None:
+    chunk = 0 if demand.in_memory else int(_chunk_rows(demand) * demand.row_bytes)
+    model, work = demand.model_bytes(1), block_rows * _ROW_WORK_BYTES
+    needed = 2 * chunk + max(0, work - _BUFFERS, work + model - _MOST_BUFFERS)
     if budget < needed:
         raise InputError(
             f"A memory budget of {format_bytes(budget)} is too small: one stored chunk of rows "
@@ -158,64 +187,106 @@ def _most_threads(threads: int, fits: Callable[[int], bool]) -> int:
     return next((count for count in range(threads, 1, -1) if fits(count)), 1)
 
 
-def _choose_blocks(
-    demand: Demand, machines: Machines, threads: int
-) -> tuple[Blocks, tuple[int, ...]]:
-    n, budget, slots = math.prod(demand.shape), machines.budget, machines.workers * threads
-    # Large blocks sort into better tiles; small ones leave more of the budget to the cache.
-    roomy = _surely_resident(demand, machines) and demand.passes_again
-    room = (budget / 4 if roomy else budget / 32) + _BUFFERS / 2
-    room = min(room, budget + _MOST_BUFFERS - demand.model_bytes(threads))
-    largest = _RESIDENT_BLOCK if roomy else _STREAMED_BLOCK
-    rows = min(room / threads / (3 * demand.row_bytes + _ROW_SCRATCH), largest / demand.row_bytes)
-    rounds = math.ceil(n / slots / max(1, min(rows, _MOST_BLOCK_ROWS)))
-    return _cut(demand, dask.config.get("dkm.block-rows", -(-n // (slots * rounds))))
-
-
 def _surely_resident(demand: Demand, machines: Machines) -> bool:
     size = math.prod(demand.shape) * demand.row_bytes
     return demand.in_memory or 2 * size < machines.workers * machines.budget
 
 
+def _rows_per_block(demand: Demand, machines: Machines, threads: int) -> int:
+    n, budget, slots = math.prod(demand.shape), machines.budget, machines.workers * threads
+    # Large blocks sort into better tiles; small ones leave more of the budget to the cache.
+    roomy = _surely_resident(demand, machines) and demand.passes_again
+    room = (budget / 4 if roomy else budget / 32) + _BUFFERS / 2
+    room = min(room, budget + _MOST_BUFFERS - demand.model_bytes(threads, seeding=False))
+    largest = _RESIDENT_BLOCK if roomy else _STREAMED_BLOCK
+    rows = min(
+        room / threads / (3 * demand.row_bytes + _ROW_WORK_BYTES), largest / demand.row_bytes
+    )
+    rounds = math.ceil(n / slots / max(1, min(rows, _MOST_BLOCK_ROWS)))
+    return int(dask.config.get("dkm.block-rows", -(-n // (slots * rounds))))
+
+
+def _chunks_to_share(demand: Demand, machines: Machines, threads: int) -> list[int]:
+    """The first row of each stored chunk, if they are too few for the threads, or there is one."""
+    count = math.prod(map(len, demand.chunks)) if demand.chunks and not demand.in_memory else 0
+    size = _chunk_rows(demand) * demand.row_bytes
+    if count == 1 and _chunk_rows(demand) >= _FEWEST_SHARED_ROWS:
+        return [0]
+    if not 1 < count < machines.workers * threads or len(demand.shape) > 1 or threads == 1:
+        return []
+    assert demand.chunks is not None
+    held = 2 * size * math.ceil(count / machines.workers)
+    if held > machines.budget or min(demand.chunks[0]) < _FEWEST_SHARED_ROWS:
+        return []
+    return [0, *accumulate(demand.chunks[0][:-1])]
+
+
+def _cut_chunks(demand: Demand, starts: list[int], rows: int) -> tuple[Blocks, tuple[int, ...]]:
+    """Each chunk into the same number of blocks."""
+    if len(starts) == 1:
+        return _cut(replace(demand, chunks=None), rows)
+    sizes = chunk_sizes(starts, demand.shape[0])
+    parts = min(-(-max(sizes) // rows), *sizes)
+    edges = [
+        at + size * i // parts for at, size in zip(starts, sizes, strict=True) for i in range(parts)
+    ]
+    return Blocks((edges,), demand.shape), (-(-max(sizes) // parts),)
+
+
 def make_plan(demand: Demand, machines: Machines, earlier: Plan | None = None) -> Plan:
     """An `earlier` plan's blocks are kept."""
-    _check_budget(demand, machines.budget)
     n, budget, threads = math.prod(demand.shape), machines.budget, machines.threads
     if not machines.remote:
         threads = min(threads, int(n * demand.cycles_per_row / _CYCLES_WORTH_A_THREAD))
-    threads = _most_threads(threads, lambda t: demand.model_bytes(t) < budget + _MOST_BUFFERS)
+    threads = _most_threads(
+        threads, lambda t: demand.model_bytes(t, False) < budget + _MOST_BUFFERS
+    )
     if earlier:
-        blocks, block_shape = earlier.blocks, earlier.block_shape
+        blocks, block_shape, shared = earlier.blocks, earlier.block_shape, earlier.shared_chunks
+    elif shared := _chunks_to_share(demand, machines, threads):
+        machines = replace(machines, workers=min(machines.workers, len(shared)))
+        rows = _rows_per_block(demand, machines, threads)
+        blocks, block_shape = _cut_chunks(demand, shared, rows)
     else:
-        blocks, block_shape = _choose_blocks(demand, machines, threads)
+        blocks, block_shape = _cut(demand, _rows_per_block(demand, machines, threads))
+    _check_budget(demand, budget, 1 if shared else _chunk_rows(demand))
 
     block_rows = math.prod(block_shape)
     block_bytes = int(block_rows * demand.row_bytes)
-    per_thread = 2 * block_bytes + block_rows * _ROW_SCRATCH
-    threads = _most_threads(
-        threads,
-        lambda t: (
-            t * per_thread <= budget + _BUFFERS
-            and t * per_thread + demand.model_bytes(t) <= budget + _MOST_BUFFERS
-        ),
-    )
+    per_thread = 2 * block_bytes + block_rows * _ROW_WORK_BYTES
+
+    def fits(count: int, seeding: bool) -> bool:
+        model = demand.model_bytes(count, seeding)
+        return count * per_thread <= budget + min(_BUFFERS, _MOST_BUFFERS - model)
+
+    threads = _most_threads(threads, partial(fits, seeding=False))
     # Spare partitions even out the threads' loads, but each one holds its own sums.
-    sums_are_small = 16 * demand.model_bytes(2 * threads) <= min(n * demand.row_bytes, 4 * budget)
-    tasks = threads * (2 if sums_are_small and threads > 1 and not machines.remote else 1)
-    working = threads * per_thread + demand.model_bytes(tasks)
-    read_ahead = not demand.in_memory and working + threads * block_bytes <= budget / 4 + _BUFFERS
-    working += read_ahead * threads * block_bytes
-    cache_bytes = max(0, budget - max(0, working - _BUFFERS))
+    sums_are_small = 16 * demand.model_bytes(2 * threads, False) <= min(
+        n * demand.row_bytes, 4 * budget
+    )
+    partitions = threads * (2 if sums_are_small and threads > 1 else 1)
+    working = threads * (per_thread + block_bytes) + demand.model_bytes(partitions)
+    read_ahead = not (demand.in_memory or shared) and working <= budget / 4 + _BUFFERS
+
+    def limits(count: int, seeding: bool) -> Limits:
+        model = demand.model_bytes(partitions if count == threads else count, seeding)
+        working = count * (per_thread + read_ahead * block_bytes) + model
+        return Limits(count, max(0, budget - max(0, working - _BUFFERS)))
+
+    iterating = limits(threads, False)
+    asked = dask.config.get("dkm.partitions", 0)
     return Plan(
         blocks,
         block_shape,
         block_bytes,
-        min(dask.config.get("dkm.partitions", machines.workers * tasks), len(blocks)),
+        shared,
         machines.remote,
         machines.workers,
-        threads,
+        -(-asked // machines.workers) or partitions,
         budget,
-        cache_bytes,
+        limits(_most_threads(threads, partial(fits, seeding=True)), True),
+        iterating,
         read_ahead,
-        _surely_resident(demand, machines) or n * demand.row_bytes < machines.workers * cache_bytes,
+        _surely_resident(demand, machines)
+        or n * demand.row_bytes < machines.workers * iterating.cache_bytes,
     )

@@ -1,32 +1,32 @@
-"""Forgy: the first k distinct rows in a random order. Heavier rows tend to come first."""
+"""The two seedings that need no distances: Forgy's, and a random partition."""
 
 import numpy as np
 
 from dkm.errors import InputError
 from dkm.passes.base import Run
-from dkm.passes.draws import Draw
-from dkm.passes.picks import Picks, first_distinct
-from dkm.seeding.request import Request
+from dkm.passes.samples import Draw, DrawnRows, RandomPartition, first_distinct
+from dkm.seeding.base import Seeding
 
 
-def forgy(request: Request) -> Run[np.ndarray]:
-    picks = yield from distinct_rows(request, by_weight=request.data.source.weighted)
-    return picks.as_centers(request.data.space)
+def forgy(seeding: Seeding) -> Run[np.ndarray]:
+    """The first k distinct rows in a random order. Heavier rows tend to come first."""
+    drawn = yield from distinct_rows(seeding, by_weight=seeding.data.source.weighted)
+    return drawn.as_centers(seeding.data.space)
 
 
-def distinct_rows(request: Request, *, by_weight: bool = False) -> Run[Picks]:
+def distinct_rows(seeding: Seeding, *, by_weight: bool = False) -> Run[DrawnRows]:
     """k rows with distinct values. The first pass's sample nearly always has them."""
-    k, data, sample = request.k, request.data, request.sample()
+    k, data, sample = seeding.k, seeding.data, seeding.sample()
     if not by_weight:
-        order = request.random("forgy").permutation(len(sample)) if request.restart else None
+        order = seeding.random("forgy").permutation(len(sample)) if seeding.restart else None
         for count in (2 * k, len(sample)):
             some = sample.take(slice(count) if order is None else order[:count])
             places = first_distinct(some.rows(data.space))
             if len(places) >= k:
                 return some.take(places[:k])
-    picks: Picks | None = yield Draw(k, request.stream("forgy"), distinct=True)
-    found = len(picks or ())
-    if picks is None or found < k:
+    drawn: DrawnRows | None = yield Draw(k, seeding.stream("forgy"), distinct=True)
+    found = len(drawn or ())
+    if drawn is None or found < k:
         whole = data.reading.share == 1
         kind = "directions" if data.space.spherical else "rows"
         place = "data" if whole else "sample"
@@ -35,4 +35,12 @@ def distinct_rows(request: Request, *, by_weight: bool = False) -> Run[Picks]:
             f"(n_samples={data.n_rows} usable rows). "
             + ("Ask for fewer clusters." if whole else "Raise sample, or leave it out.")
         )
-    return picks
+    return drawn
+
+
+def random_partition(seeding: Seeding) -> Run[np.ndarray]:
+    """Assign the rows to k clusters at random, and start from their means."""
+    data = seeding.data
+    if_empty = (yield from distinct_rows(seeding)).as_centers(data.space)
+    sums = yield RandomPartition(seeding.k, seeding.stream("deal"), data.rounders)
+    return sums.means(if_empty, data.space.spherical)  # type: ignore[no-any-return]

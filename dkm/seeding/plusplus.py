@@ -5,44 +5,47 @@ to stand for the rows like it, and centres are added from the pool until the obj
 far that other rows may matter. Small data is its own pool.
 """
 
+import math
+
 import numpy as np
 
+from dkm.kernels.base.arrays import NO_INDEX
+from dkm.kernels.base.random import Numbers, uniform
 from dkm.kernels.base.rows import as_rows
 from dkm.kernels.starts.plusplus import add_centers
 from dkm.passes.base import Run
-from dkm.passes.draws import Draw, chances, reproducible
-from dkm.passes.picks import Picks
-from dkm.seeding.request import Request, sample_size
+from dkm.passes.samples import Draw, DrawnRows, chances, reproducible
+from dkm.seeding.base import Seeding, sample_size
 
 _FALL_PER_POOL = 1 / 4
 
 
-def plusplus(request: Request) -> Run[np.ndarray]:
-    data, journal, k = request.data, request.journal, request.k
-    centers = journal.get("chosen")
+def plusplus(seeding: Seeding) -> Run[np.ndarray]:
+    data, saved, k = seeding.data, seeding.saved, seeding.k
+    centers = seeding.saved_centers("chosen")
     if centers is None:
-        centers = (yield from _first_row(request)).as_centers(data.space)
+        centers = (yield from _first_row(seeding)).as_centers(data.space)
     while len(centers) < k:
-        centers = np.vstack([centers, (yield from _more_centers(request, centers))])
-        journal.save(chosen=centers)
-        journal.announce()
-    journal.drop("chosen")
-    return centers  # type: ignore[no-any-return]
+        centers = np.vstack([centers, (yield from _more_centers(seeding, centers))])
+        saved.save(chosen=centers)
+        saved.report()
+    saved.drop("chosen")
+    return centers
 
 
-def _first_row(request: Request) -> Run[Picks]:
-    if request.data.source.weighted:
-        return (yield Draw(1, request.stream("first")))  # type: ignore[no-any-return]
-    sample = request.sample()
-    return sample.take(request.random("first").integers(len(sample), size=1))
+def _first_row(seeding: Seeding) -> Run[DrawnRows]:
+    if seeding.data.source.weighted:
+        return (yield Draw(1, seeding.stream("first")))  # type: ignore[no-any-return]
+    sample = seeding.sample()
+    return sample.take(seeding.random("first").integers(len(sample), size=1))
 
 
-def _more_centers(request: Request, centers: np.ndarray) -> Run[np.ndarray]:
-    data, k = request.data, request.k
-    size, pool = sample_size(data.source, k, "k-means++"), request.sample("k-means++")
+def _more_centers(seeding: Seeding, centers: np.ndarray) -> Run[np.ndarray]:
+    data, k = seeding.data, seeding.k
+    size, pool = sample_size(data.source, k, "k-means++"), seeding.sample("k-means++")
     small = data.is_all(pool, size)
     if not small:
-        pool = yield Draw(size, request.stream("pool", len(centers)), centers)
+        pool = yield Draw(size, seeding.stream("pool", len(centers)), centers)
     costs = pool.costs(centers, data.space)
     if not (pool.weights * costs).any():
         # Distinct rows so close that their distance underflows have no cost to be drawn by.
@@ -50,13 +53,10 @@ def _more_centers(request: Request, centers: np.ndarray) -> Run[np.ndarray]:
     whole, weights = small or len(pool) < size, pool.weights
     if not whole:
         weights = reproducible(weights / chances(pool, weights * costs))
+    shape = k - len(centers), 2 + int(np.log(k))
+    marks = uniform(seeding.stream("next", len(centers)), Numbers(math.prod(shape), 0, NO_INDEX))
+    rows, manhattan = as_rows(pool.values, weights, data.space), data.space.metric == "manhattan"
     chosen = add_centers(
-        as_rows(pool.values, weights, data.space),
-        costs,
-        data.space.metric == "manhattan",
-        wanted=k - len(centers),
-        n_trials=2 + int(np.log(k)),
-        stream=request.stream("next", len(centers)),
-        fall=0.0 if whole else _FALL_PER_POOL,
+        rows, costs, manhattan, marks.reshape(shape), 0.0 if whole else _FALL_PER_POOL
     )
     return pool.take(chosen).as_centers(data.space)

@@ -8,7 +8,7 @@ import numpy as np
 
 from dkm.kernels.base.arrays import padded
 from dkm.kernels.base.rows import as_rows
-from dkm.kernels.tables import tabulate
+from dkm.kernels.distance_matrix import fill_distance_matrix
 from dkm.model import Model, PlotData, Space
 from dkm.selection import ROWS_PER_CLUSTER, plot_rows
 from dkm.selection.geometry import project
@@ -76,7 +76,7 @@ def _distances(rows: np.ndarray, points: np.ndarray, space: Space) -> Iterator[n
     measured = as_rows(rows, None, Space("cosine" if space.spherical else "euclidean"))
     for some in _slices(points):
         distances = np.empty((len(rows), len(some)))
-        tabulate(measured, padded(some), space.metric == "manhattan", distances)
+        fill_distance_matrix(measured, padded(some), space.metric == "manhattan", distances)
         yield distances
 
 

@@ -6,15 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dkm.kernels.base.arrays import padded
-from dkm.kernels.sums.measures import costs_of
-from dkm.kernels.sums.radii import add_distances
+from dkm.kernels.sums.costs import add_distances, costs_of
 from dkm.model import Clusters, Model
-from dkm.passes.base import Memo
+from dkm.passes.assign import labels_under
+from dkm.passes.base import RunCache
 from dkm.passes.blocks import Block
 from dkm.passes.dataset import Dataset
 from dkm.passes.labelling import AfterFit
-from dkm.passes.ledger import labels_under
 
 _STEPS = 2.0**60  # in the greatest possible sum, which leaves room in an int64
 
@@ -33,11 +31,11 @@ class _Radii(AfterFit[np.ndarray]):
 
     merge = staticmethod(operator.add)
 
-    def visit(self, memo: Memo, state: np.ndarray | None, block: Block) -> np.ndarray:
+    def visit(self, cache: RunCache, state: np.ndarray | None, block: Block) -> np.ndarray:
         sums = np.zeros(len(self.means), np.int64) if state is None else state
         alone = len(self.means) == 1
         labels = (
-            np.zeros(len(block), np.int32) if alone else labels_under(memo, block, self.centers)
+            np.zeros(len(block), np.int32) if alone else labels_under(cache, block, self.centers)
         )
         squares = costs_of(block.rows, labels, self.means)
         add_distances(squares, labels, block.rows.weights, self.per_unit, sums)
@@ -54,7 +52,7 @@ def about_means(
         greatest = np.sqrt(one.weights * one.scatter.sum(axis=1))
         greatest += one.weights * np.abs(one.means).sum(axis=1) * 2.0**-44
         per_unit = _STEPS / np.maximum(greatest, 1e-280)
-        passes.append(_Radii(padded(model.centers), means=padded(one.means), per_unit=per_unit))
+        passes.append(_Radii(model.centers, means=one.means, per_unit=per_unit))
     return [
         MeasuredClusters(**vars(one), distances=sums / each.per_unit)
         for one, each, sums in zip(clusters, passes, data.run_passes(passes), strict=True)

@@ -1,18 +1,22 @@
 """Indices that refit small samples: the gap statistic and stability."""
 
 from collections.abc import Iterator, Sequence
-from itertools import combinations, pairwise
+from itertools import combinations
 
 import numpy as np
 
-from dkm.kernels import small_fits
+from dkm.kernels.base.rows import as_rows
+from dkm.kernels.direct import nearest_directly
+from dkm.kernels.starts.plusplus import add_centers
+from dkm.kernels.sums.accumulator import group_means
+from dkm.kernels.sums.costs import costs_of
 from dkm.selection.geometry import principal_axes, serial_blas
 
 MAX_K = 200  # beyond it a sample has too few rows in each cluster
 COMPONENTS = 16
 REFERENCES = 5
 RESAMPLES = 4
-CANDIDATES = 6  # rows tried for each new centre
+TRIALS = 6  # rows tried for each new centre
 ITERATIONS = 4  # after each new k; earlier centres have had their turns already
 
 
@@ -29,50 +33,23 @@ def leading_components(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return centred @ axes
 
 
-class _Rows:
-    """Rows laid out for the kernels, with the labels and squared distances last found."""
-
-    def __init__(self, rows: np.ndarray, weights: np.ndarray) -> None:
-        self.columns = np.ascontiguousarray(rows.T)
-        self.weights = weights
-        self.labels = np.zeros(len(rows), np.int64)
-        self.nearest, self.scratch = np.empty((2, len(rows)))
-
-    @property
-    def costs(self) -> np.ndarray:
-        return self.weights * self.nearest
-
-    def assign(self, centers: np.ndarray) -> np.ndarray:
-        small_fits.assign(self.columns, centers, self.labels, self.nearest, self.scratch)
-        return self.labels
-
-    def place(self, center: np.ndarray, rng: np.random.Generator) -> None:
-        """Set a new centre to the best of a few rows, drawn in proportion to their costs."""
-        running = np.cumsum(self.costs)
-        drawn = np.searchsorted(running, rng.random(CANDIDATES) * running[-1])
-        small_fits.add_center(self.columns, self.weights, drawn, center, self.nearest, self.scratch)
-
-    def iterate(self, centers: np.ndarray) -> None:
-        totals = np.empty(len(centers))
-        self.assign(centers)
-        for _ in range(ITERATIONS):
-            small_fits.move_to_means(self.columns, self.weights, self.labels, centers, totals)
-            self.assign(centers)
-
-
 def growing_fits(
     rows: np.ndarray, weights: np.ndarray, ks: Sequence[int], rng: np.random.Generator
 ) -> Iterator[tuple[np.ndarray, float]]:
     """Centres and WCSS at each of the rising ks: greedy k-means++ from the last k, then Lloyd."""
-    work = _Rows(rows, weights)
-    centers = np.empty((max(ks), rows.shape[1]))
-    centers[0] = np.average(rows, axis=0, weights=weights)
-    work.assign(centers[:1])
-    for placed, k in pairwise([1, *ks]):
-        for center in centers[placed:k]:
-            work.place(center, rng)
-        work.iterate(centers[:k])
-        yield centers[:k].copy(), work.costs.sum()
+    stored, centers = as_rows(rows, weights), np.average(rows, axis=0, weights=weights)[None]
+    costs = costs_of(stored, np.zeros(len(rows), np.int32), centers)
+    for k in ks:
+        if new := k - len(centers):
+            chosen = add_centers(stored, costs, False, rng.random((new, TRIALS)), distinct=False)
+            centers = np.vstack([centers, rows[np.append(chosen, [0] * new)[:new].astype(int)]])
+        labels, last = nearest_directly(stored, centers), None
+        for _ in range(ITERATIONS):
+            if last is None or (last != labels).any():
+                centers, last = group_means(stored, labels, centers)[0], labels
+                labels = nearest_directly(stored, centers)
+        costs = costs_of(stored, labels, centers)
+        yield centers, float(weights @ costs)
 
 
 def gap_statistic(
@@ -98,10 +75,10 @@ def stability(
     """The mean adjusted Rand index between fits to random halves, each labelling all the rows."""
     halves = [rng.permutation(len(rows))[: (len(rows) + 1) // 2] for _ in range(RESAMPLES)]
     runs = [list(growing_fits(rows[half], weights[half], ks, rng)) for half in halves]
-    everything = _Rows(rows, weights)
+    everything = as_rows(rows)
     agreement = []
     for fits in zip(*runs, strict=True):
-        labellings = [everything.assign(centers).copy() for centers, _ in fits]
+        labellings = [nearest_directly(everything, centers).astype(int) for centers, _ in fits]
         agreement.append(np.mean([adjusted_rand(a, b) for a, b in combinations(labellings, 2)]))
     return np.array(agreement)
 

@@ -16,8 +16,8 @@ from skipping import require
 
 from dkm.kernels.base.jit import CHECKS_BOUNDS, CPU_FEATURES
 from dkm.kernels.base.rows import as_rows
-from dkm.kernels.sums.exact import make_grid, regrid
-from dkm.kernels.sums.measures import costs_of, count_labels, rounded
+from dkm.kernels.sums.costs import costs_of, count_labels, rounded
+from dkm.kernels.sums.exact import make_rounders, recut
 
 SHAPES = {
     "blobs": lambda random, n, d: blobs(n, d, 7, random.integers(100)),
@@ -55,6 +55,7 @@ cuts = st.fixed_dictionaries(
         "block_rows": st.integers(7, 400),
         "partitions": st.integers(1, 11),
         "memory": st.sampled_from([None, "300kB", "40kB", "1kB"]),
+        "scratch": st.sampled_from([None, "none"]),
     }
 )
 
@@ -122,9 +123,10 @@ def test_the_same_bits_in_memory_and_out_of_core(tmp_path, init, metric):
     rows[::1001, 2] = np.nan
     store = zarr.create_array(tmp_path / "rows.zarr", data=rows, chunks=(5000, 5))
     job = {"k": 12, "init": init, "metric": metric, "missing": "skip", "max_iter": 40}
-    small = fit(store, **job, memory="500kB")
-    assert small.result_.summary["store_reads"] > 2
-    assert bits(small) == bits(fit(rows, **job))
+    streamed, spilled = (fit(store, **job, memory="500kB", scratch=s) for s in ("none", None))
+    assert streamed.result_.summary["store_reads"] > 2
+    assert spilled.result_.summary["scratch_reads"] > 2
+    assert bits(streamed) == bits(spilled) == bits(fit(rows, **job))
 
 
 @pytest.mark.parametrize("algorithm", ["lloyd", "hartigan-wong"])
@@ -189,7 +191,9 @@ def test_the_same_bits_at_each_vector_width():
 def test_rows_left_unread_keep_their_labels_in_any_units(tmp_path, units):
     rows = blobs(20_000, 3, 12, spread=1.5) * units
     store = zarr.create_array(tmp_path / "rows.zarr", data=rows, chunks=(1000, 3))
-    assert bits(fit(store, init=rows[:7], memory="100kB")) == bits(fit(rows, init=rows[:7]))
+    assert bits(fit(store, init=rows[:7], memory="100kB", scratch="none")) == bits(
+        fit(rows, init=rows[:7])
+    )
 
 
 @pytest.mark.parametrize("memory", [None, "60kB"])
@@ -198,7 +202,7 @@ def test_blocks_of_sorted_rows_that_the_centres_leave_behind(tmp_path, d, memory
     rows = SHAPES["sorted"](np.random.default_rng(0), 30_000, d).astype("f4")
     store = zarr.create_array(tmp_path / "rows.zarr", data=rows, chunks=(1000, d))
     start = rows[[9000, 9010, 9300]]
-    model = fit(store, init=start, max_iter=40, memory=memory, block_rows=1000)
+    model = fit(store, init=start, max_iter=40, memory=memory, block_rows=1000, scratch="none")
     centers, labels = oracle.lloyd(rows, start, 40)
     assert np.array_equal(model.cluster_centers_, centers)
     assert np.array_equal(np.asarray(model.labels_), labels)
@@ -230,9 +234,9 @@ def test_medians_of_signed_zeros_have_the_same_bits_for_any_cut():
 
 
 def test_sums_keep_their_value_on_a_finer_grid():
-    coarse, fine = (make_grid(np.full(8, 10), np.full(8, low), 1000) for low in (-60, -200))
-    sums = regrid(np.random.default_rng(0).integers(2**50, size=(3, 1, 8)) / 2**40, coarse)
-    assert np.array_equal(rounded(regrid(sums, fine), fine), rounded(sums, coarse))
+    coarse, fine = (make_rounders(np.full(8, 10), np.full(8, low), 1000) for low in (-60, -200))
+    sums = recut(np.random.default_rng(0).integers(2**50, size=(3, 1, 8)) / 2**40, coarse)
+    assert np.array_equal(rounded(recut(sums, fine), fine), rounded(sums, coarse))
 
 
 @pytest.mark.skipif(not CHECKS_BOUNDS, reason="needs DKM_BOUNDSCHECK=1")

@@ -24,7 +24,7 @@ METHODS = [
 def naive(algorithm, rows, start, **options):
     if algorithm == "lloyd":
         return oracle.lloyd(rows, start, **options)
-    return oracle.sweeps(rows, start, algorithm == "hartigan-wong", **options)
+    return oracle.epochs(rows, start, algorithm == "hartigan-wong", **options)
 
 
 @pytest.mark.parametrize(("algorithm", "metric"), METHODS)
@@ -57,7 +57,7 @@ def test_each_method_matches_its_oracle(algorithm, metric, seed, d, k, weighted)
 
 
 def visit_at_a_time(monkeypatch, rows):
-    monkeypatch.setattr("dkm.algorithms.sweeps._picks_per_window", lambda *_: (rows, 4 * rows))
+    monkeypatch.setattr("dkm.algorithms.epochs._visits_per_window", lambda *_: (rows, 4 * rows))
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
@@ -76,7 +76,7 @@ def test_screening_skips_no_row_that_would_move(monkeypatch, algorithm, metric):
     every_row = bits(fit(rows, **job))
     visit_at_a_time(monkeypatch, 40)
     assert bits(fit(rows, **job, block_rows=250, partitions=4)) == every_row
-    monkeypatch.setattr("dkm.algorithms.memberships.MOST_IN_HAND", 1000)
+    monkeypatch.setattr("dkm.algorithms.epochs.MOST_HELD_ROWS", 1000)
     assert bits(fit(rows, **job, memory="20kB")) == every_row
 
 

@@ -79,7 +79,7 @@ def test_rs_starts_give_rs_labels(shared, algorithm):
             naive = (
                 oracle.lloyd(rows, start)
                 if algorithm == "Lloyd"
-                else oracle.sweeps(rows, start, False)
+                else oracle.epochs(rows, start, False)
             )
             assert np.array_equal(model.labels_, naive[1]), case["dataset"]
         else:
@@ -93,7 +93,7 @@ def test_hartigan_wong_leaves_no_good_move_and_is_level_with_r(shared):
         model = fit_as_r(rows, start, "Hartigan-Wong")
         assert_no_good_move(rows, model)
         if len(rows) < 400:
-            naive = oracle.sweeps(rows, start, True)[1]
+            naive = oracle.epochs(rows, start, True)[1]
             assert np.array_equal(model.labels_, naive), case["dataset"]
         ratios.append(model.inertia_ / case["tot_withinss"])
     assert np.exp(np.log(ratios).mean()) < 1.005
@@ -104,7 +104,7 @@ def test_sorted_rows_in_many_chunks_follow_the_oracle(shared, algorithm):
     rows = table(shared, "s1")[0][::4]
     rows = rows[np.argsort(rows[:, 0])]
     model = fit(rows, init=rows[:15], algorithm=algorithm, block_rows=25, partitions=9)
-    assert np.array_equal(model.labels_, oracle.sweeps(rows, rows[:15], algorithm != "macqueen")[1])
+    assert np.array_equal(model.labels_, oracle.epochs(rows, rows[:15], algorithm != "macqueen")[1])
 
 
 def test_the_defaults_reach_the_best_known_objectives(shared):

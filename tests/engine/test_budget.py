@@ -3,17 +3,18 @@
 import tracemalloc
 from collections import Counter
 
+import dask
 import numpy as np
 import pytest
 import zarr
-from fitting import blobs, fit
+from fitting import bits, blobs, fit
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dkm import engine
 from dkm.readers import open_source
-from dkm.runtime import budget, cache
-from dkm.runtime.plan import Demand, Machines, Stage, make_plan
+from dkm.runtime import executors, memory
+from dkm.runtime.plan import Demand, Machines, Stage, cut_evenly, make_plan
 from dkm.settings import Settings
 
 MEMORY = 4_000_000
@@ -36,10 +37,10 @@ def test_rows_that_fit_are_read_once(store):
     assert reads(fit(store, 16, tol=1e-5, memory="1GB")) == 1
 
 
-def test_most_iterations_read_nothing_and_none_reads_twice(store):
+def test_with_no_scratch_most_iterations_read_nothing_and_none_reads_twice(store):
     source, settings, counts = (
         open_source(store),
-        Settings(init="forgy", tol=0, max_iter=200, memory=MEMORY),
+        Settings(init="forgy", tol=0, max_iter=200, memory=MEMORY, scratch="none"),
         [],
     )
     with engine.open_dataset(source, settings, [24]) as data:
@@ -53,11 +54,14 @@ def test_most_iterations_read_nothing_and_none_reads_twice(store):
 
 @pytest.mark.parametrize(("k", "seed"), [(24, 0), (24, 2), (12, 7)])
 def test_the_default_job_takes_a_few_reads(store, k, seed):
-    assert reads(fit(store, k, tol=1e-5, memory=MEMORY, random_state=seed)) <= 6
+    assert reads(fit(store, k, tol=1e-5, memory=MEMORY, scratch="none", random_state=seed)) <= 6
 
 
 def test_restarts_share_their_reads(store):
-    assert reads(fit(store, 8, init="forgy", n_init=4, max_iter=5, memory=MEMORY)) <= 1 + 5 + 2
+    assert (
+        reads(fit(store, 8, init="forgy", n_init=4, max_iter=5, memory=MEMORY, scratch="none"))
+        <= 1 + 5 + 2
+    )
 
 
 @pytest.mark.parametrize("init", ["auto", "forgy", "random-partition", "k-means++", "k-means||"])
@@ -80,7 +84,7 @@ def test_a_budget_below_one_chunk_is_refused_with_one_that_would_do(store):
 def test_a_failed_fit_leaves_no_cache():
     with pytest.raises(ValueError, match="distinct"):
         fit(np.zeros((100, 2)), 2)
-    assert not cache._living
+    assert not executors._living
 
 
 @given(
@@ -88,19 +92,22 @@ def test_a_failed_fit_leaves_no_cache():
     st.integers(1, 5),
     st.integers(1, 7),
 )
-def test_blocks_cover_each_row_once_and_split_no_chunk(axes, workers, runs):
+def test_blocks_cover_each_row_once_and_split_only_shared_chunks(axes, workers, runs):
     shape = tuple(size for size, _ in axes)
     chunks = tuple(
         (chunk,) * (size // chunk) + (size % chunk,) * (size % chunk > 0) for size, chunk in axes
     )
-    blocks = make_plan(
+    plan = make_plan(
         Demand(shape, chunks, 8, False, (Stage(1, 1),), 1), Machines(workers, 2, 10**9, True)
-    ).blocks
+    )
+    blocks = plan.blocks
     seen = Counter()
-    for run in blocks.runs(runs):
+    for run in cut_evenly(range(len(blocks)), runs):
         hull = blocks.hull(run)
         for box in map(blocks.box, run):
-            assert all(edge.start % chunk == 0 for edge, (_, chunk) in zip(box, axes, strict=True))
+            assert plan.shared_chunks or all(
+                edge.start % chunk == 0 for edge, (_, chunk) in zip(box, axes, strict=True)
+            )
             assert all(
                 o.start <= i.start and i.stop <= o.stop for i, o in zip(box, hull, strict=True)
             )
@@ -114,12 +121,47 @@ def test_the_default_budget_honours_cgroups_and_slurm(monkeypatch, tmp_path):
     (tmp_path / "job" / "step" / "memory.max").write_text("max\n")
     (tmp_path / "job" / "step" / "memory.high").write_text("1400000000\n")
     (tmp_path / "membership").write_text("0::/job/step\n")
-    monkeypatch.setattr(budget, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(budget, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(budget, "_local_budget_during", budget._local_budget_during.__wrapped__)
-    assert budget.cgroup_limits() == [1_400_000_000, 1_500_000_000]
-    assert budget.local_budget() < 1_000_000_000
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(memory, "_local_budget_during", memory._local_budget_during.__wrapped__)
+    assert memory.cgroup_limits() == [1_400_000_000, 1_500_000_000]
+    assert memory.local_budget() < 1_000_000_000
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "250")
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", "2")
-    assert budget.slurm_limits() == [500 << 20]
-    assert budget.local_budget() < 150_000_000
+    assert memory.slurm_limits() == [500 << 20]
+    assert memory.local_budget() < 150_000_000
+
+
+@pytest.mark.parametrize(
+    ("shape", "chunks"), [((90_000,), (90_000,)), ((90_000,), (31_000,)), ((300, 300), (300, 300))]
+)
+def test_threads_share_stored_chunks_that_are_too_few_for_them(
+    tmp_path, monkeypatch, shape, chunks
+):
+    rows = blobs(90_000, 64, 9).astype("f4").reshape(*shape, 64)
+    rows[..., 5, 3] = np.nan
+    store = zarr.create_array(tmp_path / "x.zarr", data=rows, chunks=(*chunks, 64))
+    job = {"k": 64, "missing": "skip", "feature_dim": -1, "max_iter": 5}
+    read, decoded = type(open_source(store, Settings(feature_dim=-1))).read, []
+
+    def counting(source, box):
+        values = read(source, box)
+        decoded.append(len(values.rows) * (len(values.rows) > 10_000))  # not the few for notes
+        return values
+
+    monkeypatch.setattr(type(open_source(store, Settings(feature_dim=-1))), "read", counting)
+    with dask.config.set(num_workers=4):
+        assert (
+            engine.plan(open_source(store, Settings(feature_dim=-1)), Settings(), [64]).n_partitions
+            >= 4
+        )
+        model = fit(store, **job)
+        assert sum(decoded) == 90_000 and reads(model) == 1
+        assert np.array_equal(model.predict(store), model.labels_)
+    assert bits(model) == bits(fit(rows, **job))
+
+
+def test_one_huge_chunk_of_narrow_rows_needs_only_twice_its_size():
+    demand = Demand((10**8,), ((10**8,),), 4, False, (Stage(1, 1),), 20)
+    plan = make_plan(demand, Machines(1, 8, 820_000_000))
+    assert plan.threads == 8 and plan.n_partitions >= 8

@@ -13,7 +13,7 @@ PROGRAM = """
 import sys
 import numpy as np
 from dkm.kernels.base.jit import on_compile
-from dkm.kernels.sums.measures import count_labels
+from dkm.kernels.sums.costs import count_labels
 compiled = []
 with on_compile(lambda: compiled.append(True)):
     counts = [count_labels(np.array([2, 0, 2], dtype), 3).tolist() for dtype in sys.argv[1:]]

@@ -14,9 +14,9 @@ from scipy import sparse
 from dkm import InputError, KMeans, sweep
 from dkm.cli.display import Display
 from dkm.kernels.base.rows import as_rows
-from dkm.kernels.direct import nearest_by_manhattan
+from dkm.kernels.direct import nearest_directly
 from dkm.kernels.hashes import checksum
-from dkm.kernels.nearest.labels import nearest
+from dkm.kernels.nearest.scan import nearest
 from dkm.passes import reading
 
 ROWS = blobs(80_000, 8, 30, spread=1.0)
@@ -53,11 +53,13 @@ def stored(folder, change):
     return folder / "rows.zarr"
 
 
+@pytest.mark.parametrize("scratch", [None, "none"])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_during_a_fit_gives_an_error_and_no_result(tmp_path, monkeypatch, change):
+def test_a_change_during_a_fit_gives_an_error_and_no_result(tmp_path, monkeypatch, change, scratch):
     path, result = stored(tmp_path, change), tmp_path / "result.zarr"
     monkeypatch.setattr(Display, "advance", lambda _, at: at.iteration == 3 and change(path))
     job = "fit", path, "-k", 12, "--init", "forgy", "--memory", "400kB", "-o", result
+    job += "--scratch", scratch or tmp_path
     assert "The input changed" in refusal(*job)
     assert not result.exists()
 
@@ -91,7 +93,7 @@ def test_any_flipped_bit_changes_the_checksum(content, data):
     assert checksum(values) != before
 
 
-@pytest.mark.parametrize("label", [nearest, nearest_by_manhattan])
+@pytest.mark.parametrize("label", [nearest, nearest_directly])
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_an_array_that_its_owner_spoils_still_gets_labels_in_range(label, form, value):

@@ -86,9 +86,9 @@ def client(own_cluster, monkeypatch):
 
 def assert_empty(client):
     def things_held(dask_worker):
-        from dkm.runtime import cache
+        from dkm.runtime import executors
 
-        return len(dask_worker.data) + len(cache._living)
+        return len(dask_worker.data) + len(executors._living)
 
     eventually(lambda: not client.cluster.scheduler.tasks, 20)
     eventually(lambda: not any(client.run(things_held).values()), 20)
@@ -99,9 +99,9 @@ def resize(client, workers):
     eventually(lambda: len(client.nthreads()) == workers)
 
 
-def homes(client):
+def holders(client):
     """The workers that hold a partition."""
-    return {worker for worker, keys in client.has_what().items() if "dkm-home" in str(keys)}
+    return {worker for worker, keys in client.has_what().items() if "dkm-partitions" in str(keys)}
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -115,7 +115,7 @@ def test_out_of_core_on_threads(store, expected, name):
 def test_any_number_of_workers_in_memory_or_out_of_core(client, rows, store, expected, workers):
     resize(client, workers)
     used = set()
-    assert outcome(store, LLOYD, lambda _: used.update(homes(client))) == expected["lloyd"]
+    assert outcome(store, LLOYD, lambda _: used.update(holders(client))) == expected["lloyd"]
     assert len(used) == workers
     assert outcome(store, replace(LLOYD, memory=SMALL_BUDGET)) == expected["lloyd"]
     assert outcome(rows, LLOYD) == expected["lloyd"]
@@ -156,7 +156,7 @@ def test_workers_that_leave_and_join_during_a_fit(client, store, expected):
     sizes, used = {3: 1, 10: 2}, {}
 
     def change(progress):
-        used[progress.iteration] = len(homes(client))
+        used[progress.iteration] = len(holders(client))
         if progress.iteration in sizes:
             resize(client, sizes[progress.iteration])
 

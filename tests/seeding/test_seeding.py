@@ -12,11 +12,11 @@ from scipy import sparse
 from scipy.stats import chisquare, kstest
 
 from dkm import engine
-from dkm.algorithms.journal import Journal
+from dkm.algorithms.state import SavedState
 from dkm.engine.fitting import SEEDINGS
-from dkm.passes.draws import Draw
+from dkm.passes.samples import Draw
 from dkm.readers import open_source
-from dkm.seeding.request import Request
+from dkm.seeding.base import Seeding
 from dkm.settings import Settings
 
 DRAWS = 1500
@@ -26,7 +26,7 @@ def starts(rows, k, init, weights=None, count=DRAWS):
     source = open_source(np.array(rows, float)[:, None], weights=weights)
     for seed in range(count):
         with engine.open_dataset(source, Settings(seed=seed), [k]) as data:
-            (centers,) = data.run_together([SEEDINGS[init](Request(data, k, 0, Journal()))])
+            (centers,) = data.run_together([SEEDINGS[init](Seeding(data, k, 0, SavedState()))])
         yield tuple(centers[:, 0])
 
 
@@ -92,7 +92,10 @@ def test_plusplus_finds_rare_far_groups_in_a_few_reads_for_any_cut(tmp_path):
     rows[[5, 70_001, 119_999]] += np.array([[1e4], [-1e6], [1e8]], "f4")
     job = {"k": 33, "init": "k-means++", "max_iter": 1}
     stored = fit(
-        zarr.create_array(tmp_path / "rows", data=rows, chunks=(5000, 4)), **job, memory="200kB"
+        zarr.create_array(tmp_path / "rows", data=rows, chunks=(5000, 4)),
+        **job,
+        memory="200kB",
+        scratch="none",
     )
     assert stored.inertia_ < 1.5 * rows.size
     assert 4 < stored.result_.summary["store_reads"] < 20

@@ -131,7 +131,7 @@ def test_same_bits_for_any_chunking_budget_front_and_workers(tmp_path, request):
     expected = repeatable_part(sweep(rows, "2:5").summary)
     path = store(tmp_path / "rows", rows, 777)
     stored = summary_of("sweep", path, "-k", "2:5", "-o", tmp_path / "out", "--memory", "8MB")
-    assert stored["store_reads"] > 2
+    assert stored["scratch_reads"] > 1
     assert repeatable_part(stored) == expected
     request.getfixturevalue("client")
     chunked = dask.array.from_array(rows, chunks=(9_001, 30))
@@ -159,8 +159,12 @@ def test_the_choice_needs_no_data_and_survives_a_pickle():
 @pytest.mark.slow
 def test_all_values_of_k_share_their_reads(tmp_path):
     path = store(tmp_path / "rows", overlapping(500_000, 16).astype(np.float32), 2_000)
-    fit = KMeans(10, memory="8MB", random_state=0).fit(path).result_.summary["store_reads"]
-    assert 2 < sweep(path, "2:20", memory="8MB").summary["store_reads"] <= 2 * fit
+    fit = (
+        KMeans(10, memory="8MB", scratch="none", random_state=0)
+        .fit(path)
+        .result_.summary["store_reads"]
+    )
+    assert 2 < sweep(path, "2:20", memory="8MB", scratch="none").summary["store_reads"] <= 2 * fit
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,25 @@
-"""How kernels are compiled."""
+"""How kernels are compiled and kept. All uses of Numba's private names are here."""
 
+import hashlib
 import os
+import pickle
+import sys
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
+import llvmlite
 import numba
 from llvmlite import binding
-from numba.core import config, event
+from numba.core import config, event, serialize
+from numba.core.caching import NullCache
 from numba.core.codegen import get_host_cpu_features
-
-from dkm.kernels.base.code_cache import CodeCache
+from numba.core.compiler import CompileResult
+from numba.core.runtime import rtsys
+from platformdirs import user_cache_path
 
 CPU_NAME = config.CPU_NAME or binding.get_host_cpu_name()
 CPU_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
@@ -25,6 +34,47 @@ _OPTIONS: dict[str, Any] = {
     "forceinline": False,  # or a function would inherit it from its first caller
     "_nrt": False,  # kernels never allocate, and reference counts cost more than a short row
 }
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+@cache
+def _folder(cpu: str) -> Path:
+    sources = [file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    tools = sys.implementation.cache_tag, sys.platform, numba.__version__, llvmlite.__version__
+    return Path(config.CACHE_DIR or user_cache_path("dkm")) / _digest(cpu, tools, sources)
+
+
+class CodeCache(NullCache):
+    """Compiled kernels on disk, in a folder that unlike machines may share and may only read.
+
+    Numba's own cache misses changes to a kernel's callees in other files, cannot be read unless it
+    can be written, and can hand two processes that write at once each other's code. Here each file
+    is named after everything that its code depends on.
+    """
+
+    def __init__(self, function: Callable[..., Any], cpu: str) -> None:
+        self._name, self._folder = f"{function.__module__}.{function.__name__}", _folder(cpu)
+
+    def _file(self, signature: Any) -> Path:
+        return self._folder / f"{self._name}-{_digest(*map(str, signature))}"
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            saved = pickle.loads(self._file(signature).read_bytes())
+        except (OSError, EOFError, pickle.UnpicklingError):
+            return None
+        rtsys.initialize(context)
+        return CompileResult._rebuild(context, *saved)
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        draft = self._folder / f"draft-{uuid.uuid4().hex}"
+        with suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(serialize.dumps(compiled._reduce()))
+            draft.replace(self._file(signature))
 
 
 def kernel(function: Callable[..., Any]) -> Any:

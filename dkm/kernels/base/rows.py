@@ -12,13 +12,13 @@ from dkm.kernels.base.arrays import (
     NO_INT32,
     aligned_empty,
     aligned_zeros,
+    empty_padded,
     padded,
     padded_width,
 )
 from dkm.kernels.base.decoding import DTYPES, decode, decode_rows
-from dkm.kernels.base.directions import normalize, subtract_mean
 from dkm.kernels.base.jit import inline, kernel, routine
-from dkm.kernels.base.simd import LANES, TILE, floats, load, store
+from dkm.kernels.base.simd import LANES, TILE, floats, load, put, store
 from dkm.model import Space
 
 AS_STORED, UNIT, CENTRED_UNIT = range(3)
@@ -42,7 +42,7 @@ class Rows(NamedTuple):
 class Batch(NamedTuple):
     """Room for as many decoded rows as stay in the first-level cache."""
 
-    picks: np.ndarray  # the rows in hand, then those to come
+    picks: np.ndarray  # the current rows, then those to come
     values: np.ndarray
     size: int
 
@@ -182,7 +182,59 @@ def _decode_all(rows: Rows, batch: Batch, out: np.ndarray) -> None:
 
 
 def embed(rows: Rows) -> np.ndarray:
-    """All the rows in their space, as float64 of shape (n, width)."""
-    out = aligned_empty(rows.n, rows.width)
+    """All the rows in their space, as float64."""
+    out = empty_padded(rows.n, rows.d)
     _decode_all(rows, new_batch(rows), out)
-    return out
+    return out[:, : rows.d]
+
+
+@inline
+def subtract_mean(row: np.ndarray, d: int) -> None:
+    # Measuring from the first value makes a constant row exactly zero.
+    first, total = row[0], floats(0.0)
+    for f in range(0, len(row), LANES):
+        total += simd.where(load(LANE_NUMBERS, 0) < d - f, load(row, f) - first, 0.0)
+    mean = simd.sum_lanes(total) / d
+    for f in range(0, len(row), LANES):
+        centred = (load(row, f) - first) - mean
+        store(row, f, simd.where(load(LANE_NUMBERS, 0) < d - f, centred, 0.0))
+
+
+@inline
+def _length_of(row: np.ndarray) -> float:
+    total = floats(0.0)
+    for f in range(0, len(row), LANES):
+        total += load(row, f) * load(row, f)
+    return np.sqrt(simd.sum_lanes(total))
+
+
+@inline
+def normalize(row: np.ndarray) -> float:
+    """Scale a row to length 1, unless it is all zeros. Returns the length that it had."""
+    length = _length_of(row)
+    if length > 0.0:
+        for f in range(0, len(row), LANES):
+            store(row, f, load(row, f) / length)
+    return length
+
+
+class Moves(NamedTuple):
+    rows: np.ndarray = NO_INT32  # empty for every row in turn
+    old: np.ndarray = NO_INT32  # empty if they come from nowhere
+    new: np.ndarray = NO_INT32
+
+
+@inline
+def record_move(moves: Moves, moved: int, row: int, old: int, new: int) -> int:
+    put(moves.rows, moved, row)
+    put(moves.old, moved, old)
+    put(moves.new, moved, new)
+    return moved + 1
+
+
+def new_moves(n: int) -> Moves:
+    return Moves(*np.empty((3, n), np.int32))
+
+
+def first_moves(moves: Moves, count: int) -> Moves:
+    return Moves(*(column[:count] for column in moves))

@@ -1,1 +1,1 @@
-"""Each row's nearest centre: prune by bounds, screen on a lattice, decide in float64."""
+"""Each row's nearest centre: prune by bounds, screen in int16, recheck in float64."""

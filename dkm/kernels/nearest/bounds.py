@@ -14,13 +14,15 @@ from dkm.kernels.base.arrays import NO_FLOAT32, NO_INT32, aligned_empty, whole_t
 from dkm.kernels.base.jit import inline, kernel
 from dkm.kernels.base.simd import TILE, item, load_tile, lowest_bit, put, store
 from dkm.kernels.nearest.groups import Groups
-from dkm.kernels.nearest.screen import Bench, Ranks, lower_bounds
+from dkm.kernels.nearest.screen import Ranks, TileBuffers, gaps, lower_bounds
 
 _LANE_NUMBERS = np.arange(TILE, dtype=np.int32)
+_PLACE_BITS = 22  # the low bits of a key
+MAX_ROWS = 1 << _PLACE_BITS
 
 
 class Bounds(NamedTuple):
-    """Lengths are in lattice steps."""
+    """Lengths are in the quantiser's steps."""
 
     slack: np.ndarray = NO_FLOAT32  # (tiles * len(group_shifts),)
     uppers: np.ndarray = NO_FLOAT32  # each row's distance to its centre, when last scanned
@@ -29,7 +31,7 @@ class Bounds(NamedTuple):
     due: np.ndarray = NO_INT32  # the tiles to scan
 
 
-def spent_bounds(tiles: int, groups: Groups) -> Bounds:
+def blank_bounds(tiles: int, groups: Groups) -> Bounds:
     """Bounds that rule nothing out."""
     slack = aligned_empty(tiles, whole_tiles(groups.number), dtype=np.float32)
     slack[:, : groups.number], slack[:, groups.number :] = -1, np.inf
@@ -43,7 +45,7 @@ def present_in(tile: int, n: int) -> int:
 
 
 @kernel
-def charge(bounds: Bounds, labels: np.ndarray, n: int, shifts: np.ndarray, everywhere: bool) -> int:
+def loosen(bounds: Bounds, labels: np.ndarray, n: int, shifts: np.ndarray, everywhere: bool) -> int:
     """Take the centres' moves from all slack, list the tiles that are due, and count them."""
     width, count = len(bounds.group_shifts), 0
     for tile in range(len(labels) // TILE):
@@ -67,7 +69,12 @@ def charge(bounds: Bounds, labels: np.ndarray, n: int, shifts: np.ndarray, every
 
 @inline
 def choose_groups(
-    bounds: Bounds, tile: int, labels: np.ndarray, present: int, groups: Groups, bench: Bench
+    bounds: Bounds,
+    tile: int,
+    labels: np.ndarray,
+    present: int,
+    groups: Groups,
+    buffers: TileBuffers,
 ) -> int:
     """List the groups that a due tile must try, those of its rows' own centres included."""
     width = len(bounds.group_shifts)
@@ -80,13 +87,15 @@ def choose_groups(
     for first in range(0, width, TILE):
         wanted = simd.lane_bits(load_tile(bounds.slack, tile * width + first) <= 0.0)
         while wanted:
-            put(bench.chosen, chosen, first + lowest_bit(wanted))
+            put(buffers.chosen, chosen, first + lowest_bit(wanted))
             chosen, wanted = chosen + 1, wanted & (wanted - 1)
     return chosen
 
 
 @inline
-def renew_slack(bounds: Bounds, tile: int, n: int, bench: Bench, chosen: int, ranks: Ranks) -> None:
+def renew_slack(
+    bounds: Bounds, tile: int, n: int, buffers: TileBuffers, chosen: int, ranks: Ranks
+) -> None:
     width = len(bounds.group_shifts)
     present = load_tile(_LANE_NUMBERS, 0) < min(TILE, n - tile * TILE)
     # Rows seldom lose as much ground as their centre moves, so the other groups get a refund.
@@ -98,5 +107,34 @@ def renew_slack(bounds: Bounds, tile: int, n: int, bench: Bench, chosen: int, ra
     store(bounds.uppers, tile * TILE, ranks.uppers)
     uppers = simd.where(present, ranks.uppers, -np.inf)
     for i in range(chosen):
-        slack = simd.min_lane(lower_bounds(bench, i, ranks) - uppers)
-        put(bounds.slack, tile * width + item(bench.chosen, i), slack)
+        slack = simd.min_lane(lower_bounds(buffers, i, ranks) - uppers)
+        put(bounds.slack, tile * width + item(buffers.chosen, i), slack)
+
+
+@inline
+def write_sort_keys(
+    keys: np.ndarray, tile: int, groups: Groups, buffers: TileBuffers, chosen: int, ranks: Ranks
+) -> None:
+    """Order rows by cluster, then by the runner-up's group, then by margin; out of range last."""
+    runners = simd.tile_integers(0)
+    for i in range(chosen):
+        is_runner = load_tile(buffers.minima, i * TILE) == ranks.second
+        runners = simd.where(is_runner, item(buffers.chosen, i) & 0xFFFF, runners)
+    steps = simd.to_int32(simd.sqrt(simd.maximum(gaps(ranks), 0.0)))
+    store(
+        buffers.minima, 0, simd.where(ranks.uppers == np.inf, (1 << 31) - 1, runners << 8 | steps)
+    )
+    for lane in range(TILE):
+        minor = np.int64(item(buffers.minima, lane))
+        cluster = (
+            0xFFFF if minor >> 24 else item(groups.places, item(buffers.labels, lane)) & 0xFFFF
+        )
+        put(keys, tile * TILE + lane, (cluster << 24 | minor) << _PLACE_BITS | (tile * TILE + lane))
+
+
+def sorted_places(keys: np.ndarray) -> np.ndarray:
+    """`np.argsort(keys)`, but several times faster, as each key ends with its own place."""
+    keys.sort()
+    places = keys.astype(np.int32)
+    places &= MAX_ROWS - 1
+    return places

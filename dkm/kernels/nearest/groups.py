@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dkm.kernels.base.simd import TILE
-from dkm.kernels.nearest.products import PANEL
+from dkm.kernels.nearest.int16 import PANEL
 
 _MOST_AXES = 16  # a tree is not deep enough to split along more
 
@@ -34,7 +34,7 @@ def bounds_per_tile(k: int, d: int) -> int:
     return -(-k // (group_size(k, d) * TILE)) * TILE
 
 
-def _neighbours_together(centers: np.ndarray, size: int) -> np.ndarray:
+def neighbours_together(centers: np.ndarray, size: int = PANEL) -> np.ndarray:
     """Order centres as the leaves of a k-d tree with `size` in each, built a level at a time."""
     k, order, starts = len(centers), np.arange(len(centers)), np.zeros(1, int)
     offsets = centers[:, np.argsort(centers[:: 1 + k // 256].var(axis=0))[-_MOST_AXES:]]
@@ -55,7 +55,7 @@ def group_centers(centers: np.ndarray, d: int, *, by_position: bool) -> Groups:
     if size == 1:
         return one_by_one(k)
     number = -(-k // size)
-    order = _neighbours_together(centers, size) if by_position else np.arange(k)
+    order = neighbours_together(centers, size) if by_position else np.arange(k)
     members = np.full(number * size, k, np.int32)
     members[:k] = order
     places = np.empty(k, np.int32)

@@ -13,11 +13,10 @@ from dkm.kernels.base import simd
 from dkm.kernels.base.arrays import aligned_empty
 from dkm.kernels.base.decoding import decode
 from dkm.kernels.base.jit import inline, kernel
-from dkm.kernels.base.moves import Moves, record_move
-from dkm.kernels.base.rows import AS_STORED, Rows, new_batch
+from dkm.kernels.base.rows import AS_STORED, Moves, Rows, new_batch, record_move
 from dkm.kernels.base.simd import LANES, TILE, item, load, load_tile, put, store
-from dkm.kernels.nearest.doubts import Doubts, decide, has_room, new_doubts
 from dkm.kernels.nearest.groups import Groups, one_by_one
+from dkm.kernels.nearest.recheck import RecheckQueue, has_room, new_queue, recheck
 
 _SLACK = 1e-10  # of the largest term: above all rounding here, and in a direct distance
 _FLOAT32_SLACK = 2e-7  # of a product: the factors' rounding, in two scores
@@ -29,7 +28,7 @@ class _Table(NamedTuple):
     offset_length: float
     center_length: float  # the greatest
     scores: np.ndarray
-    values: np.ndarray  # of the row in hand
+    values: np.ndarray  # of the current row
 
 
 def is_sparse_enough(rows: Rows) -> bool:
@@ -83,15 +82,15 @@ def _screen(
     rows: Rows,
     table: _Table,
     groups: Groups,
-    doubts: Doubts,
+    queue: RecheckQueue,
     labels: np.ndarray,
     moves: Moves,
     row: int,
     moved: int,
 ) -> tuple[int, int, int]:
-    """Returns the next row, the moves so far, and the doubts queued."""
+    """Returns the next row, the moves so far, and the rows queued."""
     width, scores, queued = len(table.biases), table.scores, 0
-    while row < rows.n and has_room(doubts, queued, groups):
+    while row < rows.n and has_room(queue, queued, groups):
         square = _score(rows, row, table)
         reach = np.sqrt(square) + table.offset_length
         least = simd.floats(np.inf)
@@ -100,17 +99,17 @@ def _screen(
         largest_term = (reach + table.center_length) ** 2 if rows.norm == AS_STORED else reach
         limit = simd.min_lane(least) + _SLACK * largest_term + 1e-300
         limit += _FLOAT32_SLACK * np.sqrt(square) * table.center_length
-        start = end = np.int64(item(doubts.ends, queued))
+        start = end = np.int64(item(queue.ends, queued))
         for j in range(groups.number):
-            put(doubts.suspects, end, j)
+            put(queue.candidates, end, j)
             end += not item(scores, j) > limit  # NaN rules no centre out
         if end > start + 1:
-            doubts.places[queued], doubts.rows[queued], doubts.ends[queued + 1] = row, row, end
+            queue.places[queued], queue.rows[queued], queue.ends[queued + 1] = row, row, end
             queued += 1
         else:
-            if moves.rows.size and labels[row] != doubts.suspects[start]:
-                moved = record_move(moves, moved, row, labels[row], doubts.suspects[start])
-            labels[row] = doubts.suspects[start]
+            if moves.rows.size and labels[row] != queue.candidates[start]:
+                moved = record_move(moves, moved, row, labels[row], queue.candidates[start])
+            labels[row] = queue.candidates[start]
         row += 1
     return row, moved, queued
 
@@ -118,9 +117,9 @@ def _screen(
 def scan_sparse(rows: Rows, centers: np.ndarray, labels: np.ndarray, moves: Moves) -> int:
     """Label the rows, and return the number of moves, if they are asked for."""
     groups, table = one_by_one(len(centers)), _tabulate(rows, centers)
-    batch, doubts = new_batch(rows), new_doubts(rows.n, groups)
+    batch, queue = new_batch(rows), new_queue(rows.n, groups)
     row = moved = 0
     while row < rows.n:
-        row, moved, queued = _screen(rows, table, groups, doubts, labels, moves, row, moved)
-        moved = decide(rows, batch, centers, groups, doubts, queued, labels, moves, moved)
+        row, moved, queued = _screen(rows, table, groups, queue, labels, moves, row, moved)
+        moved = recheck(rows, batch, centers, groups, queue, queued, labels, moves, moved)
     return moved

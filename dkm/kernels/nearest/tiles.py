@@ -1,4 +1,4 @@
-"""Rows packed into tiles on their lattice, which is how the screen reads them."""
+"""Rows packed into tiles of int16, which is how the screen reads them."""
 
 from typing import Any, NamedTuple
 
@@ -8,20 +8,28 @@ from dkm.kernels.base import simd
 from dkm.kernels.base.arrays import NO_INT32, aligned_empty
 from dkm.kernels.base.decoding import FLOAT64
 from dkm.kernels.base.jit import inline, kernel, routine
-from dkm.kernels.base.rows import Batch, Rows, choose_listed, choose_run, is_as_stored, load_picks
+from dkm.kernels.base.rows import (
+    Batch,
+    Rows,
+    choose_listed,
+    choose_run,
+    is_as_stored,
+    load_picks,
+    new_batch,
+)
 from dkm.kernels.base.simd import LANES, TILE, store
-from dkm.kernels.nearest.lattice import RADIUS, Lattice
-from dkm.kernels.nearest.rounding import NORM_CAP, WORDS, round_rows, turn_sideways
+from dkm.kernels.nearest.int16 import NORM_CAP, WORDS, round_rows, turn_sideways
+from dkm.kernels.nearest.quantizer import RADIUS, Quantizer
 
-WILD = -1  # stands for the half norm of a wild row
+OUT_OF_RANGE = -1  # stands for the half norm of such a row
 # Features packed at a time. Their prefetches are then few enough to overlap with the arithmetic.
 _STRETCH = 32
-_WORDS_IN_HAND = 1024  # packed by one call, where rows are packed as they are screened
+_WORDS_AT_ONCE = 1024  # packed by one call, where rows are packed as they are screened
 _IN_ORDER = np.arange(2 * TILE)
 
 
 class Tiles(NamedTuple):
-    """Lattice rows, TILE at a time, with a pair of features of each row side by side."""
+    """Quantised rows, TILE at a time, with a pair of features of each row side by side."""
 
     words: np.ndarray  # per tile: (pairs, TILE) int32
     half_norms: np.ndarray  # per row
@@ -43,23 +51,25 @@ def _turn(words: np.ndarray, start: int, stop: int, norms: Any) -> Any:
 
 
 @inline
-def _pack_stored(rows: Rows, batch: Batch, count: int, lattice: Lattice, words: np.ndarray) -> Any:
+def _pack_stored(
+    rows: Rows, batch: Batch, count: int, quantizer: Quantizer, words: np.ndarray
+) -> Any:
     norms = simd.tile_integers(0)
     for f in range(0, rows.d, _STRETCH):
         data, columns = rows.data[f * rows.itemsize :], min(_STRETCH, rows.d - f)
-        origin, out = lattice.origin_bytes[f * lattice.itemsize :], words[(f >> 1) * TILE :]
+        origin, out = quantizer.origin_bytes[f * quantizer.itemsize :], words[(f >> 1) * TILE :]
         round_rows(
-            data, rows.kind, rows.d, columns, batch.picks, count, origin, lattice.density, out
+            data, rows.kind, rows.d, columns, batch.picks, count, origin, quantizer.density, out
         )
         norms = _turn(words, f, f + columns, norms)
     return norms
 
 
 @routine
-def _round_decoded(batch: Batch, count: int, lattice: Lattice, words: np.ndarray) -> None:
+def _round_decoded(batch: Batch, count: int, quantizer: Quantizer, words: np.ndarray) -> None:
     values, width = batch.values, batch.values.shape[1]
     round_rows(
-        values, FLOAT64, width, width, _IN_ORDER, count, lattice.origin, lattice.density, words
+        values, FLOAT64, width, width, _IN_ORDER, count, quantizer.origin, quantizer.density, words
     )
 
 
@@ -73,35 +83,39 @@ def _choose(batch: Batch, order: np.ndarray, first: int, count: int) -> None:
 
 @inline
 def _pack_tile(
-    rows: Rows, batch: Batch, lattice: Lattice, tiles: Tiles, tile: int, slot: int
+    rows: Rows, batch: Batch, quantizer: Quantizer, tiles: Tiles, tile: int, slot: int
 ) -> None:
     """Round the rows of one tile into slot `slot` of `tiles`."""
     start, stop = tile * TILE, min((tile + 1) * TILE, rows.n)
     words = tiles.words[slot * tile_words(rows) :]
     if is_as_stored(rows):
         _choose(batch, tiles.order, start, stop - start)
-        norms = _pack_stored(rows, batch, stop - start, lattice, words)
+        norms = _pack_stored(rows, batch, stop - start, quantizer, words)
     else:
         for first in range(start, stop, batch.size):
             count = min(batch.size, stop - first)
             _choose(batch, tiles.order, first, count)
             load_picks(rows, batch, count)
-            _round_decoded(batch, count, lattice, words[(first - start) * WORDS :])
+            _round_decoded(batch, count, quantizer, words[(first - start) * WORDS :])
         norms = _turn(words, 0, rows.width, simd.tile_integers(0))
-    inside = norms <= int((RADIUS - lattice.error) ** 2)
-    store(tiles.half_norms, slot * TILE, simd.where(inside, norms >> 1, WILD))
+    inside = norms <= int((RADIUS - quantizer.error) ** 2)
+    store(tiles.half_norms, slot * TILE, simd.where(inside, norms >> 1, OUT_OF_RANGE))
 
 
 @kernel
-def pack_tiles(rows: Rows, batch: Batch, lattice: Lattice, tiles: Tiles, first: int) -> None:
+def pack_from(rows: Rows, batch: Batch, quantizer: Quantizer, tiles: Tiles, first: int) -> None:
     """Fill the slots with the tiles from `first` on."""
     for slot in range(min(len(tiles.half_norms) // TILE, -(-rows.n // TILE) - first)):
-        _pack_tile(rows, batch, lattice, tiles, first + slot, slot)
+        _pack_tile(rows, batch, quantizer, tiles, first + slot, slot)
+
+
+def pack_tiles(rows: Rows, quantizer: Quantizer, tiles: Tiles) -> None:
+    pack_from(rows, new_batch(rows), quantizer, tiles, 0)
 
 
 def new_tiles(rows: Rows, packed: bool) -> Tiles:
     pairs = (rows.d + 1) // 2
-    slots = -(-rows.n // TILE) if packed else max(1, _WORDS_IN_HAND // (pairs * TILE))
+    slots = -(-rows.n // TILE) if packed else max(1, _WORDS_AT_ONCE // (pairs * TILE))
     # A row's zero padding spills into the next tile, which is packed later, or into this margin.
     words = aligned_empty((slots * pairs + LANES) * TILE, dtype=np.int32)
     return Tiles(words, aligned_empty(slots * TILE, dtype=np.int32), NO_INT32, packed)

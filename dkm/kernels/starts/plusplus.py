@@ -1,6 +1,6 @@
 """Greedy k-means++ on weighted rows that one process holds.
 
-The lattice only rules out rows that a candidate cannot help. Costs are float64, added up in row
+The screen only rules out rows that a candidate cannot help. Costs are float64, added up in row
 order, so every CPU makes the same choices.
 """
 
@@ -9,17 +9,72 @@ from typing import NamedTuple
 import numpy as np
 
 from dkm.kernels.base import simd
-from dkm.kernels.base.arrays import aligned_zeros
-from dkm.kernels.base.distance import distance
+from dkm.kernels.base.arrays import aligned_zeros, whole_tiles
+from dkm.kernels.base.distances import distance
 from dkm.kernels.base.jit import inline, kernel, routine
+from dkm.kernels.base.random import Rates, draw_row, new_rates, set_rate, total_rate
 from dkm.kernels.base.rows import Batch, Rows, load_listed, new_batch, weight_of
 from dkm.kernels.base.simd import LANES, TILE, item, load, load_tile, put, store
 from dkm.kernels.nearest.bounds import present_in
 from dkm.kernels.nearest.groups import one_by_one
-from dkm.kernels.nearest.screen import Bench, Place, compete, half_square, new_bench
-from dkm.kernels.nearest.targets import Targets, aim_into, new_targets
-from dkm.kernels.nearest.tiles import WILD, tile_words
-from dkm.kernels.starts.pool import Pool, draw, new_pool, set_cost, total_rate
+from dkm.kernels.nearest.quantizer import (
+    QuantizedCenters,
+    Quantizer,
+    fit_quantizer,
+    new_quantized,
+    quantize_into,
+)
+from dkm.kernels.nearest.screen import (
+    TileAddress,
+    TileBuffers,
+    half_square,
+    new_tile_buffers,
+    score_tile,
+)
+from dkm.kernels.nearest.tiles import OUT_OF_RANGE, Tiles, new_tiles, pack_tiles, tile_words
+
+
+class Pool(NamedTuple):
+    rows: Rows
+    quantizer: Quantizer
+    tiles: Tiles
+    manhattan: bool
+    costs: np.ndarray  # at the nearest centre so far
+    reaches: np.ndarray  # float32: the same as a Euclidean distance in steps, or more
+    rates: Rates
+
+
+def new_pool(rows: Rows, costs: np.ndarray, manhattan: bool) -> Pool:
+    """`set_cost` must be called for each row."""
+    quantizer, tiles = fit_quantizer(rows), new_tiles(rows, packed=True)
+    pack_tiles(rows, quantizer, tiles)
+    reaches = aligned_zeros(whole_tiles(rows.n), dtype=np.float32)
+    return Pool(rows, quantizer, tiles, manhattan, costs, reaches, new_rates(rows.n))
+
+
+@inline
+def set_cost(pool: Pool, row: int, cost: float) -> None:
+    # No Manhattan distance is shorter than the Euclidean one.
+    steps = (cost if pool.manhattan else np.sqrt(cost)) * pool.quantizer.density
+    pool.costs[row], pool.reaches[row] = cost, steps * 1.000001 + 0.001
+    set_rate(pool.rates, row, cost * weight_of(pool.rows, row))
+
+
+@routine
+def draw(pool: Pool, marks: np.ndarray, distinct: bool, out: np.ndarray) -> int:
+    """Fill `out` with rows drawn by their rates, while any has a cost. Returns how many."""
+    count = 0
+    while count < len(out):
+        total = total_rate(pool.rates)
+        if total == 0.0:
+            break
+        out[count] = draw_row(pool.rates, marks[count] * total)
+        if distinct:
+            set_rate(pool.rates, out[count], 0.0)
+        count += 1
+    for row in out[:count]:
+        set_cost(pool, row, pool.costs[row])
+    return count
 
 
 class Trials(NamedTuple):
@@ -27,12 +82,12 @@ class Trials(NamedTuple):
 
     rows: np.ndarray
     centers: np.ndarray
-    targets: Targets
+    quantized: QuantizedCenters
     gains: np.ndarray
     counts: np.ndarray
     helped: np.ndarray  # (trials, n)
     costs: np.ndarray  # likewise
-    hopeful: np.ndarray  # (n,) rows that some candidate might help
+    promising: np.ndarray  # (n,) rows that some candidate might help
     hopes: np.ndarray  # (n,) a bit for each such candidate
 
 
@@ -40,12 +95,12 @@ def _new_trials(count: int, rows: Rows) -> Trials:
     return Trials(
         rows=np.empty(count, np.int32),
         centers=aligned_zeros(count, rows.width),
-        targets=new_targets(count, rows.width),
+        quantized=new_quantized(count, rows.width),
         gains=np.empty(count),
         counts=np.empty(count, np.int64),
         helped=np.empty((count, rows.n), np.int32),
         costs=np.empty((count, rows.n)),
-        hopeful=np.empty(rows.n, np.int32),
+        promising=np.empty(rows.n, np.int32),
         hopes=np.empty(rows.n, np.int32),
     )
 
@@ -59,27 +114,27 @@ def _load_candidates(rows: Rows, batch: Batch, trials: Trials, count: int) -> No
 
 
 @routine
-def _screen(pool: Pool, trials: Trials, count: int, bench: Bench) -> int:
+def _screen(pool: Pool, trials: Trials, count: int, buffers: TileBuffers) -> int:
     """List the rows that the candidates might bring nearer, and return how many there are."""
-    room, lattice, size = trials.targets, pool.lattice, tile_words(pool.rows)
-    zoom, _, error = aim_into(trials.centers, lattice, room)
-    error, listed = np.float32(error + lattice.error), 0
+    room, quantizer, size = trials.quantized, pool.quantizer, tile_words(pool.rows)
+    zoom, _, error = quantize_into(trials.centers, quantizer, room)
+    error, listed = np.float32(error + quantizer.error), 0
     for tile in range(-(-pool.rows.n // TILE)):
-        place = Place(pool.tiles.words, size // TILE, tile * size, (tile + 1) * size)
-        compete(place, room, bench, count, 1)
+        place = TileAddress(pool.tiles.words, size // TILE, tile * size, (tile + 1) * size)
+        score_tile(place, room, buffers, count, 1)
         half_norms = load_tile(pool.tiles.half_norms, tile * TILE)
         reach = load_tile(pool.reaches, tile * TILE) + error
-        limit = simd.where(half_norms == WILD, np.inf, reach * reach * 0.500001)
+        limit = simd.where(half_norms == OUT_OF_RANGE, np.inf, reach * reach * 0.500001)
         hopes = simd.tile_integers(0)
         for j in range(count):
-            near = half_square(load_tile(bench.minima, j * TILE), half_norms, zoom) <= limit
+            near = half_square(load_tile(buffers.minima, j * TILE), half_norms, zoom) <= limit
             hopes = simd.where(near, hopes | (1 << j), hopes)
-        store(bench.labels, 0, hopes)
+        store(buffers.labels, 0, hopes)
         lanes = simd.lane_bits(hopes != 0) & present_in(tile, pool.rows.n)
         while lanes:
             lane = simd.lowest_bit(lanes)
-            put(trials.hopeful, listed, tile * TILE + lane)
-            put(trials.hopes, listed, item(bench.labels, lane))
+            put(trials.promising, listed, tile * TILE + lane)
+            put(trials.hopes, listed, item(buffers.labels, lane))
             listed, lanes = listed + 1, lanes & (lanes - 1)
     return listed
 
@@ -90,7 +145,7 @@ def _measure(pool: Pool, batch: Batch, trials: Trials, listed: int) -> None:
     n = pool.rows.n
     trials.gains[:], trials.counts[:] = 0.0, 0
     for first in range(0, listed, batch.size):
-        for i in range(load_listed(pool.rows, batch, trials.hopeful[:listed], first)):
+        for i in range(load_listed(pool.rows, batch, trials.promising[:listed], first)):
             row, hopes = item(batch.picks, i), np.int64(item(trials.hopes, first + i))
             while hopes:
                 j = simd.lowest_bit(hopes)
@@ -109,20 +164,21 @@ def _add_centers(
     pool: Pool,
     batch: Batch,
     trials: Trials,
-    bench: Bench,
-    stream: int,
+    buffers: TileBuffers,
+    marks: np.ndarray,
+    distinct: bool,
     fall: float,
     out: np.ndarray,
 ) -> int:
     for row in range(pool.rows.n):
         set_cost(pool, row, pool.costs[row])
-    least_total = total_rate(pool.rates, pool.run_rates) * fall
+    least_total = total_rate(pool.rates) * fall
     for done in range(len(out)):
-        if total_rate(pool.rates, pool.run_rates) <= least_total:
+        if total_rate(pool.rates) <= least_total:
             return done
-        count = draw(pool, stream, done * len(trials.rows), trials.rows)
+        count = draw(pool, marks[done], distinct, trials.rows)
         _load_candidates(pool.rows, batch, trials, count)
-        _measure(pool, batch, trials, _screen(pool, trials, count, bench))
+        _measure(pool, batch, trials, _screen(pool, trials, count, buffers))
         best = 0
         for j in range(count):
             best = j if trials.gains[j] > trials.gains[best] else best
@@ -136,15 +192,17 @@ def add_centers(
     rows: Rows,
     costs: np.ndarray,
     manhattan: bool,
-    wanted: int,
-    n_trials: int,
-    stream: int,
-    fall: float,
+    marks: np.ndarray,
+    fall: float = 0.0,
+    distinct: bool = True,
 ) -> np.ndarray:
-    """The rows that become centres: `wanted`, or fewer once the objective has fallen to `fall`."""
-    batch = new_batch(rows)
-    pool, trials = new_pool(rows, batch, costs, manhattan), _new_trials(n_trials, rows)
-    bench = new_bench(one_by_one(n_trials))
-    bench.listed[:] = np.arange(len(bench.listed)).clip(max=n_trials)
+    """The rows that become centres, or fewer once the objective has fallen to `fall` of itself.
+
+    `marks`, (centres, trials), are uniform random numbers. Trials may be kept `distinct`.
+    """
+    batch, (wanted, n_trials) = new_batch(rows), marks.shape
+    pool, trials = new_pool(rows, costs, manhattan), _new_trials(n_trials, rows)
+    buffers = new_tile_buffers(one_by_one(n_trials))
+    buffers.listed[:] = np.arange(len(buffers.listed)).clip(max=n_trials)
     chosen = np.empty(wanted, np.int64)
-    return chosen[: _add_centers(pool, batch, trials, bench, stream, fall, chosen)]
+    return chosen[: _add_centers(pool, batch, trials, buffers, marks, distinct, fall, chosen)]

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dkm.kernels.base import simd
+from dkm.kernels.base.arrays import aligned_empty, padded_width
 from dkm.kernels.base.jit import inline, kernel
-from dkm.kernels.base.rows import Batch, Rows, load_run, weight_of
+from dkm.kernels.base.rows import Batch, Rows, load_run, new_batch, weight_of
 from dkm.kernels.base.simd import LANES, item, load, put, store
 
-LEAST, MOST, WEIGHT = range(3)  # of a bin; the weight takes one entry for each piece of its grid
+LEAST, MOST, WEIGHT = range(3)  # of a bin; the weight takes one entry for each of its pieces
 
 
 class Brackets(NamedTuple):
@@ -19,6 +20,16 @@ class Brackets(NamedTuple):
     high: np.ndarray
     histograms: np.ndarray  # (k, width) the number of each one's histogram
     by_bits: bool  # bins are even in the values' bit patterns, which bounds the number of rounds
+
+
+def new_brackets(
+    shape: tuple[int, ...], places: np.ndarray, low: np.ndarray, high: np.ndarray, by_bits: bool
+) -> Brackets:
+    """For the unknown medians, which have these `places` among all, in C order."""
+    at, shape = np.unravel_index(places, shape), (shape[0], padded_width(shape[1]))
+    brackets = Brackets(np.full(shape, np.inf), np.zeros(shape), np.zeros(shape, np.int32), by_bits)
+    brackets.low[at], brackets.high[at], brackets.histograms[at] = low, high, np.arange(len(places))
+    return brackets
 
 
 @inline
@@ -49,7 +60,7 @@ def _add_to_bin(
 
 
 @kernel
-def add_to_histograms(
+def _add_to_histograms(
     rows: Rows,
     batch: Batch,
     labels: np.ndarray,
@@ -58,7 +69,6 @@ def add_to_histograms(
     positions: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Add to `out`, (histograms, bins, 2 + pieces), the values that lie within their brackets."""
     (_, bins, entries), width = out.shape, rows.width
     for first in range(0, rows.n, batch.size):
         for i in range(load_run(rows, batch, first)):
@@ -83,3 +93,10 @@ def add_to_histograms(
                     )
                     _add_to_bin(out, bin_ * entries, value, weight, rounders)
                     inside &= inside - 1
+
+
+def add_to_histograms(
+    rows: Rows, labels: np.ndarray, brackets: Brackets, rounders: np.ndarray, out: np.ndarray
+) -> None:
+    """Add to `out`, (histograms, bins, 2 + pieces), the values that lie within their brackets."""
+    _add_to_histograms(rows, new_batch(rows), labels, brackets, rounders, aligned_empty(LANES), out)

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dkm.kernels.base.chance import Numbers, number_of
+from dkm.kernels.base.arrays import aligned_zeros, as_centers
 from dkm.kernels.base.jit import inline, kernel, routine
+from dkm.kernels.base.random import Numbers, number_of
 from dkm.kernels.base.rows import (
     Batch,
     Rows,
@@ -16,15 +17,15 @@ from dkm.kernels.base.rows import (
     weight_of,
 )
 from dkm.kernels.base.simd import LANES, floats, item, load
+from dkm.kernels.sums.accumulator import Accumulator, add_rows, add_sparse_row
+from dkm.kernels.sums.costs import costs_of, fill_costs
 from dkm.kernels.sums.exact import add_vector
-from dkm.kernels.sums.measures import costs_of, fill_costs
-from dkm.kernels.sums.totals import Tally, add_rows, add_sparse_row
 
 _SCOUT_STRIDE = 64
 
 
 class Profile(NamedTuple):
-    grid: np.ndarray  # squared differences by feature, then a vector for any Manhattan cost
+    rounders: np.ndarray  # squared differences by feature, then a vector for any Manhattan cost
     about: np.ndarray  # (k, width) what the differences are taken from
     sums: np.ndarray
     exemplars: np.ndarray  # (k, m) row numbers, nearest first
@@ -65,9 +66,9 @@ def _note_costs(rows: Rows, members: Members, profile: Profile) -> None:
     for scout in range(0, rows.n, _SCOUT_STRIDE):
         for row in range(scout + 1, min(scout + _SCOUT_STRIDE, rows.n)):
             _consider(members, row, profile)
-    for row in range(rows.n if profile.grid.shape[1] > rows.width else 0):
+    for row in range(rows.n if profile.rounders.shape[1] > rows.width else 0):
         cost = floats(members.costs[row] * weight_of(rows, row))
-        add_vector(profile.sums, members.labels[row], profile.grid, rows.width, cost)
+        add_vector(profile.sums, members.labels[row], profile.rounders, rows.width, cost)
 
 
 @inline
@@ -76,7 +77,7 @@ def _add_square(
 ) -> None:
     width = values.shape[1]
     difference = load(values, i * width + f) - load(profile.about, j * width + f)
-    add_vector(profile.sums, j, profile.grid, f, difference * difference * weight)
+    add_vector(profile.sums, j, profile.rounders, f, difference * difference * weight)
 
 
 @routine
@@ -95,29 +96,40 @@ def _add_squares(
 
 @kernel
 def _add_dense(
-    rows: Rows, batch: Batch, members: Members, centers: np.ndarray, tally: Tally, profile: Profile
+    rows: Rows,
+    batch: Batch,
+    members: Members,
+    centers: np.ndarray,
+    accumulator: Accumulator,
+    profile: Profile,
 ) -> None:
-    manhattan = profile.grid.shape[1] > rows.width
+    manhattan = profile.rounders.shape[1] > rows.width
     for first in range(0, rows.n, batch.size):
         stop = first + load_run(rows, batch, first)
         labels, weights = members.labels[first:stop], rows.weights[first:stop]
         fill_costs(batch.values, labels, centers, manhattan, members.costs[first:stop])
         _add_squares(profile, batch.values, labels, weights)
-        if tally.sums.size:
-            add_rows(tally, batch.values, labels, weights, 1.0)
+        if accumulator.sums.size:
+            add_rows(accumulator, batch.values, labels, weights, 1.0)
     _note_costs(rows, members, profile)
 
 
 @kernel
-def _add_sparse(rows: Rows, members: Members, tally: Tally, profile: Profile) -> None:
+def _add_sparse(rows: Rows, members: Members, accumulator: Accumulator, profile: Profile) -> None:
     for row in range(rows.n):
         j, weight = np.int64(members.labels[row]), weight_of(rows, row)
-        if tally.sums.size:
-            add_sparse_row(tally, j, rows, row, weight)
+        if accumulator.sums.size:
+            add_sparse_row(accumulator, j, rows, row, weight)
         for entry in range(rows.starts[row], rows.starts[row + 1]):
             f, value = stored_vector(rows, entry)
-            add_vector(profile.sums, j, profile.grid, f, value * value * weight)
+            add_vector(profile.sums, j, profile.rounders, f, value * value * weight)
     _note_costs(rows, members, profile)
+
+
+def new_profile(rounders: np.ndarray, about: np.ndarray, exemplars: int) -> Profile:
+    k = len(about)
+    nobody = np.full((k, exemplars), -1), np.full((k, exemplars), np.inf)
+    return Profile(rounders, as_centers(about), aligned_zeros(k, *rounders.shape), *nobody)
 
 
 def add_profiles(
@@ -125,14 +137,17 @@ def add_profiles(
     numbers: Numbers,
     labels: np.ndarray,
     centers: np.ndarray,
-    tally: Tally,
+    accumulator: Accumulator,
     profile: Profile,
 ) -> np.ndarray:
-    """Add rows to the profile, and to `tally` unless that is empty. Returns the rows' costs."""
+    """Add rows to the profile, and to `accumulator` unless it is empty. Returns their costs."""
+    centers = as_centers(centers)
     if keeps_zeros(rows) and not profile.about.any():
-        costs = costs_of(rows, labels, centers, manhattan=profile.grid.shape[1] > rows.width)
-        _add_sparse(rows, Members(numbers, labels, costs), tally, profile)
+        costs = costs_of(rows, labels, centers, manhattan=profile.rounders.shape[1] > rows.width)
+        _add_sparse(rows, Members(numbers, labels, costs), accumulator, profile)
     else:
         costs = np.empty(rows.n)
-        _add_dense(rows, new_batch(rows), Members(numbers, labels, costs), centers, tally, profile)
+        _add_dense(
+            rows, new_batch(rows), Members(numbers, labels, costs), centers, accumulator, profile
+        )
     return costs

@@ -1,0 +1,249 @@
+"""Assigners: each keeps one partition's partial sums up to date as the centres move.
+
+There is one for each way of holding rows, and all give the same bits. Only the rows that change
+cluster are taken out of one sum and added to another.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from dkm.kernels.base.arrays import as_centers
+from dkm.kernels.base.decoding import working_type
+from dkm.kernels.base.distances import shifts_between
+from dkm.kernels.base.rows import Moves, Rows, as_rows
+from dkm.kernels.nearest.bounds import MAX_ROWS
+from dkm.kernels.nearest.groups import Groups, group_centers
+from dkm.kernels.nearest.index import Labels, TileIndex
+from dkm.kernels.nearest.quantizer import fit_quantizer
+from dkm.kernels.nearest.scan import Scanner
+from dkm.kernels.sums import accumulator
+from dkm.kernels.sums.accumulator import Accumulator, accumulator_of, new_accumulator
+from dkm.kernels.sums.exact import drain_bins, to_float
+from dkm.model import Space
+from dkm.passes.base import RunCache
+from dkm.passes.blocks import Block
+from dkm.passes.scratch import ArrayCache
+
+
+class Summation(NamedTuple):
+    """How a run's rows are added up. Sums that were made another way are of no use to it."""
+
+    rounders: np.ndarray
+    anchors: np.ndarray  # see `kernels.sums.accumulator`
+    name: str | None  # changes whenever the anchors do; None if no other pass will follow
+    some_rows: np.ndarray | None = None  # as stored, from all over the data: to fit a quantiser to
+
+
+@dataclass(frozen=True)
+class PartialSums:
+    """Each cluster's exact sum and count, over some of the rows."""
+
+    rounders: np.ndarray
+    sums: np.ndarray  # in pieces, as in `Accumulator`
+    counts: np.ndarray
+    to_anchors: int = 0  # the exact sum of squared distances to them
+    moved: int | None = None  # unknown where the earlier labels were not kept
+    has_boundary_rows: bool = False  # see `passes.boundary`
+
+    def __add__(self, other: "PartialSums") -> "PartialSums":
+        return PartialSums(
+            self.rounders,
+            self.sums + other.sums,
+            self.counts + other.counts,
+            self.to_anchors + other.to_anchors,
+            None if self.moved is None or other.moved is None else self.moved + other.moved,
+            self.has_boundary_rows or other.has_boundary_rows,
+        )
+
+    @cached_property
+    def accumulator(self) -> Accumulator:
+        return accumulator_of(self.rounders, self.sums, self.counts)
+
+    def means(self, otherwise: np.ndarray, spherical: bool) -> np.ndarray:
+        """Empty clusters stay at `otherwise`."""
+        return accumulator.means_of(self.accumulator, otherwise, spherical)[0]
+
+    def weights(self, weighted: bool) -> np.ndarray:
+        return accumulator.weights_of(self.accumulator) if weighted else self.counts.astype(float)
+
+    def sum_of_squares(self, anchors: np.ndarray, centers: np.ndarray) -> float:
+        excess = accumulator.excess_over_anchors(self.accumulator, anchors, centers)
+        return max(0.0, to_float(self.to_anchors) + excess)
+
+    def copy(self) -> "PartialSums":
+        return replace(self, sums=self.sums.copy(), counts=self.counts.copy())
+
+
+class RunningSums:
+    """Partial sums that follow the rows as they move."""
+
+    def __init__(self, summation: Summation, start: PartialSums | None = None) -> None:
+        self._anchors = as_centers(summation.anchors)
+        self._accumulator = new_accumulator(summation.rounders, len(summation.anchors))
+        self.nbytes, self._to_anchors = self._accumulator.sums.nbytes, 0
+        self._moved: int | None = None
+        if start is not None:
+            self._accumulator.sums[:], self._accumulator.counts[:] = start.sums, start.counts
+            self._to_anchors, self._moved = start.to_anchors, 0
+
+    def apply(self, rows: Rows, moves: Moves) -> None:
+        if len(moves.new):
+            accumulator.apply_moves(rows, moves, self._accumulator, self._anchors)
+            self._to_anchors += drain_bins(self._accumulator.bins)
+            self._moved = None if self._moved is None else self._moved + len(moves.new)
+
+    def report(self) -> PartialSums:
+        """With the moves since the last report. It shares memory with this, so use it first."""
+        rounders, sums, counts, *_ = self._accumulator
+        moved, self._moved = self._moved, 0
+        return PartialSums(rounders, sums, counts, self._to_anchors, moved)
+
+
+class Assigner(ABC):
+    """The first centres are assigned by `add`ing each block, and later ones by `update`."""
+
+    nbytes: float = 0  # the memory that it will hold, apart from its sums
+
+    def __init__(self, summation: Summation, centers: np.ndarray) -> None:
+        self.summation, self.centers = summation, as_centers(centers)
+        self.sums = RunningSums(summation)
+
+    @abstractmethod
+    def add(self, block: Block) -> None: ...
+
+    def finish(self) -> PartialSums:
+        return self.sums.report()
+
+    @abstractmethod
+    def update(self, centers: np.ndarray) -> PartialSums | None:
+        """The partial sums for new centres, or None if the blocks must be added again."""
+
+    def labels(self, block: Block) -> np.ndarray | None:
+        """Under the latest centres, if they are at hand."""
+        return None
+
+    def _move_to(self, centers: np.ndarray) -> np.ndarray:
+        """Returns how far each centre has moved."""
+        old, self.centers = self.centers, as_centers(centers)
+        return shifts_between(old, self.centers)
+
+
+def groups_of(centers: np.ndarray) -> Groups:
+    return group_centers(centers, centers.shape[1], by_position=True)
+
+
+class SharedScanner:
+    """One for all blocks, so that the centres are quantised once for each type of rows."""
+
+    def __init__(self, summation: Summation, centers: np.ndarray) -> None:
+        self.groups, self._some_rows, self._centers = (
+            groups_of(centers),
+            summation.some_rows,
+            centers,
+        )
+        self._scanners: dict[np.dtype, Scanner] = {}
+
+    def new_index(
+        self, values: np.ndarray, space: Space, labels: np.ndarray | None = None
+    ) -> TileIndex:
+        dtype = working_type(values.dtype)
+        if dtype not in self._scanners:
+            assert self._some_rows is not None
+            some = as_rows(self._some_rows.astype(dtype), None, space)
+            self._scanners[dtype] = Scanner(
+                fit_quantizer(some, self._centers, is_sample=True), self.groups
+            )
+        return TileIndex(self.groups, shared=self._scanners[dtype], labels=labels)
+
+
+class InMemory(Assigner):
+    """For resident rows. It keeps bounds and quantised tiles, bounds alone, or labels alone."""
+
+    def __init__(self, summation: Summation, centers: np.ndarray, cache: RunCache) -> None:
+        super().__init__(summation, centers)
+        lengths, (k, d) = [len(block) for block in cache.resident or []], centers.shape
+        n = sum(lengths)
+        sizes = {
+            tiles: sum(TileIndex.bytes_for(length, k, d, tiles) for length in lengths)
+            for tiles in (True, False)
+        }
+        self._keeps_tiles = sizes[True] <= cache.room
+        self.has_bounds = sizes[False] <= cache.room
+        self.nbytes = sizes[self._keeps_tiles] if self.has_bounds else Labels.bytes_for(n, k)
+        self._groups = groups_of(centers) if self.has_bounds else None
+        self._parts: dict[int, list[tuple[Rows, TileIndex | Labels]]] = {}
+
+    def add(self, block: Block) -> None:
+        parts = self._parts[block.number] = []
+        for first in range(0, len(block), MAX_ROWS):
+            part = block if len(block) <= MAX_ROWS else block.take(slice(first, first + MAX_ROWS))
+            index: TileIndex | Labels = Labels(len(self.centers))
+            if self._groups is not None and TileIndex.suits(part.rows):
+                index = TileIndex(self._groups, self._keeps_tiles)
+            self.sums.apply(part.rows, index.update(part.rows, self.centers, None))
+            parts.append((part.rows, index))
+
+    def update(self, centers: np.ndarray) -> PartialSums:
+        if (shifts := self._move_to(centers)).any():
+            for rows, index in (part for parts in self._parts.values() for part in parts):
+                self.sums.apply(rows, index.update(rows, self.centers, shifts))
+        return self.sums.report()
+
+    def labels(self, block: Block) -> np.ndarray | None:
+        labels = [index.labels for _, index in self._parts[block.number]]
+        return labels[0] if len(labels) == 1 else np.concatenate(labels) if labels else None
+
+
+class Streamed(Assigner):
+    """For rows that are read in each iteration. It keeps labels, and bounds, as far as they fit."""
+
+    def __init__(
+        self, summation: Summation, centers: np.ndarray, cache: RunCache, room: float
+    ) -> None:
+        super().__init__(summation, centers)
+        k, self._d = centers.shape
+        size = Labels.bytes_for(cache.n_rows, k)
+        self._keeps_labels = size <= room or (room >= 0 and cache.has_scratch_room(size))
+        self.nbytes = min(size, room) if self._keeps_labels else 0
+        self._labels = ArrayCache(self.nbytes, cache.scratch)
+        self._indexes: dict[int, TileIndex] = {}
+        self._scanner: SharedScanner | None = None
+        self._shifts: np.ndarray | None = None
+        self._bounds_room = 0.0
+
+    def with_bounds(self, room: float) -> "Streamed":
+        """Let blocks have bounds, as far as the room goes."""
+        if self._keeps_labels and room > self.nbytes:
+            self._bounds_room = room - self.nbytes
+            self._scanner = SharedScanner(self.summation, self.centers[:, : self._d])
+            self.nbytes = room
+        return self
+
+    def update(self, centers: np.ndarray) -> None:
+        self._shifts = self._move_to(centers)
+        if not self._keeps_labels:
+            self.sums = RunningSums(self.summation)
+
+    def add(self, block: Block) -> None:
+        if not len(block):
+            return
+        if self._shifts is None and self._scanner is not None and TileIndex.suits(block.rows):
+            size = TileIndex.bytes_for(len(block), len(self.centers), self._d, keeps_tiles=False)
+            if size <= self._bounds_room:
+                self._bounds_room -= size
+                self._indexes[block.number] = self._scanner.new_index(block.values, block.space)
+        if index := self._indexes.get(block.number):
+            self.sums.apply(block.rows, index.update(block.rows, self.centers, self._shifts))
+        else:
+            self._relabel(block)
+
+    def _relabel(self, block: Block, known: np.ndarray | None = None) -> None:
+        labels = Labels(len(self.centers), *self._labels.pop(block.number))
+        moves = labels.update(block.rows, self.centers) if known is None else labels.replace(known)
+        self.sums.apply(block.rows, moves)
+        if self._keeps_labels and labels.stored is not None:
+            self._labels.put(block.number, labels.stored)

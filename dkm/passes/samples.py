@@ -1,0 +1,265 @@
+"""Every sample is the rows with the smallest keys, so chunking cannot change it."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dkm.kernels.base.random import uniform
+from dkm.kernels.base.rows import Moves, Rows, as_rows, embed
+from dkm.kernels.hashes import hash_rows
+from dkm.kernels.sums.accumulator import apply_moves, new_accumulator
+from dkm.kernels.sums.costs import costs_of
+from dkm.kernels.sums.exact import pieces_of
+from dkm.model import Space
+from dkm.passes.assign import labels_under
+from dkm.passes.assigners import PartialSums
+from dkm.passes.base import BlockPass, Pass, RunCache
+from dkm.passes.blocks import Block, nearest_in, stack, take_rows
+from dkm.passes.scratch import ArrayCache
+
+_ALL_BUT_LAST_BITS = -1 << 20
+
+
+def smallest(keys: np.ndarray, count: int, below: float = np.inf) -> np.ndarray:
+    """Positions of the smallest keys under `below`, in order, with ties going to the first."""
+    if len(keys) > 16 * count:
+        # The count-th smallest of a few keys is a cheap ceiling for that of all.
+        few = keys[:: int(np.sqrt(len(keys) / count))]
+        below = min(below, np.nextafter(np.partition(few, count - 1)[count - 1], np.inf))
+    places = np.flatnonzero(keys < below)
+    if len(places) > count:
+        near = keys[places]
+        places = places[near <= np.partition(near, count - 1)[count - 1]]
+    return places[_order(keys[places])[:count]]
+
+
+def _has_ties(ordered: np.ndarray) -> bool:
+    return bool((ordered[1:] == ordered[:-1]).any())
+
+
+def _order(keys: np.ndarray) -> np.ndarray:
+    order = np.argsort(keys)  # much faster than a stable sort, which only ties call for
+    return np.argsort(keys, kind="stable") if _has_ties(keys[order]) else order
+
+
+def first_distinct(rows: Rows) -> np.ndarray:
+    """Positions of the rows whose values have not come before."""
+    return np.sort(np.unique(hash_rows(rows), return_index=True)[1])
+
+
+def _interleave(left: Any, right: Any, order: np.ndarray) -> Any:
+    """`stack([left, right])[order]`, for an order that takes the first rows of each in turn."""
+    from_left = order < left.shape[0]
+    count = np.count_nonzero(from_left)
+    both = stack([left[:count], right[: len(order) - count]])
+    return take_rows(both, np.where(from_left, order, order - left.shape[0] + count))
+
+
+@dataclass(frozen=True)
+class DrawnRows:
+    """Up to `count` rows, as stored, in the order of their keys and then of their numbers."""
+
+    count: int
+    space: Space | None  # if given, rows that are equal in this space are picked once
+    keys: np.ndarray
+    index: np.ndarray
+    values: Any
+    weights: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def take(self, chosen: np.ndarray | slice) -> "DrawnRows":
+        keys, index, weights = self.keys[chosen], self.index[chosen], self.weights[chosen]
+        return DrawnRows(
+            self.count, self.space, keys, index, take_rows(self.values, chosen), weights
+        )
+
+    def rows(self, space: Space) -> Rows:
+        return as_rows(self.values, None, space)
+
+    def as_centers(self, space: Space) -> np.ndarray:
+        return embed(self.rows(space))
+
+    def costs(self, centers: np.ndarray, space: Space) -> np.ndarray:
+        """Each row's cost at its nearest centre."""
+        rows = self.rows(space)
+        return costs_of(
+            rows, nearest_in(space, rows, centers), centers, space.metric == "manhattan"
+        )
+
+    def followed_by(self, other: "DrawnRows", weights: np.ndarray) -> "DrawnRows":
+        """The rows of both with new weights, no longer in the order of their keys."""
+        keys, index = np.append(self.keys, other.keys), np.append(self.index, other.index)
+        return DrawnRows(len(keys), None, keys, index, stack([self.values, other.values]), weights)
+
+    def merge(self, other: "DrawnRows") -> "DrawnRows":
+        keys, index, weights = (
+            np.concatenate([getattr(self, name), getattr(other, name)])
+            for name in ("keys", "index", "weights")
+        )
+        order = np.argsort(keys, kind="stable")
+        if _has_ties(keys[order]):
+            order = np.lexsort((index, keys))
+        if self.space is None:
+            order = order[: self.count]
+        values = _interleave(self.values, other.values, order)
+        both = DrawnRows(self.count, self.space, keys[order], index[order], values, weights[order])
+        if self.space is None:
+            return both
+        return both.take(first_distinct(both.rows(self.space))[: self.count])
+
+
+def pick(
+    so_far: DrawnRows | None, block: Block, keys: np.ndarray, count: int, *, distinct: bool = False
+) -> DrawnRows:
+    """Add a block's rows to those drawn, but for any with an infinite key or no weight."""
+    if block.weights is not None:
+        keys = np.where(block.weights > 0, keys, np.inf)
+    full = so_far is not None and len(so_far) == count
+    below = np.nextafter(so_far.keys[-1], np.inf) if so_far is not None and full else np.inf
+    tried = count
+    while True:
+        places = smallest(keys, tried, below)
+        exhausted = len(places) < tried
+        if distinct:
+            places = places[first_distinct(block.take(places).rows)[:count]]
+        if exhausted or len(places) == count:
+            break
+        tried *= 8
+    chosen = block.take(places)
+    weights = np.ones(len(places)) if chosen.weights is None else chosen.weights
+    space = block.space if distinct else None
+    drawn = DrawnRows(count, space, keys[places], chosen.index(), chosen.values, weights)
+    if so_far is None:
+        return drawn
+    return so_far.merge(drawn) if len(drawn) else so_far
+
+
+def keys_by_cost(
+    random: np.ndarray, weights: np.ndarray | None, costs: np.ndarray | None
+) -> np.ndarray:
+    """Turn random numbers into keys that favour rows by their weight times their cost."""
+    with np.errstate(divide="ignore", over="ignore"):
+        for rates in (weights, costs):
+            if rates is not None:
+                random /= rates
+    return random
+
+
+@dataclass
+class _KnownCosts:
+    """Each block's costs under the first so many of a growing list of centres."""
+
+    centers: np.ndarray
+    counts: dict[int, int]
+    costs: ArrayCache
+
+
+def _least_costs(cache: RunCache, block: Block, centers: np.ndarray) -> np.ndarray:
+    """Each row's cost at its nearest centre. While centres are only added, only those are tried."""
+    known = cache.get(_KnownCosts)
+    if known is None or not (
+        known.centers is centers or np.array_equal(known.centers, centers[: len(known.centers)])
+    ):
+        costs, size = cache.new_arrays(8 * cache.n_rows)
+        cache.keep(known := _KnownCosts(centers, {}, costs), size)
+    known.centers, least = centers, known.costs.pop(block.number)
+    if len(new := centers[known.counts[block.number] if least else 0 :]):
+        labels = block.nearest(new) if len(new) > 1 else np.zeros(len(block), np.int32)
+        found = block.costs(labels, new)
+        # The last bits may depend on which of two tied centres was tried first.
+        found.view(np.int64)[:] &= _ALL_BUT_LAST_BITS
+        least = [np.minimum(least[0], found, out=found) if least else found]
+    known.counts[block.number] = len(centers)
+    known.costs.put(block.number, *least)
+    return least[0]
+
+
+@dataclass(frozen=True)
+class Draw(Pass[DrawnRows]):
+    """Rows drawn one after another, without replacement, in proportion to weight times cost.
+
+    Without centres every cost is 1.
+    """
+
+    count: int
+    stream: int
+    centers: np.ndarray | None = None
+    distinct: bool = False
+
+    merge = staticmethod(DrawnRows.merge)
+
+    def visit(self, cache: RunCache, state: DrawnRows | None, block: Block) -> DrawnRows:
+        # Exponential clocks: the first to ring is row i with a chance in proportion to its rate.
+        keys = uniform(self.stream, block.numbers())
+        np.negative(np.log(keys, out=keys), out=keys)
+        costs = None if self.centers is None else _least_costs(cache, block, self.centers)
+        return pick(
+            state,
+            block,
+            keys_by_cost(keys, block.weights, costs),
+            self.count,
+            distinct=self.distinct,
+        )
+
+
+def chances(drawn: DrawnRows, rates: np.ndarray) -> np.ndarray:
+    """The chance that a row with each of these weights times costs had of being in a `Draw`."""
+    return -np.expm1(-drawn.keys[-1] * rates) if len(drawn) == drawn.count else 1.0 * (rates > 0)
+
+
+def reproducible(weights: np.ndarray) -> np.ndarray:
+    """Relative weights without the last bits of `chances`, which differ between CPUs."""
+    fractions, exponents = np.frexp(weights / weights.max())
+    return np.ldexp(np.round(fractions * 1024), exponents - 10).clip(1e-30)
+
+
+@dataclass(frozen=True)
+class Farthest(Pass[DrawnRows]):
+    """The distinct rows that are farthest from their nearest centres."""
+
+    count: int
+    centers: np.ndarray
+
+    merge = staticmethod(DrawnRows.merge)
+
+    def visit(self, cache: RunCache, state: DrawnRows | None, block: Block) -> DrawnRows:
+        keys = -block.costs(labels_under(cache, block, self.centers), self.centers)
+        return pick(state, block, keys, self.count, distinct=True)
+
+
+@dataclass(frozen=True)
+class RandomPartition(BlockPass[PartialSums]):
+    """The sums of k clusters to which the rows are assigned at random."""
+
+    k: int
+    stream: int
+    rounders: np.ndarray
+
+    merge = staticmethod(PartialSums.__add__)
+
+    def summarize(self, block: Block) -> PartialSums:
+        labels = (uniform(self.stream, block.numbers()) * self.k).astype(np.int32)
+        accumulator = new_accumulator(self.rounders, self.k)
+        apply_moves(block.rows, Moves(new=labels), accumulator)
+        return PartialSums(self.rounders, accumulator.sums, accumulator.counts)
+
+
+@dataclass(frozen=True)
+class CandidateWeights(BlockPass[np.ndarray]):
+    """The weight of the rows nearest to each candidate centre, in exact pieces: (pieces, k)."""
+
+    centers: np.ndarray
+    rounders: np.ndarray
+
+    merge = staticmethod(operator.add)
+
+    def summarize(self, block: Block) -> np.ndarray:
+        labels = block.nearest(self.centers)
+        pieces = pieces_of(
+            np.ones(len(block)) if block.weights is None else block.weights, self.rounders
+        )
+        return np.array([np.bincount(labels, piece, len(self.centers)) for piece in pieces])

@@ -1,0 +1,48 @@
+"""What a seeding is given."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dkm.algorithms.state import SavedState
+from dkm.kernels.base.random import stream
+from dkm.passes.dataset import Dataset
+from dkm.passes.samples import DrawnRows
+from dkm.source import Source
+
+ROWS_PER_CLUSTER = 6
+# (rows, values): the more rows a search is to hold, the narrower they must be.
+_SEARCH_SIZES = (10_000, 8_000_000), (50_000, 4_000_000), (150_000, 1_000_000)
+
+
+def sample_size(source: Source, k: int, method: str = "forgy") -> int:
+    """The rows that a seeding holds. Neither the budget nor the stored type may affect this."""
+    d = source.n_features
+    if method == "auto":
+        fitting = max(min(rows, values // d) for rows, values in _SEARCH_SIZES)
+        return max(ROWS_PER_CLUSTER * k, min(fitting, 10_000 + 5_000 * k))
+    if method == "k-means++":
+        return max(16 * k, min(2_000 + 128 * k, 4_000_000 // d))
+    return max(ROWS_PER_CLUSTER * k, min(2_000, 250_000 // d))
+
+
+@dataclass(frozen=True)
+class Seeding:
+    data: Dataset
+    k: int
+    restart: int
+    saved: SavedState
+
+    def stream(self, *names: object) -> int:
+        return stream(self.data.reading.seed, self.k, self.restart, *names)
+
+    def random(self, *names: object) -> np.random.Generator:
+        return np.random.default_rng(self.stream(*names) % 2**64)
+
+    def saved_centers(self, name: str) -> np.ndarray | None:
+        return self.saved.centers(name, self.data.source.n_features)
+
+    def sample(self, method: str = "forgy") -> DrawnRows:
+        """The same rows whatever other k share this dataset."""
+        size = sample_size(self.data.source, self.k, method)
+        return self.data.sample.take(slice(size))
