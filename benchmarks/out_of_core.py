@@ -1,8 +1,7 @@
 """Measure dkm on Zarr stores larger than its memory budget. Needs Linux, for /proc.
 
-memory   peak RSS and the time of a pass, at 8 and 80 times the budget
-reads    store reads of a long fit at 8 times the budget, by dkm's count and the system's
-default  store reads of the default job on each workload, at 8 times the budget
+scratch  each workload at 8 times the budget beside its time in memory, through the command line
+memory   peak RSS and the time for each row, at 8 and 80 times the budget
 peers    dask-ml on the same two workers, and scikit-learn with the array in memory
 virtual  exact counts on more than 2^31 rows
 """
@@ -10,11 +9,15 @@ virtual  exact counts on more than 2^31 rows
 import argparse
 import io
 import json
+import os
+import queue
 import shutil
 import tempfile
+import threading
 import time
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +30,7 @@ from benchmarks.measure import in_new_process, print_header, print_row, timed
 from benchmarks.peers import dask_ml_lloyd, installed_peers, sklearn_lloyd
 from benchmarks.workloads import WORKLOADS, forgy_start
 
-INTERPRETER_BYTES = 400e6  # allowed on top of the budget
+JOBS = {"default": [], "50 iterations": ["--init=forgy", "--max-iter=50", "--tol=0"]}
 WORKERS = 2
 
 
@@ -50,6 +53,14 @@ class Store:
             draft.rename(path)
         return cls(path, k)
 
+    @classmethod
+    def whole(cls, workload: str, folder: Path) -> "Store":
+        store = cls(folder / f"{workload}.zarr", WORKLOADS[workload].k)
+        if not store.path.exists():
+            rows = WORKLOADS[workload].rows()
+            measure.write_store(store.path, [rows], len(rows), 2_000_000)
+        return store
+
     @property
     def array(self) -> zarr.Array:
         return zarr.open_array(self.path, mode="r")
@@ -65,99 +76,120 @@ def own_counter(file: str, name: str) -> int:
     return int(fields[name].split()[0])
 
 
-def command_line_fit(store: Store, budget: int, iterations: int | None = None) -> dict[str, Any]:
-    """The summary of `dkm fit`, with this process's peak memory and the bytes that it read.
+def evict_scratch_pages() -> None:
+    """Keep the page cache from holding scratch space: drop what is read, and what is written."""
+    from dkm.passes.scratch import Scratch, Spilled
 
-    It runs so many iterations from a Forgy start, or else the default job.
-    """
+    written: queue.SimpleQueue = queue.SimpleQueue()
+
+    def drop(descriptor: int, extent: tuple[int, int]) -> None:
+        os.posix_fadvise(descriptor, extent[0], extent[1] - extent[0], os.POSIX_FADV_DONTNEED)
+
+    def drop_written() -> None:
+        while True:
+            batch = [written.get(), *(written.get() for _ in range(written.qsize()))]
+            with suppress(OSError):
+                for descriptor in {descriptor for descriptor, _ in batch}:
+                    os.fdatasync(descriptor)
+                for each in batch:
+                    drop(*each)
+
+    def write(scratch: Scratch, array: np.ndarray, write: Any = Scratch.write) -> Spilled:
+        spilled = write(scratch, array)
+        written.put((scratch.descriptor, spilled.extent))
+        return spilled
+
+    def read(spilled: Spilled, *runs: Any, read: Any = Spilled.read) -> np.ndarray:
+        array = read(spilled, *runs)
+        drop(spilled._scratch.descriptor, spilled.extent)
+        return array
+
+    Scratch.write, Spilled.read = write, read
+    threading.Thread(target=drop_written, daemon=True).start()
+
+
+def command_line_fit(store: Store, options: list[str], cold: bool = False) -> dict[str, Any]:
+    """The summary of `dkm fit` in this new process, with its time, peak memory and reads."""
+    began = time.perf_counter()
     from dkm.cli import main
 
-    options = [f"-k{store.k}", f"--memory={budget}"]
-    if iterations:
-        options += ["--init=forgy", f"--max-iter={iterations}", "--tol=0"]
-    before = own_counter("io", "rchar")
+    if cold:
+        evict_scratch_pages()
     with (
         tempfile.TemporaryDirectory(dir=store.path.parent) as folder,
         redirect_stdout(io.StringIO()) as summary,
         redirect_stderr(io.StringIO()) as log,
     ):
-        status = main(["fit", str(store.path), *options, "--json", f"-o{folder}/r"])
+        status = main(["fit", str(store.path), f"-k{store.k}", *options, "--json", f"-o{folder}/r"])
     if status:
         raise RuntimeError(log.getvalue())
-    read = own_counter("io", "rchar") - before
-    peak = 1024 * own_counter("status", "VmHWM")
-    return json.loads(summary.getvalue()) | {"bytes_read": read, "peak": peak}
+    return json.loads(summary.getvalue()) | {
+        "wall": time.perf_counter() - began,
+        "bytes_read": own_counter("io", "rchar"),
+        "from_disk": own_counter("io", "read_bytes"),
+        "peak": 1024 * own_counter("status", "VmHWM"),
+    }
 
 
-def iteration_costs(store: Store, budget: int, iterations: int) -> np.ndarray:
-    """The seconds and the store reads of each iteration."""
-    from dkm import engine
-    from dkm.readers import open_source
-    from dkm.settings import Settings
+def run(store: Store, *options: str, cold: bool = False) -> dict[str, Any]:
+    measure.touch_memory(2 << 30)
+    return in_new_process(command_line_fit, store, list(options), cold)
 
-    settings = Settings(init="forgy", max_iter=iterations, tol=0, memory=budget)
-    marks = []
-    with engine.open_dataset(open_source(store.path), settings, [store.k]) as data:
-        engine.fit(
-            data,
-            settings,
-            [store.k],
-            observe=lambda _: marks.append((time.perf_counter(), data.store_reads)),
-        )
-    return np.diff(marks, axis=0)
+
+def scratch(options: argparse.Namespace) -> None:
+    titles = "In memory (s)", "Scratch (s)", "Ratio", "store_reads", "scratch_reads"
+    print_header(
+        "Workload",
+        "Job",
+        "Where",
+        *titles,
+        "By the system",
+        "From the disk",
+        "RSS over the budget (MB)",
+    )
+    with ExitStack() as stack:
+        places = {"threads": [], "cold": [], "none": ["--scratch=none"]}
+        if "workers" in options.where:
+            client = stack.enter_context(measure.worker_processes(WORKERS))
+            places["workers"] = [f"--scheduler={client.scheduler.address}"]
+        for name in options.workloads:
+            store = Store.whole(name, options.folder)
+            size, stored = store.array.nbytes, store.array.nbytes_stored()
+            for (job, flags), where in product(JOBS.items(), options.where):
+                remote = where == "workers"
+                budget = size // 8 // (WORKERS if remote else 1)
+                if name == options.workloads[0] and job == "default":
+                    run(store, *places[where], f"--memory={budget}")  # compiles and loads kernels
+                if remote or where == options.where[0]:
+                    held = run(store, *flags, *places[where] * remote)
+                out = run(store, *flags, *places[where], f"--memory={budget}", cold=where == "cold")
+                assert (out["inertia"], out["counts"]) == (held["inertia"], held["counts"])
+                by_system = (
+                    out["bytes_read"] - held["bytes_read"] - (out["store_reads"] - 1) * stored
+                ) / size
+                own = [
+                    f"{by_system:.1f}",
+                    f"{out['from_disk'] / size:.1f}",
+                    f"{(out['peak'] - budget) / 1e6:.0f}",
+                ]
+                times = held["wall"], out["wall"], out["wall"] / held["wall"]
+                figures = (*times, out["store_reads"], out.get("scratch_reads", 0))
+                print_row(
+                    name, job, where, *(f"{x:.2f}" for x in figures), *([""] * 3 if remote else own)
+                )
 
 
 def memory(options: argparse.Namespace) -> None:
-    limit = options.budget + INTERPRETER_BYTES
     print_header(
-        "Store",
-        "Times the budget",
-        f"Peak RSS (MB; limit {limit / 1e6:.0f})",
-        "Slowest iteration (s)",
-        "Per row (ns)",
-        "Most reads in an iteration",
+        "Store", "Job", "Times the budget", "Seconds", "Per row (ns)", "RSS over the budget (MB)"
     )
-    in_new_process(command_line_fit, Store.make("table", 8, options), options.budget, 3)  # compiles
-    for times in (8, 80):
-        store = Store.make("table", times, options)
-        peak = in_new_process(command_line_fit, store, options.budget, 5)["peak"]
-        seconds, reads = in_new_process(iteration_costs, store, options.budget, 5).max(axis=0)
-        per_row = 1e9 * seconds / store.array.shape[0]
-        verdict = f"{peak / 1e6:.0f}" + (" **over**" if peak > limit else "")
-        print_row(store, times, verdict, f"{seconds:.2f}", f"{per_row:.0f}", f"{reads:.2f}")
-
-
-def reads(options: argparse.Namespace) -> None:
-    print_header("Store", "Iterations", "store_reads", "By the system", "Seconds", "Peak RSS (MB)")
-    for workload in ("bands", "table"):
-        store = Store.make(workload, 8, options)
-        summary = in_new_process(command_line_fit, store, options.budget, options.iterations)
-        print_row(
-            store,
-            summary["n_iter"],
-            f"{summary['store_reads']:.1f}",
-            f"{summary['bytes_read'] / store.array.nbytes_stored():.1f}",
-            f"{summary['seconds']:.1f}",
-            f"{summary['peak'] / 1e6:.0f}",
-        )
-    print("\nThe system's count is `rchar`, which also holds the code that Python loads.")
-
-
-def default(options: argparse.Namespace) -> None:
-    print_header("Store", "Iterations", "store_reads", "Seconds", "Peak RSS over the budget (MB)")
-    for name, workload in WORKLOADS.items():
-        rows, store = workload.rows(), Store(options.folder / f"{name}-whole.zarr", workload.k)
-        budget = rows.nbytes // 8
-        if not store.path.exists():
-            measure.write_store(store.path, [rows], len(rows), budget // 32)
-        summary = in_new_process(command_line_fit, store, budget)
-        print_row(
-            store,
-            summary["n_iter"],
-            f"{summary['store_reads']:.1f}",
-            f"{summary['seconds']:.1f}",
-            f"{(summary['peak'] - budget) / 1e6:.0f}",
-        )
+    for name, (job, flags) in product(("table", "embeddings"), JOBS.items()):
+        for times in (8, 80):
+            store = Store.make(name, times, options)
+            found = run(store, *flags, f"--memory={options.budget}")
+            seconds, over = found["seconds"], (found["peak"] - options.budget) / 1e6
+            per_row = 1e9 * seconds / store.array.shape[0]
+            print_row(store, job, times, f"{seconds:.1f}", f"{per_row:.0f}", f"{over:.0f}")
 
 
 def dkm_on_cluster(store: Store, start: np.ndarray, iterations: int, budget: int | None) -> tuple:
@@ -244,9 +276,8 @@ def virtual(options: argparse.Namespace) -> None:
 
 
 SECTIONS = {
+    "scratch": scratch,
     "memory": memory,
-    "reads": reads,
-    "default": default,
     "peers": peers,
     "virtual": virtual,
 }
@@ -255,7 +286,15 @@ SECTIONS = {
 def main() -> None:
     parser = measure.section_parser("out_of_core", __doc__)
     add = parser.add_argument
-    add("--budget", type=parse_bytes, default="128MB", help="sets the size of every store")
+    add(
+        "--budget",
+        type=parse_bytes,
+        default="128MB",
+        help="sets the size of the stores for memory and peers",
+    )
+    add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    places = ["threads", "cold", "none", "workers"]
+    add("--where", nargs="+", choices=places, default=places, help="cold: with no page cache")
     add("--iterations", type=int, default=200, help="of the long fit")
     add("--peer-iterations", type=int, default=6, help="the most for dask-ml; 0 leaves it out")
     add("--virtual-rows", type=int, default=2**31 + 2**24)

@@ -1,6 +1,6 @@
 """Measure what a job is sized from. Needs Linux, for the sockets' byte counts.
 
-tasks    the cost of a pass and of each task in it, up to 10,000 partitions that hold almost nothing
+tasks    the cost of a pass and of each task in it, planned for up to 1,000 workers of 10 threads
 traffic  the bytes that pass through the driver (client and scheduler) and through the workers
 bytes    the rate at which one core reads and clusters a store
 """
@@ -25,15 +25,21 @@ from dkm import engine
 from dkm.readers import open_source
 from dkm.settings import Settings
 
+THREADS = 10  # planned for each worker, with a partition each
 TCP_BYTES = "120x QQ"  # tcpi_bytes_acked and tcpi_bytes_received of tcp_info
 
 
 def per_iteration(
-    rows: np.ndarray, k: int, partitions: int, iterations: int, gauge: Callable[[], Any]
+    rows: np.ndarray, k: int, workers: int, iterations: int, gauge: Callable[[], Any]
 ) -> np.ndarray:
     """How much the gauge's readings grow in each iteration of a fit."""
     settings = Settings(init=forgy_start(rows, k), max_iter=iterations, tol=0)
-    cut = {"dkm.partitions": partitions, "dkm.block-rows": len(rows) // partitions}
+    partitions = workers * THREADS
+    cut = {
+        "dkm.workers": workers,
+        "dkm.partitions": partitions,
+        "dkm.block-rows": len(rows) // partitions,
+    }
     readings = []
     with dask.config.set(cut), engine.open_dataset(open_source(rows), settings, [k]) as data:
         assert data.runner.plan.n_partitions == partitions
@@ -51,22 +57,22 @@ def tasks(options: argparse.Namespace) -> None:
 
     print("\nTwo workers, k=16, 50 rows of 4 features in each partition. Medians over the passes.")
     print_header(
-        "Partitions",
+        "Workers planned for",
         "Pass (ms)",
-        "Per partition (ms)",
-        "Driver's CPU per partition (ms)",
+        "Per worker (ms)",
+        "Driver's CPU per worker (ms)",
         "Driver's RSS (MB)",
     )
     with measure.worker_processes(2):
-        for partitions in (count for count in (2, 10, 100, 1000, 10_000) if count <= options.most):
-            rows = noise(50 * max(20, partitions), 4)
-            iterations = 3 if partitions > 100 else 12
-            wall, cpu = 1e3 * np.median(per_iteration(rows, 16, partitions, iterations, clocks), 0)
+        for workers in (count for count in (2, 10, 100, 1000) if count <= options.most):
+            rows = noise(50 * THREADS * workers, 4)
+            iterations = 5 if workers > 100 else 12
+            wall, cpu = 1e3 * np.median(per_iteration(rows, 16, workers, iterations, clocks), 0)
             print_row(
-                f"{partitions:,}",
+                f"{workers:,}",
                 f"{wall:,.0f}",
-                f"{wall / partitions:.2f}",
-                f"{cpu / partitions:.2f}",
+                f"{wall / workers:.2f}",
+                f"{cpu / workers:.2f}",
                 f"{psutil.Process().memory_info().rss / 1e6:.0f}",
             )
 
@@ -86,8 +92,8 @@ def traffic(options: argparse.Namespace) -> None:
     print(f"\nk={k}, d={d}: the centres take {8 * k * d / 1e6:.2f} MB. MB in one pass, as medians.")
     print_header(
         "Workers",
-        "Partitions",
-        "Partitions x centres",
+        "Tasks",
+        "Tasks x centres",
         "Driver sent",
         "Driver received",
         "Workers received",
@@ -98,21 +104,21 @@ def traffic(options: argparse.Namespace) -> None:
         def gauge() -> list[np.ndarray]:
             return [socket_bytes(), *(b for _, b in sorted(client.run(socket_bytes).items()))]
 
-        for workers, partitions in ((2, 16), (2, 512), (4, 512), (8, 512)):
-            if partitions <= options.most:
+        for workers, tasks in ((2, 64), (8, 64)):
+            if tasks <= options.most:
                 client.cluster.scale(workers)
                 client.wait_for_workers(workers)
-                growth = per_iteration(noise(128 * partitions, d), k, partitions, 3, gauge)
+                growth = per_iteration(noise(128 * THREADS * tasks, d), k, tasks, 3, gauge)
                 driver, *others = np.median(growth, axis=0)
                 received = np.array(others)[:, 1]
-                figures = (8 * k * d * partitions, *driver, received.sum(), received.max())
-                print_row(workers, partitions, *(f"{figure / 1e6:.1f}" for figure in figures))
+                figures = (8 * k * d * tasks, *driver, received.sum(), received.max())
+                print_row(workers, tasks, *(f"{figure / 1e6:.1f}" for figure in figures))
     print("\nThe driver's figures count what its client and scheduler say to each other as both.")
 
 
 def rates(path: Path, k: int, nbytes: int, start: np.ndarray) -> list[float]:
     """Seconds for the statistics pass, for an iteration with no cache, and for labelling."""
-    settings = Settings(init=start, max_iter=1, memory=nbytes // 8)
+    settings = Settings(init=start, max_iter=1, memory=nbytes // 8, scratch="none")
     began = time.perf_counter()
     with engine.open_dataset(open_source(path), settings, [k]) as data:
         marks = [began, time.perf_counter()]
@@ -140,7 +146,7 @@ SECTIONS = {"tasks": tasks, "traffic": traffic, "bytes": per_byte}
 
 def main() -> None:
     parser = measure.section_parser("scheduler", __doc__)
-    parser.add_argument("--most", type=int, default=10_000, help="partitions to go up to")
+    parser.add_argument("--most", type=int, default=1000, help="planned workers to go up to")
     parser.add_argument("--scale", type=float, default=1.0, help="the share of rows, for `bytes`")
     options = parser.parse_args()
     measure.run_sections(SECTIONS, options)

@@ -1,9 +1,11 @@
-"""The five fixed workloads, and the generators that the other benchmarks draw from."""
+"""The seven fixed workloads, and the generators that the other benchmarks draw from."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+
+from benchmarks import real_rows
 
 BATCH_ROWS = 100_000  # part of each workload's definition: it fixes the order of the draws
 
@@ -72,6 +74,8 @@ WORKLOADS = {
     "patches": Workload(image_patches, 500_000, k=256),
     "noise": Workload(uniform_noise, 1_000_000, k=128),
     "embeddings": Workload(EMBEDDINGS, 100_000, k=1024),
+    "tokens": Workload(real_rows.tokens, 500_000, k=1000),
+    "sift": Workload(real_rows.sift, 1_000_000, k=256),
 }
 
 
