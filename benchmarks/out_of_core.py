@@ -7,15 +7,12 @@ virtual  exact counts on more than 2^31 rows
 """
 
 import argparse
-import io
 import json
-import os
-import queue
 import shutil
+import subprocess
+import sys
 import tempfile
-import threading
-import time
-from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -71,69 +68,17 @@ class Store:
         return f"{name}: {n_rows:,} x {d}, k={self.k}, {self.array.nbytes / 1e9:.2f} GB"
 
 
-def own_counter(file: str, name: str) -> int:
-    fields = dict(line.split(":", 1) for line in Path("/proc/self", file).read_text().splitlines())
-    return int(fields[name].split()[0])
-
-
-def evict_scratch_pages() -> None:
-    """Keep the page cache from holding scratch space: drop what is read, and what is written."""
-    from dkm.passes.scratch import Scratch, Spilled
-
-    written: queue.SimpleQueue = queue.SimpleQueue()
-
-    def drop(descriptor: int, extent: tuple[int, int]) -> None:
-        os.posix_fadvise(descriptor, extent[0], extent[1] - extent[0], os.POSIX_FADV_DONTNEED)
-
-    def drop_written() -> None:
-        while True:
-            batch = [written.get(), *(written.get() for _ in range(written.qsize()))]
-            with suppress(OSError):
-                for descriptor in {descriptor for descriptor, _ in batch}:
-                    os.fdatasync(descriptor)
-                for each in batch:
-                    drop(*each)
-
-    def write(scratch: Scratch, array: np.ndarray, write: Any = Scratch.write) -> Spilled:
-        spilled = write(scratch, array)
-        written.put((scratch.descriptor, spilled.extent))
-        return spilled
-
-    def read(spilled: Spilled, *runs: Any, read: Any = Spilled.read) -> np.ndarray:
-        array = read(spilled, *runs)
-        drop(spilled._scratch.descriptor, spilled.extent)
-        return array
-
-    Scratch.write, Spilled.read = write, read
-    threading.Thread(target=drop_written, daemon=True).start()
-
-
-def command_line_fit(store: Store, options: list[str], cold: bool = False) -> dict[str, Any]:
-    """The summary of `dkm fit` in this new process, with its time, peak memory and reads."""
-    began = time.perf_counter()
-    from dkm.cli import main
-
-    if cold:
-        evict_scratch_pages()
-    with (
-        tempfile.TemporaryDirectory(dir=store.path.parent) as folder,
-        redirect_stdout(io.StringIO()) as summary,
-        redirect_stderr(io.StringIO()) as log,
-    ):
-        status = main(["fit", str(store.path), f"-k{store.k}", *options, "--json", f"-o{folder}/r"])
-    if status:
-        raise RuntimeError(log.getvalue())
-    return json.loads(summary.getvalue()) | {
-        "wall": time.perf_counter() - began,
-        "bytes_read": own_counter("io", "rchar"),
-        "from_disk": own_counter("io", "read_bytes"),
-        "peak": 1024 * own_counter("status", "VmHWM"),
-    }
-
-
 def run(store: Store, *options: str, cold: bool = False) -> dict[str, Any]:
+    """The summary of `dkm fit`, with the whole command's time, peak memory and reads."""
     measure.touch_memory(2 << 30)
-    return in_new_process(command_line_fit, store, list(options), cold)
+    with tempfile.TemporaryDirectory(dir=store.path.parent) as folder:
+        command = [sys.executable, "-m", "benchmarks.measured_command", "cold" if cold else "warm"]
+        command += ["fit", str(store.path), f"-k{store.k}", *options, "--json", f"-o{folder}/r"]
+        wall, done = timed(lambda: subprocess.run(command, capture_output=True, text=True))
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    summary, _, counters = done.stdout.rstrip().rpartition("\n")
+    return json.loads(summary) | json.loads(counters) | {"wall": wall}
 
 
 def scratch(options: argparse.Namespace) -> None:

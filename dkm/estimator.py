@@ -21,7 +21,7 @@ from sklearn.base import (
 from sklearn.utils.validation import check_array, check_is_fitted, check_random_state
 
 from dkm import engine, values
-from dkm.engine.streaming import masses_of
+from dkm.engine.fitting import masses_of
 from dkm.errors import InputError
 from dkm.jobs import COMPILING
 from dkm.jobs.identity import restored

@@ -2,9 +2,8 @@
 
 from dkm.engine.applying import Labelled, describe_with_labels, label, labeller, predict, transform
 from dkm.engine.describing import describe, sample
-from dkm.engine.fitting import fit
+from dkm.engine.fitting import fit, partial_fit
 from dkm.engine.opening import open_dataset, plan, scratch_room
-from dkm.engine.streaming import partial_fit
 from dkm.kernels.base.jit import on_compile
 from dkm.passes.dataset import Dataset
 from dkm.passes.labelling import Sink

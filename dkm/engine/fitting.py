@@ -9,18 +9,18 @@ from dkm.algorithms.lloyd import lloyd
 from dkm.algorithms.medians import k_medians
 from dkm.algorithms.sequential import sequential
 from dkm.algorithms.state import RunState, SavedState, Stopping
+from dkm.engine.describing import describe
 from dkm.engine.opening import restarts, searches
 from dkm.errors import InputError
 from dkm.kernels.base.rows import as_rows, embed
 from dkm.kernels.inspection import LARGEST, NOT_ZERO, flag_rows
-from dkm.model import Checkpoint, Fit, Model, Progress, Space
+from dkm.model import Checkpoint, Clusters, Fit, Model, Progress, Space
 from dkm.passes.base import Run
 from dkm.passes.dataset import Dataset
 from dkm.passes.labelling import Label
 from dkm.seeding.base import Seeding
 from dkm.seeding.forgy import distinct_rows, forgy, random_partition
-from dkm.seeding.parallel import parallel
-from dkm.seeding.plusplus import plusplus
+from dkm.seeding.plusplus import parallel, plusplus
 from dkm.seeding.search import REFINING, refining_shares, search
 from dkm.settings import Settings
 
@@ -151,3 +151,28 @@ def _as_fit(data: Dataset, state: RunState) -> Fit:
     centers = np.array(state.centers)
     model = Model(data.space, centers, data.source.feature_names)
     return Fit(model, len(state.objectives), str(state.stop_reason), state.objectives)
+
+
+def masses_of(clusters: Clusters, space: Space) -> np.ndarray:
+    """What stands behind each centre: its weight or, on the sphere, the length of its rows' sum."""
+    return clusters.weights * (np.linalg.norm(clusters.means, axis=1) if space.spherical else 1.0)
+
+
+def partial_fit(
+    data: Dataset, settings: Settings, k: int, model: Model | None, weights: np.ndarray | None
+) -> tuple[Model, np.ndarray]:
+    """The first batch gets a whole fit, and fixes the scaling. Returns the new masses too."""
+    if model is None or weights is None:
+        model = fit(data, settings, [k])[0].model
+        return model, masses_of(describe(data, [model])[0], model.space)
+
+    batch = describe(data, [model])[0]
+    masses = weights + batch.weights
+    share = np.divide(batch.weights, masses, out=np.zeros(k), where=masses > 0)
+    centers = model.centers + share[:, None] * (batch.means - model.centers)
+    if model.space.spherical:
+        lengths = np.linalg.norm(centers, axis=1)
+        centers = np.where(lengths[:, None] > 0, centers, model.centers)
+        centers = embed(as_rows(centers, None, Space("cosine"))).copy()
+        masses *= lengths
+    return Model(model.space, centers, model.feature_names), masses

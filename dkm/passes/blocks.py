@@ -169,9 +169,6 @@ class SpilledBlock:
         shell = replace(block, values=block.values[:0].copy(), weights=weights, places=None)
         return cls(shell, share, columns, places)
 
-    def prefetch(self) -> None:
-        self.columns[0].prefetch()
-
     def read(self, space: Space) -> Block:
         shell, arrays = self.shell, [column.read() for column in self.columns]
         weights, values = None if shell.weights is None else arrays.pop(), arrays[0]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 from dkm.passes.base import Pass, RunCache
 from dkm.passes.blocks import Block, SpilledBlock, size_of, span_of
 from dkm.passes.reading import Reading, read_block, take_share
-from dkm.passes.scratch import Scratch, ScratchError
+from dkm.passes.scratch import Scratch, ScratchError, read_ahead
 from dkm.runtime.executors import TaskContext
 from dkm.runtime.memory import return_free_memory
 from dkm.runtime.plan import Blocks, cut_evenly
@@ -175,19 +175,11 @@ class Reader:
                 first = cache.partition.numbers.start
                 yield from (take_share(resident.blocks[n - first], reading) for n in numbers)
                 return
-        from_input = sum(self._spilled(number) is None for number in numbers)
-        if not cache.partition.read_ahead or from_input < 2:
-            for number, coming in zip(numbers, [*numbers[1:], None], strict=False):
-                if coming is not None and (spilled := self._spilled(coming)):
-                    spilled.prefetch()
-                yield self._fetch(number)
-            return
-        with ThreadPoolExecutor(1) as pool:
-            ahead = pool.submit(self._fetch, numbers[0])
-            for number in numbers[1:]:
-                block, ahead = ahead.result(), pool.submit(self._fetch, number)
-                yield block
-            yield ahead.result()
+        from_input = cache.partition.read_ahead and not all(map(self._spilled, numbers))
+        scratch = cache.scratch if cache.spilled.get(1.0) else None
+        yield from read_ahead(
+            self._fetch, numbers, lambda: from_input or bool(scratch and scratch.is_cold())
+        )
 
     def stream_on(self, numbers: list[int]) -> Iterator[Block]:
         """For passes that work along the rows, where the next starts as this one ends."""

@@ -10,10 +10,11 @@ import shutil
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 import numpy as np
 import psutil
@@ -26,6 +27,9 @@ BYTES_PER_MEMORY_BYTE = 1000  # checksums and offsets stay in memory
 _PAGE = 4096
 _SEGMENT_BYTES = 1 << 15  # the least that is read and checked on its own
 _SHORTEST_SKIP = 2  # segments: reading through a shorter gap is quicker than another call
+
+Key = TypeVar("Key")
+T = TypeVar("T")
 
 
 class ScratchError(Exception):
@@ -68,7 +72,7 @@ class Scratch:
         self._end, self.is_full = 0, False
         self._gaps: list[tuple[int, int]] = []  # their starts and stops, in order
         self.released: deque[tuple[int, int]] = deque()  # any thread may add to it, at any time
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
         self.bytes_read = 0
         self._blocks_in = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
@@ -108,7 +112,7 @@ class Scratch:
 
     def _allocate(self, size: int) -> tuple[int, int]:
         size += -size % _PAGE
-        with self._lock:
+        with self.lock:
             self._file = self._file or open_file(self._folder)
             self._join_gaps()
             for number, (start, stop) in enumerate(self._gaps):
@@ -147,11 +151,6 @@ class Spilled:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def prefetch(self) -> None:
-        if hasattr(os, "posix_fadvise") and self._scratch.is_cold():
-            start, advice = self.extent[0], os.POSIX_FADV_WILLNEED
-            os.posix_fadvise(self._scratch.descriptor, start, self.nbytes, advice)
-
     def read(self, runs: tuple[np.ndarray, int] | None = None) -> np.ndarray:
         """With `runs`, (numbers, length), only those runs of rows are sure to be filled in."""
         out = aligned_empty(*self.shape, dtype=self.dtype)
@@ -179,21 +178,41 @@ class Spilled:
     def _fill(self, data: np.ndarray, base: int, firsts: list[int], stops: list[int]) -> None:
         """Read runs of segments into `data`, which starts at the segment `base`."""
         scratch, size, view = self._scratch, _SEGMENT_BYTES, data.data
-        wanted = np.zeros(-(-len(data) // size), bool)
+        total, wanted = 0, np.zeros(-(-len(data) // size), bool)
         try:
             for first, stop in zip(firsts, stops, strict=True):
                 part, at = view[first * size : stop * size], self.extent[0] + (base + first) * size
                 while part and (count := os.preadv(scratch.descriptor, [part], at)):
                     part, at = part[count:], at + count
-                    scratch.bytes_read += count
+                    total += count
                 if part:
                     raise OSError
                 wanted[first:stop] = True
         except OSError:
             raise ScratchError(damaged=True) from None
+        with scratch.lock:
+            scratch.bytes_read += total
         segments = wanted.nonzero()[0]
         if (segment_checksums(data, size, segments) != self._checksums[base + segments]).any():
             raise ScratchError(damaged=True)
+
+
+def read_ahead(
+    read: Callable[[Key], T], keys: Sequence[Key], pays: Callable[[], bool]
+) -> Iterator[T]:
+    """`map(read, keys)`. Once that `pays`, another thread reads the next while one is in use."""
+    done = 0
+    while done < len(keys) and not (done + 1 < len(keys) and pays()):
+        yield read(keys[done])
+        done += 1
+    if done < len(keys):
+        with ThreadPoolExecutor(1) as pool:
+            coming = pool.submit(read, keys[done])
+            for key in keys[done + 1 :]:
+                ready, coming = coming, pool.submit(read, key)
+                yield ready.result()
+            del ready
+            yield coming.result()
 
 
 class ArrayCache:
@@ -201,17 +220,21 @@ class ArrayCache:
 
     def __init__(self, room: float, scratch: Scratch | None) -> None:
         self._room, self._scratch = room, scratch
+        self._lock = threading.Lock()  # against a thread that reads ahead
         self._in_memory: dict[Hashable, list[np.ndarray]] = {}
         self._spilled: dict[Hashable, list[Spilled]] = {}
 
     def put(self, key: Hashable, *arrays: np.ndarray) -> None:
-        if (size := sum(array.nbytes for array in arrays)) <= self._room:
-            self._in_memory[key], self._room = list(arrays), self._room - size
-        elif self._scratch is not None:
+        with self._lock:
+            if (size := sum(array.nbytes for array in arrays)) <= self._room:
+                self._in_memory[key], self._room = list(arrays), self._room - size
+                return
+        if self._scratch is not None:
             self._spilled[key] = [self._scratch.write(array) for array in arrays]
 
     def pop(self, key: Hashable) -> list[np.ndarray]:
         """No arrays, if they were not kept."""
-        arrays = self._in_memory.pop(key, [])
-        self._room += sum(array.nbytes for array in arrays)
+        with self._lock:
+            arrays = self._in_memory.pop(key, [])
+            self._room += sum(array.nbytes for array in arrays)
         return arrays or [each.read() for each in self._spilled.pop(key, [])]

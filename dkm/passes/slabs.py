@@ -6,6 +6,7 @@ many rows of each cluster, so at large k the rows of neighbouring slabs are deal
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count, pairwise
 
 import numpy as np
@@ -18,7 +19,7 @@ from dkm.model import Space
 from dkm.passes.assigners import Assigner, PartialSums, SharedScanner, Summation
 from dkm.passes.base import RunCache
 from dkm.passes.blocks import Block
-from dkm.passes.scratch import Spilled
+from dkm.passes.scratch import Spilled, read_ahead
 
 _SLAB_BYTES, _FEWEST_ROWS = 6_000_000, 128
 _DEALT_BYTES = 256_000_000  # of rows are dealt among each other, as many as a resident block has
@@ -90,18 +91,19 @@ class OnScratch(Assigner):
             for neighbours in self._sets:
                 if self._should_deal(neighbours):
                     self._deal(neighbours)
-                slabs = neighbours.slabs
-                for slab, coming in zip(slabs, [*slabs[1:], None], strict=False):
-                    neighbours.moved += self._update(slab, coming, shifts)
+                load = partial(self._load, shifts=shifts)
+                for slab, arrays in read_ahead(load, neighbours.slabs, self._scratch.is_cold):
+                    neighbours.moved += self._update(slab, arrays, shifts)
+                    del arrays
         return self.sums.report()
 
-    def _update(self, slab: _Slab, coming: _Slab | None, shifts: np.ndarray) -> int:
-        """Returns how many rows moved."""
+    def _load(self, slab: _Slab, shifts: np.ndarray) -> tuple[_Slab, list[np.ndarray]]:
         slab.index.restore(*self._bounds.pop(slab.key))
         due = slab.index.due_rows(shifts)
-        if coming is not None and (due is None or 2 * len(due[0]) * due[1] > len(slab)):
-            coming.columns[0].prefetch()
-        arrays = [column.read(due) for column in slab.columns]
+        return slab, [column.read(due) for column in slab.columns]
+
+    def _update(self, slab: _Slab, arrays: list[np.ndarray], shifts: np.ndarray) -> int:
+        """Returns how many rows moved."""
         rows = self._rows(arrays)
         moves = slab.index.update(rows, self.centers, shifts)
         self.sums.apply(rows, moves)

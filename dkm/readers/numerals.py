@@ -46,7 +46,7 @@ def tidy(cells: pa.Array) -> pa.Array:
     return cells
 
 
-class Survey:
+class CellSample:
     """What a sample of cells, of shape (columns, rows), looks like."""
 
     def __init__(self, cells: pa.Array, n_columns: int) -> None:
@@ -84,7 +84,7 @@ class DecimalMarks:
             digits = flags(pc.ascii_is_decimal(pc.ascii_trim(cells, " +-")))
             self.counts[4, unsure] += digits.reshape(len(unsure), -1).sum(axis=1)
         if b"," in text or (b"." in text and (self.separator == ";" or self.counts[3].any())):
-            seen = Survey(cells, len(unsure))
+            seen = CellSample(cells, len(unsure))
             needs = seen.point & ~seen.comma, seen.comma & ~seen.point
             self.counts[:4, unsure] += np.sum([*needs, seen.where(r"\."), seen.where(",")], axis=2)
 

@@ -230,9 +230,9 @@ def check_left_out(name: str, cells: Sequence[str | None], options: ReadOptions)
     Whole numbers alone are no sign of that, since they are how IDs and postcodes are written.
     """
     from dkm.readers.arrow import strings
-    from dkm.readers.numerals import Survey
+    from dkm.readers.numerals import CellSample
 
-    survey = Survey(strings(cell or "" for cell in cells), 1)
+    survey = CellSample(strings(cell or "" for cell in cells), 1)
     odd = survey.word[0] if survey.word.any() else survey.where("[.,]")[0]
     if survey.numeric()[0] and odd.any():
         raise InputError(

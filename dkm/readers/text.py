@@ -18,7 +18,7 @@ import pyarrow.csv
 
 from dkm.errors import InputError
 from dkm.readers.arrow import present_values, strings
-from dkm.readers.numerals import DecimalMarks, Survey, matches, parse, tidy
+from dkm.readers.numerals import CellSample, DecimalMarks, matches, parse, tidy
 from dkm.readers.options import ReadOptions
 from dkm.readers.rows import DenseSource
 from dkm.readers.spill import Spill, TextSpill
@@ -218,7 +218,7 @@ class TextParser:
             self.notes.append(f"{layout.titles} line(s) of titles or units are left out.")
         if not layout.has_header:
             self.notes.append("The first row is read as data, not as a header.")
-        elif Survey(strings(layout.names), 1).number.any():
+        elif CellSample(strings(layout.names), 1).number.any():
             self.notes.append("The first row is read as a header, not as data.")
         source.known_notes += tuple(self.notes)
         return source
@@ -242,7 +242,7 @@ def _parse(file: TextFile, options: ReadOptions) -> DenseSource:
         if (first := next(batches, None)) is None:
             raise InputError(f"{options.name} has a header and no rows.")
         count = max(100, 2**17 // first[0].num_columns)
-        survey = Survey(pa.concat_arrays(first[0][:count].columns), first[0].num_columns)
+        survey = CellSample(pa.concat_arrays(first[0][:count].columns), first[0].num_columns)
         numeric = file.late.union(np.flatnonzero(survey.numeric()).tolist())
         roles = _roles(file, first[0], numeric, options)
         blank = [] if roles.chosen else [n for n in roles.left_out if survey.missing[n].all()]
@@ -253,7 +253,7 @@ def _parse(file: TextFile, options: ReadOptions) -> DenseSource:
             for n, check in checks.items():
                 check.add(present_values(batch.column(n)))
             begun = {n: cells for n in blank if len(cells := _filled(batch.column(n)))}
-            file.late.update(n for n, cells in begun.items() if Survey(cells, 1).numeric()[0])
+            file.late.update(n for n, cells in begun.items() if CellSample(cells, 1).numeric()[0])
             if file.late - numeric:
                 raise RestartError
             blank = [n for n in blank if n not in begun]
@@ -268,7 +268,7 @@ def _filled(cells: pa.Array) -> pa.Array:
     return cells.filter(pc.invert(pc.match_substring_regex(tidy(cells), "^nan$")))
 
 
-def _column_notes(roles: Roles, survey: Survey) -> list[str]:
+def _column_notes(roles: Roles, survey: CellSample) -> list[str]:
     """Columns that may have been taken as features, or left out, against the user's intent."""
     filled = ~survey.missing.all(axis=1)
     notes = []

@@ -12,7 +12,7 @@ import numpy as np
 
 from dkm.errors import InputError
 from dkm.readers.arrow import strings
-from dkm.readers.numerals import Survey
+from dkm.readers.numerals import CellSample
 from dkm.readers.options import ReadOptions
 
 _FLOAT = re.compile(r"(?i)\s*[-+]?((\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|nan|inf)\s*")
@@ -98,7 +98,9 @@ def _separator(lines: list[str], is_txt: bool) -> tuple[str, bool]:
 
 
 def _is_title(row: list[str], last: list[str]) -> bool:
-    is_lone = len(last) > 2 and not "".join(row[1:]).strip() and Survey(strings(row), 1).word[0, 0]
+    is_lone = (
+        len(last) > 2 and not "".join(row[1:]).strip() and CellSample(strings(row), 1).word[0, 0]
+    )
     return is_lone and (len(row) < len(last) or bool(_FLOAT.fullmatch(last[0])))
 
 
@@ -106,14 +108,14 @@ def _holds_units(row: list[str], below: list[str]) -> bool:
     """With no first cell and no number it is no record, so its words are not strays."""
     if len(row) != len(below) or row[0].strip():
         return False
-    survey = Survey(strings([*row, *below]), 2)
+    survey = CellSample(strings([*row, *below]), 2)
     return not survey.number[0].any() and (survey.word[0] & survey.number[1]).sum() > 1
 
 
 def _header_row(rows: list[list[str]], width: int, asked: set[str], name: str) -> int | None:
     """The fullest row above the data that has words where the data has numbers."""
     full = [n for n, row in enumerate(rows) if len(row) == width]
-    survey = Survey(strings(rows[n][j] for j in range(width) for n in full), width)
+    survey = CellSample(strings(rows[n][j] for j in range(width) for n in full), width)
     numeric = survey.numeric(slice(len(full) // 2, None)) | survey.numeric()
     if not numeric.any():
         return full[0]

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import zarr
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, SuffixByteRequest
-from zarr.core.sync import sync
 from zarr.errors import NodeNotFoundError
 from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 
 from dkm.errors import InputError
 from dkm.readers.options import listing
+from dkm.storage.arrays import sync
 from dkm.storage.location import (
     is_folder,
     is_url,

@@ -23,7 +23,7 @@ from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
 
 from dkm.errors import RunError
-from dkm.runtime.memory import local_budget, reusing_memory, worker_budget
+from dkm.runtime.memory import keep_freed_buffers, local_budget, reusing_memory, worker_budget
 from dkm.runtime.plan import Limits, Machines, Plan, cut_evenly
 
 FAN_IN = 8
@@ -117,6 +117,7 @@ class PartitionGroup:
         self._caches: dict[int, Any] = {}
         self._closed = threading.Event()
         _living.add(self)
+        keep_freed_buffers()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PartitionGroup, self._arguments

@@ -6,9 +6,10 @@ import resource
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path, PurePosixPath
 
+import numpy as np
 import psutil
 from dask.system import CPU_COUNT
 
@@ -80,6 +81,16 @@ def return_free_memory() -> None:
     """glibc keeps what each thread has freed, which over many blocks adds up to several budgets."""
     if _IS_GLIBC:
         _C.malloc_trim(0)
+
+
+@cache
+def keep_freed_buffers() -> None:
+    """glibc keeps twice the largest buffer yet freed, and that must cover a block's few buffers.
+
+    Otherwise each block's come fresh from the system, and the page faults treble a pass.
+    """
+    if _IS_GLIBC:
+        np.empty(_LARGEST_REUSED // 2, np.uint8)
 
 
 @contextmanager

@@ -1,8 +1,9 @@
-"""Greedy k-means++: add, one at a time, the best of a few rows drawn by their cost.
+"""Greedy k-means++, and k-means||: both draw rows in proportion to their cost.
 
-Two passes for each centre would be slow. A pass draws a pool of rows by cost instead, each weighted
-to stand for the rows like it, and centres are added from the pool until the objective has fallen so
-far that other rows may matter. Small data is its own pool.
+k-means++ adds the best of a few rows at a time. Two passes for each centre would be slow, so a pass
+draws a pool of rows by cost instead, each weighted to stand for the rows like it, and centres are
+added from the pool until the objective has fallen so far that other rows may matter. Small data is
+its own pool. k-means|| draws many rows at a time, and then clusters those into k.
 """
 
 import math
@@ -14,10 +15,14 @@ from dkm.kernels.base.random import Numbers, uniform
 from dkm.kernels.base.rows import as_rows
 from dkm.kernels.starts.plusplus import add_centers
 from dkm.passes.base import Run
-from dkm.passes.samples import Draw, DrawnRows, chances, reproducible
+from dkm.passes.samples import CandidateWeights, Draw, DrawnRows, chances, reproducible
 from dkm.seeding.base import Seeding, sample_size
+from dkm.seeding.breathing import breathe, cycles_per_epoch
+from dkm.seeding.forgy import forgy
 
 _FALL_PER_POOL = 1 / 4
+ROUNDS, OVERSAMPLING = 5, 2
+_EPOCHS = 60
 
 
 def plusplus(seeding: Seeding) -> Run[np.ndarray]:
@@ -60,3 +65,21 @@ def _more_centers(seeding: Seeding, centers: np.ndarray) -> Run[np.ndarray]:
         rows, costs, manhattan, marks.reshape(shape), 0.0 if whole else _FALL_PER_POOL
     )
     return pool.take(chosen).as_centers(data.space)
+
+
+def parallel(seeding: Seeding) -> Run[np.ndarray]:
+    data, saved, k = seeding.data, seeding.saved, seeding.k
+    spares = yield from forgy(seeding)
+    candidates = seeding.saved_centers("drawn")
+    candidates = spares[:1] if candidates is None else candidates
+    for round_ in range(saved.get("rounds", 0), ROUNDS):
+        stream = seeding.stream("round", round_)
+        drawn = yield Draw(OVERSAMPLING * k, stream, candidates, distinct=True)
+        candidates = np.vstack([candidates, drawn.as_centers(data.space)])
+        saved.save(drawn=candidates, rounds=round_ + 1)
+        saved.report()
+    weights = (yield CandidateWeights(candidates, data.summands.weight_rounders())).sum(axis=0)
+    saved.drop("drawn", "rounds")
+    rows = as_rows(candidates[weights > 0])
+    budget = _EPOCHS * cycles_per_epoch(rows.n, k, rows.d)
+    return breathe(seeding, rows, weights[weights > 0], budget, spares)

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from dkm.kernels.base.arrays import padded
 from dkm.kernels.base.rows import as_rows
 from dkm.kernels.distance_matrix import fill_distance_matrix
 from dkm.model import Model, PlotData, Space
@@ -76,7 +75,7 @@ def _distances(rows: np.ndarray, points: np.ndarray, space: Space) -> Iterator[n
     measured = as_rows(rows, None, Space("cosine" if space.spherical else "euclidean"))
     for some in _slices(points):
         distances = np.empty((len(rows), len(some)))
-        fill_distance_matrix(measured, padded(some), space.metric == "manhattan", distances)
+        fill_distance_matrix(measured, some, space.metric == "manhattan", distances)
         yield distances
 
 

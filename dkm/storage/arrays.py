@@ -9,7 +9,7 @@ import numpy as np
 import zarr
 from zarr.buffer import cpu
 from zarr.codecs import BloscCodec, Crc32cCodec, ZstdCodec
-from zarr.core.sync import sync
+from zarr.core.sync import sync  # private: the readers take it from here
 
 from dkm.boxes import Box, extent, pieces, regular_starts, whole, within
 from dkm.storage.paths import StoragePath
