@@ -24,7 +24,7 @@ from dkm.kernels.nearest.quantizer import RADIUS, Quantizer
 OUT_OF_RANGE = -1  # stands for the half norm of such a row
 # Features packed at a time. Their prefetches are then few enough to overlap with the arithmetic.
 _STRETCH = 32
-_WORDS_AT_ONCE = 1024  # packed by one call, where rows are packed as they are screened
+_WORDS_AT_ONCE = 4096  # packed by one call, where rows are packed as they are screened
 _IN_ORDER = np.arange(2 * TILE)
 
 
