@@ -8,6 +8,7 @@ virtual  exact counts on more than 2^31 rows
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -29,6 +30,7 @@ from benchmarks.workloads import WORKLOADS, forgy_start
 
 JOBS = {"default": [], "50 iterations": ["--init=forgy", "--max-iter=50", "--tol=0"]}
 WORKERS = 2
+ENVIRONMENT = dict(os.environ)  # before a LocalCluster puts its workers' allocator settings in it
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,9 @@ def run(store: Store, *options: str, cold: bool = False) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(dir=store.path.parent) as folder:
         command = [sys.executable, "-m", "benchmarks.measured_command", "cold" if cold else "warm"]
         command += ["fit", str(store.path), f"-k{store.k}", *options, "--json", f"-o{folder}/r"]
-        wall, done = timed(lambda: subprocess.run(command, capture_output=True, text=True))
+        wall, done = timed(
+            lambda: subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+        )
     if done.returncode:
         raise RuntimeError(done.stderr)
     summary, _, counters = done.stdout.rstrip().rpartition("\n")
