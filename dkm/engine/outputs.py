@@ -13,7 +13,7 @@ from dkm.kernels.distance_matrix import fill_distance_matrix
 from dkm.kernels.nearest.scan import nearest_unchecked
 from dkm.model import Model
 from dkm.passes.blocks import Block
-from dkm.passes.reading import Reading, read_block
+from dkm.passes.reading import Reading, SharedChunks, read_block
 from dkm.passes.runner import by_blocks
 from dkm.runtime.plan import Plan
 from dkm.source import Box, Source
@@ -66,6 +66,22 @@ def distances_to(model: Model, stored: np.dtype) -> RowOutput:
     return RowOutput(compute, (len(model.centers),), working_type(stored).type, np.nan)
 
 
+def _resolved(source: Source, keys: tuple[Any, ...], *results: Any) -> Source:
+    """Always a new object if chunks are shared, so that none is held once its tasks have run."""
+    if keys or isinstance(source, SharedChunks):
+        return source.resolve(dict(zip(keys, results, strict=True)))
+    return source
+
+
+def _opening(key: Any, source: Source, box: Box) -> Any:
+    """A task that gives the source of a box."""
+    from dask.task_spec import Task
+
+    part = source.restrict(box)
+    needs = part.dependencies()
+    return Task(key, _resolved, part, tuple(needs), *needs.values())
+
+
 def _compute_box(
     source: Source,
     number: int,
@@ -73,11 +89,7 @@ def _compute_box(
     reading: Reading,
     checksum: int | None,
     output: RowOutput,
-    keys: tuple[Any, ...],
-    *results: Any,
 ) -> np.ndarray:
-    if keys:
-        source = source.resolve(dict(zip(keys, results, strict=True)))
     block, _ = read_block(source, number, box, reading, checksum)
     out = np.empty((*(edge.stop - edge.start for edge in box), *output.shape), output.dtype)
     output(block, out.reshape(-1, *output.shape))
@@ -100,21 +112,14 @@ def lazily(
     graph: dict[Any, Any] = {shared.key: shared}
     for number, place in enumerate(np.ndindex(*map(len, blocks.starts))):
         box, key = blocks.box(number), (name, *place, *[0] * len(output.shape))
-        part = readable.restrict(box)
-        needs = part.dependencies()
         checksum = None if checksums is None else int(checksums[number])
-        graph[key] = Task(
-            key,
-            _compute_box,
-            part,
-            number,
-            box,
-            reading,
-            checksum,
-            shared.ref(),
-            tuple(needs),
-            *needs.values(),
-        )
+        if isinstance(readable, SharedChunks):  # a worker's tasks then decode a chunk once
+            chunk = f"{name}-chunk", readable.touched(box).start
+            graph[chunk] = graph.get(chunk) or _opening(chunk, readable, box)
+            opened = graph[chunk].ref()
+        else:
+            opened = _opening(None, readable, box)
+        graph[key] = Task(key, _compute_box, opened, number, box, reading, checksum, shared.ref())
     chunks = [
         tuple(np.diff([*starts, size]).tolist())
         for starts, size in zip(blocks.starts, source.shape, strict=True)

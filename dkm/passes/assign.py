@@ -28,7 +28,7 @@ def new_assigner(
         return in_memory
     prunes = k * d >= _LEAST_PRUNED_WORK and summation.some_rows is not None
     if prunes and cache.n_runs <= _MOST_SORTED_COPIES and OnScratch.suits(first, k, cache):
-        return OnScratch(summation, centers, cache)
+        return OnScratch(summation, centers, cache, first)
     if in_memory and in_memory.nbytes <= cache.room:
         return in_memory
     del in_memory

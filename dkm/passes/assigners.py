@@ -28,6 +28,8 @@ from dkm.passes.base import RunCache
 from dkm.passes.blocks import Block
 from dkm.passes.scratch import ArrayCache
 
+_FLOAT32_RANGE = 1e38
+
 
 class Summation(NamedTuple):
     """How a run's rows are added up. Sums that were made another way are of no use to it."""
@@ -153,7 +155,10 @@ class SharedScanner:
         dtype = working_type(values.dtype)
         if dtype not in self._scanners:
             assert self._some_rows is not None
-            some = as_rows(self._some_rows.astype(dtype), None, space)
+            values = self._some_rows.astype(float)
+            if dtype == np.float32:  # other blocks may hold what this type cannot
+                values = values.clip(-_FLOAT32_RANGE, _FLOAT32_RANGE)
+            some = as_rows(values.astype(dtype), None, space)
             self._scanners[dtype] = Scanner(
                 fit_quantizer(some, self._centers, is_sample=True), self.groups
             )
@@ -209,8 +214,9 @@ class Streamed(Assigner):
         size = Labels.bytes_for(cache.n_rows, k)
         self._keeps_labels = size <= room or (room >= 0 and cache.has_scratch_room(size))
         self.nbytes = min(size, room) if self._keeps_labels else 0
-        self._labels = ArrayCache(self.nbytes, cache.scratch)
-        self._indexes: dict[int, TileIndex] = {}
+        # No label may be lost, though a share can have a few more rows than were expected.
+        self._labels = ArrayCache(self.nbytes if cache.scratch else np.inf, cache.scratch)
+        self._indexes: dict[int, tuple[TileIndex, np.dtype]] = {}
         self._scanner: SharedScanner | None = None
         self._shifts: np.ndarray | None = None
         self._bounds_room = 0.0
@@ -235,8 +241,12 @@ class Streamed(Assigner):
             size = TileIndex.bytes_for(len(block), len(self.centers), self._d, keeps_tiles=False)
             if size <= self._bounds_room:
                 self._bounds_room -= size
-                self._indexes[block.number] = self._scanner.new_index(block.values, block.space)
-        if index := self._indexes.get(block.number):
+                index = self._scanner.new_index(block.values, block.space)
+                self._indexes[block.number] = index, block.values.dtype
+        if block.number in self._indexes:
+            index, dtype = self._indexes[block.number]
+            if working_type(block.values.dtype) != working_type(dtype):  # narrowed since then
+                block = replace(block, values=block.values.astype(dtype))
             self.sums.apply(block.rows, index.update(block.rows, self.centers, self._shifts))
         else:
             self._relabel(block)

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from dkm.passes.blocks import Block, SpilledBlock
 from dkm.passes.scratch import ArrayCache, Scratch
+from dkm.runtime.executors import TaskContext
 
 Summary = TypeVar("Summary")
 T = TypeVar("T")
@@ -28,6 +29,7 @@ class RunCache:
     spilled: Mapping[int, SpilledBlock]  # blocks in scratch space, by number
     scratch: Scratch | None  # if it has room for more
     is_local: bool  # the rows can be read again without going back to the input
+    context: TaskContext
     _kept: object = None
     nbytes: float = 0
 

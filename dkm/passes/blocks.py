@@ -20,6 +20,8 @@ from dkm.model import Space
 from dkm.passes.scratch import Scratch, Spilled
 from dkm.source import Box
 
+_COMPARED_BYTES = 1 << 20
+
 
 def size_of(box: Box) -> int:
     return math.prod(edge.stop - edge.start for edge in box)
@@ -182,8 +184,12 @@ def _narrowest(values: np.ndarray) -> np.ndarray:
     """The same values in the smallest type that holds them. Counts are often stored as floats."""
 
     def survives(narrow: np.ndarray) -> bool:
-        bits = f"u{values.itemsize}"  # which tell -0.0 from 0
-        return np.array_equal(narrow.astype(values.dtype).view(bits), values.view(bits))
+        if values.dtype.kind == "u" and narrow.min(initial=0) < 0:  # which would wrap round again
+            return False
+        bits, count = f"u{values.itemsize}", 1 + values.nbytes // _COMPARED_BYTES
+        parts = zip(np.array_split(narrow, count), np.array_split(values, count), strict=True)
+        # Bits tell -0.0 from 0.
+        return all((a.astype(b.dtype).view(bits) == b.view(bits)).all() for a, b in parts)
 
     some = values[:: 1 + len(values) // 64]
     with np.errstate(all="ignore"):

@@ -95,7 +95,7 @@ class BoundaryRows(Streamed):
         margins = np.multiply(steps[near], step, dtype=float).clip(0, _FLOAT32_RANGE)
         margins[margins < 1 / _FLOAT32_RANGE] = 0
         self._keep(block, near, labels, margins.astype(np.float32))
-        if self._bytes > self._room:
+        if self._found and self._bytes > self._room:
             # Cutting deeper while more is to come keeps the number of cuts small.
             self._cut(self._room * 0.99 * np.sqrt(1 - self._unseen / self._n_blocks))
         return None

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from concurrent.futures import CancelledError
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -64,7 +63,7 @@ class Answers:
     summaries: dict[int, Any]  # by run; one is absent where the partition has no rows for it
     rows_read: int  # from the input
     scratch_bytes: int  # read back
-    checksums: dict[int, int]  # of the blocks that were read for the first time
+    checksums: dict[int, int]  # of the blocks, until the client has them
 
 
 class PartitionCache:
@@ -80,6 +79,7 @@ class PartitionCache:
         self.runs: dict[int, RunCache] = {}
         self.settled: tuple[list[int], int] | None = None  # resident rows' runs and allowance
         self.last: Block | None = None  # for passes that work along the rows
+        self.checksums: dict[int, int] = {}  # kept, as Dask may run the first pass here again
         self._folder, self._damage = partition.scratch.folder(context.worker_folder), 0
         self.scratch = self._new_scratch()
 
@@ -119,7 +119,6 @@ class Reader:
     reading: Reading
     context: TaskContext
     rows_read: int = 0
-    checksums: dict[int, int] = field(default_factory=dict)
     _spills: bool = True
     _stash: list[Block] | None = None
     _tidied: int = 0
@@ -216,8 +215,7 @@ class Reader:
         return held[min(shares)][number] if shares else None
 
     def _fetch(self, number: int) -> Block:
-        if self.context.cancelled():
-            raise CancelledError
+        self.context.stop_if_cancelled()
         share, spilled = self.reading.share, self._spilled(number)
         if spilled is not None:
             block = spilled.read(self.reading.space)
@@ -240,7 +238,7 @@ class Reader:
             self.cache.partition.source, number, box, self.reading, checksum
         )
         if known is None:
-            self.checksums[number] = checksum
+            self.cache.checksums[number] = checksum
         return block
 
     def _spill(self, block: Block, share: float) -> None:
@@ -269,6 +267,8 @@ class Round:
     ) -> tuple[Answers, PartitionCache]:
         cache = cache or PartitionCache(partition, context)
         cache.follow(self.reading)
+        if context.checksums is not None:
+            cache.checksums = {}
         reader, read_back = Reader(cache, self.reading, context), 0
         while True:
             scratch, summaries = cache.scratch, None
@@ -280,7 +280,7 @@ class Round:
             if scratch is not None:
                 read_back, scratch.bytes_read = read_back + scratch.bytes_read, 0
             if summaries is not None:
-                return Answers(summaries, reader.rows_read, read_back, reader.checksums), cache
+                return Answers(summaries, reader.rows_read, read_back, cache.checksums), cache
 
     def _run_caches(self, cache: PartitionCache, reader: Reader) -> dict[int, RunCache]:
         """Runs that have ended lose their caches, and so do those that hold over their share."""
@@ -297,7 +297,8 @@ class Round:
         is_local = len(spilled) == len(cache.boxes) or scratch is not None
         n_rows = math.ceil(cache.n_rows * min(1.0, 1.1 * self.reading.share))
         sizes = max(0, room) // len(runs), n_rows, len(cache.boxes), len(runs)
-        caches = {run: RunCache(*sizes, resident, spilled, scratch, is_local) for run in runs}
+        rest = resident, spilled, scratch, is_local, reader.context
+        caches = {run: RunCache(*sizes, *rest) for run in runs}
         for run in caches.keys() & cache.runs.keys():
             caches[run].inherit(cache.runs[run])
         cache.runs = caches

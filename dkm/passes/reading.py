@@ -2,7 +2,7 @@
 
 import threading
 import time
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -135,32 +135,43 @@ def read_block(
 class SharedChunks:
     """A source whose chunks are decoded once for all the blocks, and threads, that share one."""
 
-    def __init__(self, source: Source, starts: Sequence[int]) -> None:
-        """`starts`: each chunk's first row."""
-        self._source, self._starts = source, starts
-        self._locks = [threading.Lock() for _ in starts]
+    def __init__(self, source: Source, edges: Sequence[int]) -> None:
+        """`edges`: each chunk's first row, and the end of the last."""
+        self._source, self._edges = source, edges
+        self._locks = [threading.Lock() for _ in edges]
         self._held: dict[int, tuple[Values, int]] = {}  # with the rows not yet handed out
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._source, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SharedChunks, (self._source, self._starts)
+        return SharedChunks, (self._source, self._edges)
+
+    def touched(self, box: Box) -> range:
+        """The numbers of the chunks that hold a box."""
+        span = span_of(box, self._source.shape)
+        return range(bisect_right(self._edges, span.start) - 1, bisect_left(self._edges, span.stop))
+
+    def _box_of(self, chunks: range) -> Box:
+        shape, edges = self._source.shape, self._edges
+        return (
+            (slice(edges[chunks.start], edges[chunks.stop]),) if len(shape) == 1 else whole(shape)
+        )
 
     def restrict(self, box: Box) -> "SharedChunks":
-        return self
+        chunks = self.touched(box)
+        edges = self._edges[chunks.start : chunks.stop + 1]
+        return SharedChunks(self._source.restrict(self._box_of(chunks)), edges)
 
     def resolve(self, results: dict[Any, Any]) -> "SharedChunks":
-        return SharedChunks(self._source.resolve(results), self._starts)
+        return SharedChunks(self._source.resolve(results), self._edges)
 
     def read(self, box: Box) -> Values:
-        shape, span = self._source.shape, span_of(box, self._source.shape)
-        chunk = bisect_right(self._starts, span.start) - 1
-        first, stop = [*self._starts, self._source.n_rows][chunk : chunk + 2]
+        span, (chunk,) = span_of(box, self._source.shape), self.touched(box)
+        first, stop = self._edges[chunk : chunk + 2]
         with self._locks[chunk]:
             if chunk not in self._held:
-                stored = (slice(first, stop),) if len(shape) == 1 else whole(shape)
-                self._held[chunk] = self._source.read(stored), stop - first
+                self._held[chunk] = self._source.read(self._box_of(self.touched(box))), stop - first
             values, left = self._held.pop(chunk)
             if left > len(span):
                 self._held[chunk] = values, left - len(span)

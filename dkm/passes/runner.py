@@ -45,7 +45,8 @@ def temporary_folder(beside_output: str | None = None) -> str:
 
 def by_blocks(source: Source, plan: Plan) -> Source:
     """The source, as the plan's blocks read it."""
-    return cast(Source, SharedChunks(source, plan.shared_chunks)) if plan.shared_chunks else source
+    edges = [*plan.shared_chunks, source.n_rows]
+    return cast(Source, SharedChunks(source, edges)) if plan.shared_chunks else source
 
 
 class Runner:

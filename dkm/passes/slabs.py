@@ -19,9 +19,10 @@ from dkm.model import Space
 from dkm.passes.assigners import Assigner, PartialSums, SharedScanner, Summation
 from dkm.passes.base import RunCache
 from dkm.passes.blocks import Block
-from dkm.passes.scratch import Spilled, read_ahead
+from dkm.passes.scratch import BYTES_PER_MEMORY_BYTE, Spilled, read_ahead
 
 _SLAB_BYTES, _FEWEST_ROWS = 6_000_000, 128
+_ALL_SLABS_BYTES = 12_000_000  # in the hands of all threads; more comes out of the runs' room
 _DEALT_BYTES = 256_000_000  # of rows are dealt among each other, as many as a resident block has
 _ENOUGH_ROWS = 256  # in a slab for each cluster
 _DEAL_AGAIN = 2  # once there have been so many moves for each row
@@ -46,35 +47,53 @@ class _Neighbours:
     moved: float = np.inf  # rows, since they were last dealt
 
 
-def _slab_rows(block: Block) -> int:
-    return int(_SLAB_BYTES // (block.values.shape[1] * block.values.itemsize + 32))
+def _slab_bytes(cache: RunCache) -> tuple[float, float]:
+    """The size of a slab, and the room that its copies take beyond a thread's working space."""
+    free = _ALL_SLABS_BYTES / cache.context.threads
+    size = min(_SLAB_BYTES, free + cache.room / 3)
+    return size, 2 * max(0, size - free)
+
+
+def _slab_rows(block: Block, size: float) -> int:
+    return int(size // (block.values.shape[1] * block.values.itemsize + 32))
+
+
+def _scratch_bytes(block: Block, k: int, cache: RunCache) -> float:
+    """For a sorted copy of the rows and their bounds, and to deal them."""
+    d = block.values.shape[1]
+    size = cache.n_rows * d * block.values.itemsize
+    bounds = TileIndex.bytes_for(cache.n_rows, k, d, keeps_tiles=False)
+    return size + bounds + min(size, _DEALT_BYTES)
 
 
 class OnScratch(Assigner):
-    def __init__(self, summation: Summation, centers: np.ndarray, cache: RunCache) -> None:
+    def __init__(
+        self, summation: Summation, centers: np.ndarray, cache: RunCache, first: Block
+    ) -> None:
         super().__init__(summation, centers)
         assert cache.scratch is not None
-        self._scratch, self._spilled, self._d = cache.scratch, cache.spilled, centers.shape[1]
-        self._bounds, self.nbytes = cache.new_arrays(cache.room)
+        self._scratch, self._spilled, (k, self._d) = cache.scratch, cache.spilled, centers.shape
+        self._slab_bytes, working = _slab_bytes(cache)
+        # The file's checksums will take some of the room as it grows.
+        self.nbytes = max(0, cache.room - _scratch_bytes(first, k, cache) / BYTES_PER_MEMORY_BYTE)
+        self._bounds, _ = cache.new_arrays(self.nbytes - working)
+        self._slab_rows, self._stop_if_cancelled = MAX_ROWS, cache.context.stop_if_cancelled
         self._scanner, self._keys, self._space = SharedScanner(summation, centers), count(), Space()
         self._sets = [_Neighbours([])]
 
     @staticmethod
     def suits(block: Block, k: int, cache: RunCache) -> bool:
-        """It needs room for a sorted copy of the rows and their bounds, and to deal them."""
-        if not block.is_dense or _slab_rows(block) < _FEWEST_ROWS:
+        if not block.is_dense or _slab_rows(block, _slab_bytes(cache)[0]) < _FEWEST_ROWS:
             return False
-        d = block.values.shape[1]
-        size = cache.n_rows * d * block.values.itemsize
-        bounds = TileIndex.bytes_for(cache.n_rows, k, d, keeps_tiles=False)
-        return cache.has_scratch_room(size + bounds + min(size, _DEALT_BYTES))
+        return cache.has_scratch_room(_scratch_bytes(block, k, cache))
 
     def add(self, block: Block) -> None:
         # Until its first sort, a slab can be the partition's own copy of a block.
         spilled = self._spilled.get(block.number) if len(block) <= MAX_ROWS else None
         if spilled and spilled.columns[0].dtype != block.values.dtype:
             block = replace(block, values=block.values.astype(spilled.columns[0].dtype))
-        self._space, self._slab_rows = block.space, _slab_rows(block)
+        self._space = block.space  # a dealt slab takes the widest type among its rows
+        self._slab_rows = min(self._slab_rows, _slab_rows(block, self._slab_bytes))
         length = max(1, len(block)) if spilled else self._slab_rows
         for first in range(0, len(block), length):
             arrays = [each[first : first + length] for each in block.columns]
@@ -98,6 +117,7 @@ class OnScratch(Assigner):
         return self.sums.report()
 
     def _load(self, slab: _Slab, shifts: np.ndarray) -> tuple[_Slab, list[np.ndarray]]:
+        self._stop_if_cancelled()
         slab.index.restore(*self._bounds.pop(slab.key))
         due = slab.index.due_rows(shifts)
         return slab, [column.read(due) for column in slab.columns]

@@ -13,7 +13,7 @@ import uuid
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from typing import Any, Protocol, Self
@@ -38,6 +38,7 @@ Merge = Callable[[Any, Any], Any]
 
 
 _living: weakref.WeakSet["PartitionGroup"] = weakref.WeakSet()
+_living_lock = threading.RLock()  # fits start and end on any thread
 _one_at_a_time = threading.Lock()  # on a worker, where each task uses all threads
 
 
@@ -56,9 +57,14 @@ class Movable(Protocol):
 @dataclass(frozen=True)
 class TaskContext:
     allowance: int  # bytes that one partition may keep
-    cancelled: Callable[[], bool]
+    threads: int  # that share the process's working space
+    stops: tuple[threading.Event, ...]
     checksums: Any  # what the executor was told to `remember`
     worker_folder: str | None
+
+    def stop_if_cancelled(self) -> None:
+        if any(event.is_set() for event in self.stops):
+            raise CancelledError
 
 
 @dataclass(frozen=True)
@@ -116,7 +122,8 @@ class PartitionGroup:
         self._arguments, self._partitions = (whole, count, cache_bytes), whole.split(count)
         self._caches: dict[int, Any] = {}
         self._closed = threading.Event()
-        _living.add(self)
+        with _living_lock:
+            _living.add(self)
         keep_freed_buffers()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -127,17 +134,14 @@ class PartitionGroup:
         return max(1 << 20, min(self._arguments[2] // 16, 64 << 20))
 
     def run(self, job: MapReduce, checksums: Any, worker_folder: str | None = None) -> Any:
-        if not self._closed.is_set():
-            _living.add(self)  # again, if this is a retry
-        # All partitions in a process share its budget, those of other fits included.
-        allowance = job.limits.cache_bytes // max(1, sum(len(g._partitions) for g in list(_living)))
-        failed = False
-
-        def cancelled() -> bool:
-            return failed or self._closed.is_set()
-
-        context = TaskContext(allowance, cancelled, checksums, worker_folder)
+        with _living_lock:
+            if not self._closed.is_set():
+                _living.add(self)  # again, if this is a retry
+            # All partitions in a process share its budget, those of other fits included.
+            allowance = job.limits.cache_bytes // max(1, sum(len(g._partitions) for g in _living))
         numbers, threads = range(len(self._partitions)), job.limits.threads
+        failed = threading.Event()
+        context = TaskContext(allowance, threads, (failed, self._closed), checksums, worker_folder)
         try:
             if threads == 1 or len(numbers) == 1:
                 return self._fold(job, context, numbers)
@@ -149,10 +153,9 @@ class PartitionGroup:
             return reduce(job.merge, (future.result() for future in futures))
         except BaseException as error:
             # The fit may be over, but a worker holds the traceback until it next collects garbage.
-            failed = True
+            failed.set()
             traceback.clear_frames(error.__traceback__)
-            self._caches = {}
-            _living.discard(self)
+            self._forget()
             raise
 
     def _fold(self, job: MapReduce, context: TaskContext, numbers: range) -> Any:
@@ -168,8 +171,12 @@ class PartitionGroup:
 
     def close(self) -> None:
         self._closed.set()
+        self._forget()
+
+    def _forget(self) -> None:
         self._caches = {}
-        _living.discard(self)
+        with _living_lock:
+            _living.discard(self)
 
 
 Part = Callable[[range], Movable]  # the partition of some blocks

@@ -1,9 +1,11 @@
 """The last two guarantees: bounded memory and few reads."""
 
 import tracemalloc
+import uuid
 from collections import Counter
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 import zarr
@@ -12,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dkm import engine
+from dkm.passes.reading import SharedChunks
 from dkm.readers import open_source
 from dkm.runtime import executors, memory
 from dkm.runtime.plan import Demand, Machines, Stage, cut_evenly, make_plan
@@ -159,6 +162,29 @@ def test_threads_share_stored_chunks_that_are_too_few_for_them(
         assert sum(decoded) == 90_000 and reads(model) == 1
         assert np.array_equal(model.predict(store), model.labels_)
     assert bits(model) == bits(fit(rows, **job))
+
+
+def test_lazy_labels_decode_a_shared_chunk_once_on_each_worker(tmp_path, client):
+    rows = blobs(40_000, 8, 9)
+
+    def noted(chunk):
+        (tmp_path / uuid.uuid4().hex).touch()
+        return chunk
+
+    lazy = da.from_array(rows, chunks=-1).map_blocks(noted, meta=rows[:0])
+    model = fit(lazy, 4, block_rows=2000)
+    before = len(list(tmp_path.iterdir()))
+    assert bits(model) == bits(fit(rows, 4))
+    assert len(list(tmp_path.iterdir())) - before <= 2
+
+
+def test_a_worker_gets_only_its_own_shared_chunks(client):
+    rows = blobs(20_000, 8, 9)
+    source = open_source(da.from_array(rows, chunks=(5000, 8)).persist())
+    part = SharedChunks(source, range(0, 20_001, 5000)).restrict((slice(6000, 10_000),))
+    (key, future), *others = part.dependencies().items()
+    found = part.resolve({key: future.result()}).read((slice(6000, 7000),))
+    assert not others and np.array_equal(found.rows, rows[6000:7000])
 
 
 def test_one_huge_chunk_of_narrow_rows_needs_only_twice_its_size():

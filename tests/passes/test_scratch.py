@@ -6,6 +6,7 @@ import signal
 import stat
 import subprocess
 import sys
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,9 +24,10 @@ from shell_tools import eventually
 from skipping import require
 
 from dkm import engine, sweep
-from dkm.passes import scratch, slabs
+from dkm.passes import base, scratch, slabs
 from dkm.passes.scratch import Scratch
 from dkm.readers import open_source
+from dkm.runtime.executors import PartitionGroup
 from dkm.settings import Settings
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -128,6 +130,111 @@ def test_whole_numbers_are_kept_in_fewer_bytes(tmp_path, dtype):
     assert bits(model) == bits(fit(rows, **job))
 
 
+@pytest.mark.parametrize("dtype", ["u2", "u4", "u8"])
+def test_a_rare_largest_value_is_not_taken_for_a_negative_one(tmp_path, dtype):
+    rows = np.abs(ROWS * 9).astype(dtype)
+    rows[7::3000, 7] = np.iinfo(dtype).max
+    path = zarr.create_array(tmp_path / "x.zarr", data=rows, chunks=(1500, 24))
+    job = {"k": 5, "init": "forgy", "max_iter": 2}
+    assert bits(fit(path, **job, memory=rows.nbytes // 8)) == bits(fit(rows, **job))
+
+
+@pytest.mark.filterwarnings("error")
+def test_narrowed_blocks_beside_values_beyond_float32(tmp_path):
+    rows = ROWS.astype("f8")
+    rows[-9000:] *= 1e60
+    path = zarr.create_array(tmp_path / "x.zarr", data=rows, chunks=(1500, 24))
+    job = {"k": K, "init": "forgy", "max_iter": 4}
+    assert bits(fit(path, **job, memory=2 * MEMORY)) == bits(fit(rows, **job))
+
+
+def test_blocks_that_are_narrowed_after_their_bounds_are_made(tmp_path):
+    rows = np.round(ROWS * 9).astype("f8")
+    path = zarr.create_array(tmp_path / "x.zarr", data=rows, chunks=(1500, 24))
+    job = replace(LLOYD, n_init=5, max_iter=6, memory=rows.nbytes // 2, scratch=tmp_path)
+
+    def harm(progress):
+        for file in open_files(tmp_path) if progress.iteration == 1 else []:
+            zero(file)
+
+    assert outcome(path, job, harm)[0] == outcome(rows, replace(job, memory=None))[0]
+
+
+@pytest.mark.parametrize("k", [3, 401])
+def test_a_share_with_more_rows_than_expected_keeps_all_its_labels(store, k):
+    job = {"k": k, "init": "forgy", "sample": 0.1, "max_iter": 4}
+    model = fit(store, **job, memory="300kB", scratch="none", block_rows=1500, partitions=40)
+    assert bits(model) == bits(fit(ROWS, **job))
+
+
+def test_no_room_for_any_boundary_row():
+    job = {"k": 60, "init": "forgy", "max_iter": 4, "sample": 0.08, "block_rows": 100}
+    assert bits(fit(ROWS[:2400], **job, memory=1000, scratch="none")) == bits(
+        fit(ROWS[:2400], **job)
+    )
+
+
+def test_a_stop_does_not_wait_for_the_rest_of_the_slabs(store, monkeypatch):
+    update, updated = slabs.OnScratch._update, []
+    with engine.open_dataset(open_source(store), LLOYD, [K]) as data:
+
+        def stop(*arguments):
+            updated.append(data.runner.close())
+            return update(*arguments)
+
+        monkeypatch.setattr(slabs.OnScratch, "_update", stop)
+        with pytest.raises(CancelledError):
+            engine.fit(data, LLOYD, [K])
+    assert len(updated) <= 2 * data.runner.plan.threads
+
+
+def test_a_first_pass_that_is_run_again_still_gives_the_checksums(store, expected, monkeypatch):
+    """As Dask does when the worker that was merging the results dies."""
+    run = PartitionGroup.run
+    monkeypatch.setattr(PartitionGroup, "run", lambda *all_: [run(*all_), run(*all_)][1])
+    model = fit(store, K, init="forgy", max_iter=12, memory=MEMORY)
+    assert np.bincount(np.asarray(model.labels_)).tolist() == expected[2]
+
+
+def odd_rows(random):
+    """Rows of any type, which may be sorted, heavy-tailed, whole in part, or missing in part."""
+    n, d = random.integers(6000, 14_000), random.choice([9, 24, 40])
+    rows = blobs(n, d, 30, random.integers(99), random.choice([0.5, 4]))
+    if random.random() < 0.3:
+        rows *= random.pareto(1.5, (n, 1)) + 1
+    if random.random() < 0.3:
+        rows = rows[rows[:, 0].argsort()]
+    dtype = np.dtype(random.choice(["f8", "f8", "f4", "f2", "u1", "i8"]))
+    rows = (9 * rows + 100).clip(0, 255 if dtype == "u1" else 6e4)
+    rows[: random.integers(n)] //= 1
+    if dtype.kind == "f" and random.random() < 0.4:
+        first = random.integers(n)
+        rows[first : first + n // 3, 0] = np.nan
+    return rows.astype(dtype)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_odd_rows_give_the_same_bits_when_slabs_are_dealt(tmp_path, monkeypatch, seed):
+    random, deal, deals = np.random.default_rng(seed), slabs.OnScratch._deal, []
+    monkeypatch.setattr(slabs.OnScratch, "_deal", lambda *all_: deals.append(deal(*all_)))
+    rows = odd_rows(random)
+    job = {"k": random.integers(60, 120), "init": "forgy", "max_iter": 12, "missing": "skip"}
+    job |= random.choice([{}, {"scale": "standardize"}, {"metric": "cosine"}, {"sample": 0.7}])
+    job |= {"weights": random.integers(0, 4, len(rows)) if seed % 3 == 0 else None}
+    path = zarr.create_array(tmp_path / "x.zarr", data=rows, chunks=(400, rows.shape[1]))
+    model = fit(path, **job, memory=rows.nbytes // 5, block_rows=400, partitions=2)
+    assert deals and bits(model) == bits(fit(rows, **job))
+
+
+def test_slabs_outlast_the_growth_of_their_file(store, monkeypatch):
+    for module in (scratch, slabs):  # as at a hundred times the budget
+        monkeypatch.setattr(module, "BYTES_PER_MEMORY_BYTE", 20)
+    monkeypatch.setattr(base, "_SLACK_BYTES", 0)
+    moved = []
+    outcome(store, LLOYD, lambda progress: moved.append(progress.moved))
+    assert None not in moved[2:]  # which is what a new assigner reports
+
+
 def test_tiles_that_the_bounds_settle_are_not_read_back(tmp_path):
     rows = blobs(200_000, 64, 8, spread=9).astype("f4")
     rows[:300] *= np.linspace(1, 9, 300)[:, None]  # keeps a few centres moving
@@ -138,7 +245,8 @@ def test_tiles_that_the_bounds_settle_are_not_read_back(tmp_path):
         engine.open_dataset(open_source(path), job, [12]) as data,
     ):
         engine.fit(data, job, [12], observe=lambda _: reads.append(data.scratch_reads))
-    assert np.diff(reads)[-1] < 0.7
+    first, *_, last = np.diff(reads)
+    assert 0 < last < 0.7 and first >= 1
 
 
 def test_scratch_reads_is_the_systems_own_count(store):
