@@ -112,7 +112,8 @@ def _open_location(location: str, options: ReadOptions) -> ArraySource:
         except FileNotFoundError as error:
             if is_transient(error):  # to fsspec, a web server that is down has no such file
                 raise
-            raise InputError(f"{options.name} does not exist.") from None
+            hint = " Only Parquet files can be named by a pattern." if "*" in options.name else ""
+            raise InputError(f"{options.name} does not exist.{hint}") from None
         except ModuleNotFoundError as error:
             if (extra := _EXTRAS.get(error.name or "")) is None:
                 raise
@@ -158,7 +159,8 @@ def _open_folder(location: str, options: ReadOptions) -> ArraySource:
 
     if (node := find_node(location)) is not None:
         return open_zarr(node, options)
-    if ".zarr" not in location and is_folder(location) and (files := find_files(location)):
+    has_parts = "*" in location or is_folder(location)
+    if ".zarr" not in location and has_parts and (files := find_files(location)):
         from dkm.readers.parquet import open_parquet
 
         return open_parquet(location, files, options)

@@ -1,8 +1,10 @@
 """pandas and Dask data frames, and frames that can pass for an Arrow table."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -50,11 +52,16 @@ def open_dask_frame(frame: Any, options: ReadOptions) -> DenseSource:
 
     options = replace(options, unnamed=table.are_positions(frame.columns))
     sizes = tuple(frame.map_partitions(len).compute().tolist())
-    enough = int(np.searchsorted(np.cumsum(sizes), table.PEEKED_ROWS)) + 1
-    head = frame.head(min(table.PEEKED_ROWS, sum(sizes)), npartitions=min(enough, len(sizes)))
+    count = min(table.PEEKED_ROWS + 1, sum(sizes))
+    head = frame.head(count, npartitions=int(np.searchsorted(np.cumsum(sizes), count)) + 1).copy()
 
     def column(position: int) -> Iterator[pd.Series]:
         return (part.compute().iloc[:, 0] for part in frame.iloc[:, [position]].to_delayed())
+
+    # Only a value shows what a column of objects holds, so the last row takes the first there is.
+    for n, dtype in enumerate(head.dtypes):
+        if count < sum(sizes) and _is_text(dtype) and _first(head.iloc[:, n]) is None:
+            head.iat[-1, n] = _first(chain.from_iterable(part.dropna() for part in column(n)))
 
     roles = _roles(head, options, column, index=frame.index.name is not None)
     # Merged partitions, which the optimizer may make, would no longer match `sizes`.
@@ -114,7 +121,7 @@ def _roles(frame: pd.DataFrame, options: ReadOptions, parts: Any, *, index: bool
     keys = [n for n, dtype in enumerate(frame.dtypes) if dtype.name == "category"]
 
     def head(position: int, count: int) -> list[Any]:
-        return [None if _is_gap(cell) else cell for cell in frame.iloc[:count, position]]
+        return list(islice((c for c in frame.iloc[:, position].dropna() if not _is_gap(c)), count))
 
     def is_id(position: int) -> bool:
         slices = (p.iloc[n : n + 2**16] for p in parts(position) for n in range(0, len(p), 2**16))
@@ -125,8 +132,8 @@ def _roles(frame: pd.DataFrame, options: ReadOptions, parts: Any, *, index: bool
     for n in () if roles.chosen or roles.vectors else roles.left_out:
         if n < frame.shape[1] and _is_text((column := frame.iloc[:, n]).dtype):
             # The whole of a column is searched only if its start has a number.
-            start = column.iloc[: table.PEEKED_ROWS].astype(str)
-            if start.str.fullmatch(r"[\d\s.,eE+-]+").any():
+            start = map(str, column.iloc[: table.PEEKED_ROWS])
+            if any(re.fullmatch(r"[\d\s.,eE+-]+", cell) for cell in start):
                 cells = [None if pd.isna(cell) is True else str(cell) for cell in column]
                 table.check_left_out(names[n], cells, options)
     return roles
@@ -149,7 +156,7 @@ def _kind(column: pd.Series) -> str:
     return table.NUMBER if infer_dtype(column) in _NUMBERS else table.OTHER
 
 
-def _first(column: pd.Series) -> Any:
+def _first(column: Iterable[Any]) -> Any:
     return next((cell for cell in column if not _is_gap(cell)), None)
 
 

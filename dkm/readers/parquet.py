@@ -291,7 +291,10 @@ def _roles(
     def head(position: int, count: int) -> list[Any]:
         if not (kinds[position] == table.NUMBER or arrow.may_hold_numbers(types[names[position]])):
             return []
-        cells = chain.from_iterable(part.to_pylist() for part in batches(position, count))
+        parts = (part for part in batches(position) if part.null_count < len(part))
+        cells = chain.from_iterable(
+            part.filter(part.is_valid())[:count].to_pylist() for part in parts
+        )
         return list(islice(cells, count))
 
     def is_id(position: int) -> bool:
@@ -301,8 +304,8 @@ def _roles(
     if not roles.chosen and not roles.vectors:
         for n in roles.left_out:
             if n not in keys and arrow.is_text(types[names[n]]):
-                cells = [cell and str(cell) for cell in head(n, table.PEEKED_ROWS)]
-                table.check_left_out(names[n], cells, options)
+                cells = chain.from_iterable(p.to_pylist() for p in batches(n, table.PEEKED_ROWS))
+                table.check_left_out(names[n], list(islice(cells, table.PEEKED_ROWS)), options)
     return roles
 
 

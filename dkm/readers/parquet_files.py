@@ -16,7 +16,7 @@ from dkm.storage.location import is_folder, is_url, open_filesystem, redact
 _PARQUET = re.compile(r"(?i)\.(parquet|parq|pq)$")
 # Hive, Trino and Spark give their parts no extension, or only a codec's.
 _MAYBE_PARQUET = re.compile(r"(?i)(/[^./]*|\.(\d[^./]*|c\d+|snappy|gz|gzip|zstd?|lz4))$")
-_ARRAY = re.compile(r"(?i)\.(np[yz]|safetensors|pt|fvecs|fbin|h5|hdf5|h5ad|nc)$")
+_ARRAY = re.compile(r"(?i)\.(np[yz]|safetensors|pt|fvecs|fbin|h5|hdf5|h5ad|nc)$|\.zarr/")
 _LOG = re.compile(r"(.*?)/(_delta_log/|\.hoodie/|metadata/[^/]*\.metadata\.json)")
 _PARTITIONS = re.compile(r"(/[^/]+=[^/]*)+$")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"

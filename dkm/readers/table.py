@@ -17,12 +17,13 @@ from dkm.source import Coordinate, InputDescription
 NUMBER, VECTOR, OTHER = "number", "vector", "other"
 PEEKED_ROWS = 1000
 
-# Gives the values in the first rows of a column, by its position and the number of rows.
+# Gives the first values of a column that are not null, by its position and their number.
 Head = Callable[[int, int], list[Any]]
 
 _ELEMENT = re.compile(r"\[\d+\]$")  # the features of a list column are `name[0]`, `name[1]`, ...
 _ID_NAME = re.compile(
-    r"(?i:(.*[\W_])?(u?u?id|idx)|id[\W_].*|index|key|row([\W_]?(number|num|no))?|n[or]\.?|#"
+    r"(?i:(.*[\W_])?(u?u?id|idx)|id[\W_].*|index|key|row([\W_]?names?)?|n[or]\.?|#|\.\.\.1"
+    r"|(row|record|case|serial|s[lr]?\.)[\W_]?(number|num|no\.?)"
     r"|(row|record|object|user|customer|client|patient|subject|sample|item|product|order|f)id"
     r"|unnamed: [\d.]+|level_\d+|__index_level_\d+__|__null_dask_index__)|.*[a-z\d]I[dD]"
 )
@@ -172,7 +173,7 @@ def _default_features(
         )
     if vectors:  # beside an embedding, a year or a word count would swamp the distances
         return vectors
-    _refuse_printed_vectors(names, [n for n in free if kinds[n] == OTHER], options, head)
+    refuse_printed_vectors(names, [n for n in free if kinds[n] == OTHER], options, head)
     return [position for position in free if kinds[position] == NUMBER]
 
 
@@ -207,7 +208,7 @@ def _is_fraction(text: str) -> bool:
     return not _INTEGER.fullmatch(text) and not any(map(str.isalpha, text))
 
 
-def _refuse_printed_vectors(
+def refuse_printed_vectors(
     names: Sequence[str], columns: list[int], options: ReadOptions, head: Head
 ) -> None:
     """Left out like other text, they would leave the clusters to the columns beside them."""

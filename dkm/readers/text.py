@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -22,7 +23,15 @@ from dkm.readers.numerals import CellSample, DecimalMarks, matches, parse, tidy
 from dkm.readers.options import ReadOptions
 from dkm.readers.rows import DenseSource
 from dkm.readers.spill import Spill, TextSpill
-from dkm.readers.table import NUMBER, OTHER, IdCheck, Roles, assign_roles, table_source
+from dkm.readers.table import (
+    NUMBER,
+    OTHER,
+    IdCheck,
+    Roles,
+    assign_roles,
+    refuse_printed_vectors,
+    table_source,
+)
 from dkm.readers.text_layout import TextLayout
 from dkm.storage.location import open_filesystem
 
@@ -256,6 +265,7 @@ def _parse(file: TextFile, options: ReadOptions) -> DenseSource:
             file.late.update(n for n, cells in begun.items() if CellSample(cells, 1).numeric()[0])
             if file.late - numeric:
                 raise RestartError
+            refuse_printed_vectors(roles.names, list(begun), options, partial(_head, batch))
             blank = [n for n in blank if n not in begun]
             parser.add(batch, last=is_last)
     if failed := {n for n, check in checks.items() if not check.passed()}:
@@ -281,11 +291,13 @@ def _column_notes(roles: Roles, survey: CellSample) -> list[str]:
     return notes
 
 
-def _roles(file: TextFile, batch: pa.RecordBatch, numeric: set[int], options: ReadOptions) -> Roles:
-    def head(n: int, count: int) -> list[str]:
-        return _filled(batch.column(n)[:count]).to_pylist()
+def _head(batch: pa.RecordBatch, n: int, count: int) -> list[str]:
+    cells = batch.column(n)
+    return (_filled(cells[:count]) or _filled(cells)[:count]).to_pylist()
 
-    names = file.layout.names
+
+def _roles(file: TextFile, batch: pa.RecordBatch, numeric: set[int], options: ReadOptions) -> Roles:
+    names, head = file.layout.names, partial(_head, batch)
     # pandas and R leave the column of row labels without a name.
     index = [0] if not names[0] and len(names) > 1 and head(0, batch.num_rows) else []
     names = [x or ("index" if [n] == index else f"column {n + 1}") for n, x in enumerate(names)]

@@ -17,8 +17,9 @@ from dkm.readers.options import ReadOptions
 
 _FLOAT = re.compile(r"(?i)\s*[-+]?((\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|nan|inf)\s*")
 _ONE_NUMBER = re.compile(r'-?\d+( \d{3})*([.,]\d+)?([eE][-+]\d+)?|""|NA|NaN')
-# A comment follows nothing but numbers, and is no cell such as `#7,` or `#DIV/0!`.
-_COMMENT = re.compile(r"(?m)^((?:[-+\d \t.,;eE]|nan)*)#(?![^ \n]*[,;]|\t|N/A|[A-Z/0]+[!?]).*")
+# A comment follows nothing but numbers, and is no cell such as `#DIV/0!`, or in CSV `#7,`.
+_TXT_COMMENT = re.compile(r"(?m)^((?:[-+\d \t.,;eE]|nan)*)#(?!N/A|[A-Z/0]+[!?]).*")
+_CSV_COMMENT = re.compile(_TXT_COMMENT.pattern.replace("(?!", r"(?![^ \n]*[,;]|\t|"))
 _CELL = {" ": re.compile(r'(?:"[^"]*")+|[^ \t]+'), "\t": re.compile(r'(?:"[^"]*")+|[^\t]+')}
 
 
@@ -27,7 +28,9 @@ class TextLayout:
         """From the first whole lines of a file."""
         head = head.replace("\0", "")
         csv.field_size_limit(max(csv.field_size_limit(), len(head)))
-        lines = _lines(_COMMENT.sub(r"\1", head)) or _lines(head) or [""]
+        is_csv = not is_txt or head[:2] == "#\t" or re.search("[,;]", _TXT_COMMENT.sub(r"\1", head))
+        self.comment = _CSV_COMMENT if is_csv else _TXT_COMMENT
+        lines = _lines(self.comment.sub(r"\1", head)) or _lines(head) or [""]
         self.separator, self.is_numeric = _separator(lines, is_txt)  # then # begins a comment
         self.is_aligned = False
         widths = {len(row) for row in csv.reader(map(self.clean, lines), delimiter=self.separator)}
@@ -68,7 +71,7 @@ class TextLayout:
 
     def clean(self, text: str) -> str:
         """Whole lines, less their comments and alignment."""
-        text = _COMMENT.sub(r"\1", text) if self.is_numeric and "#" in text else text
+        text = self.comment.sub(r"\1", text) if self.is_numeric and "#" in text else text
         if not self.is_aligned:
             return text.replace("\t", " ") if self.separator == " " and self.is_numeric else text
         return "\n".join(self.separator.join(self.cells(line)) for line in text.split("\n"))
@@ -129,6 +132,10 @@ def _header_row(rows: list[list[str]], width: int, asked: set[str], name: str) -
     if start == len(full):
         return best
     first = full[start]
+    if best == 0 and asked.isdisjoint(cell.strip() for cell in rows[0] if not cell.isdecimal()):
+        _refuse_stray_word(
+            [[rows[n][j].strip() for n in full] for j in np.flatnonzero(numeric)], name
+        )
     if best is None or filled[best] < filled[first]:
         if any(cell.strip() in asked and not cell.strip().isdecimal() for cell in rows[first]):
             return first
@@ -138,6 +145,28 @@ def _header_row(rows: list[list[str]], width: int, asked: set[str], name: str) -
     # R writes no name for the column of row names.
     lacks_one_name = first > 0 and filled[first - 1] == len(rows[first - 1]) == width - 1
     return first - 1 if best is None and lacks_one_name and (width > 2 or not numeric[0]) else best
+
+
+def _refuse_stray_word(columns: list[list[str]], name: str) -> None:
+    """A word makes a first row look like a header, though its numbers are like those below."""
+    words = [column[0] for column in columns if column[0] and not _FLOAT.fullmatch(column[0])]
+    numbered = [column for column in columns if _FLOAT.fullmatch(column[0])]
+    if not 0 < len(words) <= len(numbered):
+        return
+    head = [column[0] for column in numbered]
+    steps = np.diff(_values(head))
+    in_order = "".join(head).isdecimal() and (all(steps > 0) or all(steps == -1))
+    counts = in_order and (len(head) > 1 or int(head[0]) in (1, *range(1800, 2200)))
+    if _are_labels(head) or (counts and all(word[0].isalpha() for word in words)):
+        return
+    for first, *below in map(_values, numbered):
+        known = [value for value in below if np.isfinite(value)] or [first]
+        if abs(first - np.median(known)) > 2 * np.ptp(known):
+            return
+    raise InputError(
+        f"The first row of {name} could be a header, or data in which {words[0][:60]!r} is not a "
+        "number. Correct or empty that cell, or give the columns names that are not numbers."
+    )
 
 
 def _is_numbered(table: list[list[str]], has_text: bool, name: str) -> bool:

@@ -195,6 +195,11 @@ def test_an_id_is_judged_by_all_its_rows(keep_or_write, last):
         assert is_id or last == 0.5 or "'id' has the name of an ID" in source.notes()[0]
 
 
+@pytest.mark.parametrize("name", ["rownames", "...1", "record_number", "S.No", "Row No."])
+def test_other_names_of_ids(name):
+    assert open_source(pd.DataFrame({name: [5, 9, 2], "x": 0.5})).feature_names == ("x",)
+
+
 def test_an_id_may_begin_empty(keep_or_write):
     frame = pd.DataFrame({"id": [np.nan] * 1100 + [5, 9, 2], "x": 0.5})
     for data in keep_or_write(frame):
@@ -216,8 +221,34 @@ def test_ids_with_points_between_thousands(tmp_path):
     assert open_source(tmp_path / "t.csv").feature_names == ("x",)
 
 
+def test_a_list_column_may_begin_empty(keep):
+    frame = pd.DataFrame({"e": [None] * 1010 + X.tolist(), "year": 2000})
+    assert_reads(open_source(keep(frame)), np.vstack([np.full((1010, 4), np.nan), X]))
+
+
+def test_a_column_of_bytes_is_left_out(keep):
+    frame = pd.DataFrame({"image": [b"\x89PNG"] * 30, "x": X[:, 0]})
+    assert open_source(keep(frame)).description.left_out == ("image",)
+
+
+def test_vectors_as_text_are_refused_far_down_a_text_file(tmp_path):
+    (tmp_path / "t.csv").write_text("year,e\n" + "2000,\n" * 200_000 + '2000,"[0.1, 0.2]"\n')
+    with pytest.raises(InputError, match=r"Column 'e' .* holds vectors"):
+        open_source(tmp_path / "t.csv")
+
+
+def test_a_pattern_may_name_parts_with_no_extension(tmp_path):
+    pd.DataFrame(X).rename(columns=str).to_parquet(tmp_path / "part-0")
+    assert_reads(open_source(tmp_path / "part-*"), X)
+    with pytest.raises(InputError, match="Only Parquet files can be named by a pattern"):
+        open_source(tmp_path / "*.csv")
+    zarr.save_array(tmp_path / "vectors.zarr", X)
+    with pytest.raises(InputError, match="holds both arrays"):
+        open_source(tmp_path)
+
+
 def test_vectors_as_text_are_refused_below_empty_cells(keep_or_write):
-    frame = pd.DataFrame({"e": [None] * 25 + ["[0.1, 0.2]"] * 5, "year": 2000})
+    frame = pd.DataFrame({"e": [None] * 1010 + ["[0.1, 0.2]"] * 5, "year": 2000})
     for data in keep_or_write(frame):
         with pytest.raises(InputError, match=r"Column 'e' .* holds vectors"):
             open_source(data)

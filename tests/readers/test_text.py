@@ -80,6 +80,8 @@ def test_the_same_table_saved_in_other_ways(read, variant):
         ('"a"\t"b"\n"p"\t1\t2\n"q"\t3\t4\n', ("a", "b"), [[1, 2], [3, 4]]),
         ("land,2019,2020\nA,1,2\nB,3,4\n", ("2019", "2020"), [[1, 2], [3, 4]]),
         ("x\n1\n2\n", ("x",), [[1], [2]]),
+        ("y,0,1\n1,2,0\n3,0,4\n", ("y", "0", "1"), [[1, 2, 0], [3, 0, 4]]),
+        ("t,400.5,410\n1,2,0\n3,0,4\n", ("t", "400.5", "410"), [[1, 2, 0], [3, 0, 4]]),
         ("x,y\n1,NA\n#N/A,2\n,\n3,TRUE\n", ("x", "y"), [[np.nan] * 2] * 3 + [[3, 1]]),
         ("x\n1,5\n-2\n3,25\n", ("x",), [[1.5], [-2], [3.25]]),
         ("x,y\n1,2\n", ("x", "y"), [[1, 2]]),
@@ -116,6 +118,8 @@ def test_headers(read, text, names, rows):
         (CLEAN + "011,Cy,1,2,3\n", r"5 field\(s\) where the others have 4: '011,Cy"),
         (CLEAN + "011,Cy,1", r"3 field\(s\) where the others have 4"),
         ("a;b\n1.234;1\n950;2\n", "decimal mark from a thousands separator"),
+        ("5.1,?,1.4\n4.9,3,1.3\n5.4,3.2,1.7\n", "could be a header, or data in which '\\?'"),
+        ("ERR,57\n12,50\n17,64\n", "could be a header, or data in which 'ERR'"),
         ("0,1\n5,7\n6,2\n", "could be a header or data"),
         ("x,y\n" + "1,2\n" * 12 + "12,24\n", "is the sum of the rows above"),
         ("x,x\n1,2\n", "more than one column called 'x'"),
@@ -224,6 +228,11 @@ def test_what_loadtxt_reads(read, tmp_path, text, above):
     line = ("\t" if text.startswith("1\t") else " ").join(["5"] * width)
     source = read(f"{line}\n" * above + text, "t.txt")
     assert_reads(source, np.loadtxt(tmp_path / "t.txt", ndmin=2))
+
+
+@pytest.mark.parametrize("comment", ["#2,3", "#\t2\t3"])
+def test_a_comment_that_could_be_cells_of_csv(read, comment):
+    assert_reads(read(f"5\t2\n{comment}\n3\t4\n", name="t.txt"), [[5, 2], [3, 4]])
 
 
 def test_aligned_columns_with_names_and_text(read):
