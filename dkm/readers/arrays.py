@@ -119,11 +119,15 @@ def open_seekable(location: str) -> Any:
         file.read(1)
         file.seek(0)
     except ValueError:
-        raise InputError(
-            f"The server of {redact(location)} does not answer range requests, which HDF5 and "
-            "NetCDF files need. Download the file."
-        ) from None
+        raise _no_ranges(location) from None
     return file
+
+
+def _no_ranges(location: str) -> InputError:
+    return InputError(
+        f"The server of {redact(location)} does not answer range requests, which this kind of "
+        "file needs. Download the file."
+    )
 
 
 class RawFileArray(Array):
@@ -202,6 +206,8 @@ def open_npy(location: str) -> Array:
             read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
             shape, fortran, dtype = read_header(file)
         except ValueError as error:
+            if "range requests" in str(error):
+                raise _no_ranges(location) from None
             raise InputError(f"{redact(location)} is not a .npy file: {error}") from None
         offset = file.tell()
     if dtype.hasobject:

@@ -61,7 +61,9 @@ def open_dask_frame(frame: Any, options: ReadOptions) -> DenseSource:
     # Only a value shows what a column of objects holds, so the last row takes the first there is.
     for n, dtype in enumerate(head.dtypes):
         if count < sum(sizes) and _is_text(dtype) and _first(head.iloc[:, n]) is None:
-            head.iat[-1, n] = _first(chain.from_iterable(part.dropna() for part in column(n)))
+            cells = np.full(count, None)
+            cells[-1] = _first(chain.from_iterable(part.dropna() for part in column(n)))
+            head.isetitem(n, pd.Series(cells, head.index, object))
 
     roles = _roles(head, options, column, index=frame.index.name is not None)
     # Merged partitions, which the optimizer may make, would no longer match `sizes`.

@@ -292,10 +292,7 @@ def _roles(
         if not (kinds[position] == table.NUMBER or arrow.may_hold_numbers(types[names[position]])):
             return []
         parts = (part for part in batches(position) if part.null_count < len(part))
-        cells = chain.from_iterable(
-            part.filter(part.is_valid())[:count].to_pylist() for part in parts
-        )
-        return list(islice(cells, count))
+        return list(islice((c.as_py() for part in parts for c in part if c.is_valid), count))
 
     def is_id(position: int) -> bool:
         return table.IdCheck(map(arrow.present_values, batches(position))).passed()

@@ -127,7 +127,8 @@ def _download(location: str, download: TemporaryFolder) -> str:
     plain, mark, query = path.partition("?")
     name = PurePosixPath(plain)
     filesystem.get_file(path, str(download.path / name.name))
-    for other in (f"{name.name}.msk", f"{name.name}.aux.xml", f"{name.stem}.tfw"):
+    others = f"{name.name}.msk", f"{name.name}.MSK", f"{name.name}.aux.xml", f"{name.stem}.tfw"
+    for other in others:
         beside = f"{plain.removesuffix(name.name)}{other}{mark}{query}"
         with suppress(PermissionError):  # S3's answer for a missing key, without the right to list
             if filesystem.exists(beside):

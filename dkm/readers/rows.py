@@ -265,15 +265,16 @@ class DenseSource(ArraySource):
         count = min(self.n_rows, 10_000, max(10, _PEEKED_VALUES // self.n_features))
         if len(self.shape) > 1 or count < 5:
             return notes
-        rows = self.read((slice(0, count),)).rows
-        rising = np.flatnonzero((rows[1:5] > rows[:4]).all(axis=0))  # a quick way to rule most out
-        some = rows[:, rising]
-        counting = (some[1:] > some[:-1]).all(axis=0) & (some == np.round(some)).all(axis=0)
+        for size in (5, count):  # a few rows rule most inputs out, and spare their other chunks
+            rows = self.read((slice(0, size),)).rows
+            counting = (rows[1:] > rows[:-1]).all(axis=0) & (rows == np.round(rows)).all(axis=0)
+            if not counting.any():
+                return notes
         scope = "" if count == self.n_rows else f" in the first {count:,} rows"
         return notes + [
             f"Feature {repr(self.feature_names[j]) if self.feature_names else j} is unique and "
             f"counts up{scope}. If it is an ID, leave it out with --id-column or --columns."
-            for j in rising[counting][:5]
+            for j in np.flatnonzero(counting)[:5]
         ]
 
 

@@ -37,7 +37,7 @@ def open_element(root: Any, path: str, options: ReadOptions) -> ArraySource:
     wanted = [index, *(name for name in others if name in options.weights_and_ids)]
     cells = {name: Variable(_column(obs, name, options), ("row",)) for name in wanted}
     values: Array
-    if _is_frame(element):
+    if _is_frame(element) and not _is_array(element):
         import anndata
 
         frame = anndata.io.read_elem(element).select_dtypes(["number", "bool"])

@@ -46,15 +46,16 @@ def test_rounded_nodata(tmp_path, nodata, stored, has_mask):
     assert_reads(open_source(tmp_path / "a.tif"), pixels(IMAGE, valid))
 
 
-def test_a_mask_beside_a_remote_file_and_nodata(tmp_path):
+@pytest.mark.parametrize("suffix", ["msk", "MSK"])
+def test_a_mask_beside_a_remote_file_and_nodata(tmp_path, suffix):
     with (
         rasterio.Env(GDAL_TIFF_INTERNAL_MASK=False),
         write_tiff(tmp_path / "a.tif", IMAGE, nodata=0) as file,
     ):
         file.write_mask(MASK)
-    for name in ("a.tif", "a.tif.msk"):
-        MemoryFileSystem().put_file(tmp_path / name, f"/rasters/{name}")
-    for path in (tmp_path / "a.tif", "memory://rasters/a.tif"):
+    for name in ("a.tif", f"a.tif.{suffix}"):
+        MemoryFileSystem().put_file(tmp_path / name.lower(), f"/{suffix}/{name}")
+    for path in (tmp_path / "a.tif", f"memory://{suffix}/a.tif"):
         assert_reads(open_source(path), pixels(IMAGE, (IMAGE > 0) & MASK))
         assert_reads(open_source(path, NONE), pixels(IMAGE, MASK))
     assert "value 0 marks missing" in open_source(tmp_path / "a.tif").notes()[0]

@@ -45,3 +45,8 @@ def test_defaults(shared, path, columns, shape, n_features, n_skipped):
     assert np.isnan(read_all(source)[0]).any(axis=1).sum() == n_skipped
     if "anndata" in path:
         assert len(set(source.description.ids[:])) == shape[0]
+
+
+def test_the_records_of_an_old_anndata_are_refused(shared):
+    with pytest.raises(InputError, match="not numbers"):
+        open_source(shared / "data/zarr/anndata_10x_10k_v2.zarr/obs")

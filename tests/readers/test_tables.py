@@ -226,6 +226,12 @@ def test_a_list_column_may_begin_empty(keep):
     assert_reads(open_source(keep(frame)), np.vstack([np.full((1010, 4), np.nan), X]))
 
 
+def test_a_list_column_of_arrow_may_begin_empty():
+    lists = pd.array([None] * 1010 + X.tolist(), pd.ArrowDtype(pa.list_(pa.float64())))
+    frame = dd.from_pandas(pd.DataFrame({"e": lists, "year": 2000}), npartitions=2)
+    assert_reads(open_source(frame), np.vstack([np.full((1010, 4), np.nan), X]))
+
+
 def test_a_column_of_bytes_is_left_out(keep):
     frame = pd.DataFrame({"image": [b"\x89PNG"] * 30, "x": X[:, 0]})
     assert open_source(keep(frame)).description.left_out == ("image",)

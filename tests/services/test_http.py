@@ -58,6 +58,12 @@ def test_small_files(tmp_path, server):
             open_source(f"{url}/b.h5ad")
 
 
+def test_npy_needs_range_requests(tmp_path):
+    np.save(tmp_path / "a.npy", X)
+    with serving(plain_server(tmp_path)) as url, pytest.raises(InputError, match="does not answer"):
+        open_source(f"{url}/a.npy")
+
+
 def test_a_large_file_needs_range_requests(tmp_path):
     rows = np.tile(X, (12_000, 1)).reshape(-1, 1000)
     anndata.AnnData(rows).write_h5ad(tmp_path / "a.h5ad")

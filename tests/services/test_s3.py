@@ -102,6 +102,9 @@ def test_each_chunk_costs_one_request(s3):
         s3.requests.clear()
         np.testing.assert_array_equal(source.read((slice(0, 24),)).rows, X)
         assert [method for method, _ in s3.requests] == ["GET"] * 6
+        s3.requests.clear()
+        source.notes()
+        assert sum("/c/" in path for _, path in s3.requests) <= 2
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
