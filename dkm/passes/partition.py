@@ -297,8 +297,8 @@ class Round:
         is_local = len(spilled) == len(cache.boxes) or scratch is not None
         n_rows = math.ceil(cache.n_rows * min(1.0, 1.1 * self.reading.share))
         sizes = max(0, room) // len(runs), n_rows, len(cache.boxes), len(runs)
-        rest = resident, spilled, scratch, is_local, reader.context
-        caches = {run: RunCache(*sizes, *rest) for run in runs}
+        fields = *sizes, resident, spilled, scratch, is_local, reader.context
+        caches = {run: RunCache(*fields) for run in runs}
         for run in caches.keys() & cache.runs.keys():
             caches[run].inherit(cache.runs[run])
         cache.runs = caches
@@ -307,7 +307,10 @@ class Round:
     def _summarize(self, cache: PartitionCache, reader: Reader) -> dict[int, Any]:
         passes, shape = self.passes, cache.partition.source.shape
         caches = self._run_caches(cache, reader)
+        held = sum(each.nbytes for each in caches.values())
         summaries = {run: each.from_cache(caches[run]) for run, each in passes.items()}
+        if sum(each.nbytes for each in caches.values()) < held and cache.settled is None:
+            return_free_memory()  # what ended assigners held is in pieces too small to reuse
         spans = {run: passes[run].span() for run, found in summaries.items() if found is None}
         if not spans:
             return summaries

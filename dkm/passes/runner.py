@@ -116,7 +116,8 @@ class Runner:
             self.checksums = np.zeros(self.plan.n_blocks, np.int64)
             self.checksums[list(answers.checksums)] = list(answers.checksums.values())
             self._executor.remember(self.checksums)
-        if self._is_large and reading.seeding:  # later passes reuse the same few buffers
+        # Later passes reuse the same few buffers, unless the budget has nothing to spare for them.
+        if (self._is_large and reading.seeding) or not limits.cache_bytes:
             return_free_memory()
         self._rows_read += answers.rows_read
         self._scratch_bytes += answers.scratch_bytes
