@@ -16,6 +16,7 @@ from dkm.source import Source
 MAX_CLUSTERS = 1 << 24
 _BUFFER_ROWS = 20  # in each task and beside them: a tile, decoded rows and the features' ranges
 _MOMENT_ROWS = 70  # more, while the scaling is worked out
+_SPARSE_TABLE = 1.5  # the screen's own copy of the centres, while it is made
 _CLUSTER_BYTES = 200  # in a task, whatever the features: counts, exemplars and the screen's lists
 
 
@@ -59,6 +60,7 @@ def to_fit(
 
 def _stage(source: Source, k: int, shared: float, per_task: float) -> Stage:
     row = center_bytes(source.n_features)
+    per_task += _SPARSE_TABLE * source.sparse
     task = (k * per_task + _BUFFER_ROWS) * row + k * _CLUSTER_BYTES
     return Stage(int((k * shared + _BUFFER_ROWS) * row), int(task))
 

@@ -82,6 +82,7 @@ class PartitionCache:
         self.checksums: dict[int, int] = {}  # kept, as Dask may run the first pass here again
         self._folder, self._damage = partition.scratch.folder(context.worker_folder), 0
         self.scratch = self._new_scratch()
+        self._kept_bytes = 0.0
 
     def _new_scratch(self) -> Scratch | None:
         usable = self._folder is not None and self._damage < _MOST_DAMAGE
@@ -102,6 +103,13 @@ class PartitionCache:
         elif before.share == reading.share:
             return
         self.runs, self.last = {}, None
+
+    def tidy(self) -> None:
+        """Out of core, hand back the memory of caches that have ended: it is in small pieces."""
+        last = self._kept_bytes
+        self._kept_bytes = self.held_bytes + sum(run.nbytes for run in self.runs.values())
+        if self._kept_bytes < last and self.resident.get(1.0, Resident(None)).blocks is None:
+            return_free_memory()
 
     def recover(self, error: ScratchError) -> None:
         """Runs may have been left half updated."""
@@ -280,6 +288,7 @@ class Round:
             if scratch is not None:
                 read_back, scratch.bytes_read = read_back + scratch.bytes_read, 0
             if summaries is not None:
+                cache.tidy()
                 return Answers(summaries, reader.rows_read, read_back, cache.checksums), cache
 
     def _run_caches(self, cache: PartitionCache, reader: Reader) -> dict[int, RunCache]:
@@ -307,10 +316,8 @@ class Round:
     def _summarize(self, cache: PartitionCache, reader: Reader) -> dict[int, Any]:
         passes, shape = self.passes, cache.partition.source.shape
         caches = self._run_caches(cache, reader)
-        held = sum(each.nbytes for each in caches.values())
         summaries = {run: each.from_cache(caches[run]) for run, each in passes.items()}
-        if sum(each.nbytes for each in caches.values()) < held and cache.settled is None:
-            return_free_memory()  # what ended assigners held is in pieces too small to reuse
+        cache.tidy()
         spans = {run: passes[run].span() for run, found in summaries.items() if found is None}
         if not spans:
             return summaries

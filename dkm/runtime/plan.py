@@ -15,6 +15,7 @@ from dkm.errors import InputError
 
 _BUFFERS = 64_000_000  # working space that counts as the interpreter's own
 _MOST_BUFFERS = 170_000_000  # the same, for a job that has no room for a cache
+_LEAST_BLOCK_ROOM = 12_000_000  # each block pays for laying out the centres, so none may be tiny
 _ROW_WORK_BYTES = 32  # labels, costs and row numbers of the block in hand
 _MOST_BLOCK_ROWS = 1 << 21
 _STREAMED_BLOCK, _RESIDENT_BLOCK = 32_000_000, 256_000_000
@@ -174,7 +175,8 @@ def _chunk_rows(demand: Demand) -> int:
 def _check_budget(demand: Demand, budget: int, block_rows: int) -> None:
     chunk = 0 if demand.in_memory else int(_chunk_rows(demand) * demand.row_bytes)
     model, work = demand.model_bytes(1), block_rows * _ROW_WORK_BYTES
-    needed = 2 * chunk + max(0, work - _BUFFERS, work + model - _MOST_BUFFERS)
+    beside_model = max(work, _LEAST_BLOCK_ROOM - 2 * chunk)
+    needed = 2 * chunk + max(0, work - _BUFFERS, beside_model + model - _MOST_BUFFERS)
     if budget < needed:
         raise InputError(
             f"A memory budget of {format_bytes(budget)} is too small: one stored chunk of rows "
@@ -239,7 +241,7 @@ def make_plan(demand: Demand, machines: Machines, earlier: Plan | None = None) -
     if not machines.remote:
         threads = min(threads, int(n * demand.cycles_per_row / _CYCLES_WORTH_A_THREAD))
     threads = _most_threads(
-        threads, lambda t: demand.model_bytes(t, False) < budget + _MOST_BUFFERS
+        threads, lambda t: demand.model_bytes(t, False) + _LEAST_BLOCK_ROOM < budget + _MOST_BUFFERS
     )
     if earlier:
         blocks, block_shape, shared = earlier.blocks, earlier.block_shape, earlier.shared_chunks

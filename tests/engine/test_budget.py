@@ -187,6 +187,15 @@ def test_a_worker_gets_only_its_own_shared_chunks(client):
     assert not others and np.array_equal(found.rows, rows[6000:7000])
 
 
+@pytest.mark.parametrize("threads", [1, 8])
+def test_a_model_that_fills_the_budget_leaves_room_for_blocks(threads):
+    demand = Demand((10**6,), None, 1000, False, (Stage(10**8, 10**8),), 10**4)
+    with pytest.raises(ValueError, match=" 42MB would do"):
+        make_plan(demand, Machines(1, threads, 10**6))
+    for budget in range(42, 900):
+        assert make_plan(demand, Machines(1, threads, budget * 10**6)).block_bytes > 400_000
+
+
 def test_one_huge_chunk_of_narrow_rows_needs_only_twice_its_size():
     demand = Demand((10**8,), ((10**8,),), 4, False, (Stage(1, 1),), 20)
     plan = make_plan(demand, Machines(1, 8, 820_000_000))
