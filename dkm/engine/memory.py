@@ -16,7 +16,7 @@ from dkm.source import Source
 MAX_CLUSTERS = 1 << 24
 _BUFFER_ROWS = 20  # in each task and beside them: a tile, decoded rows and the features' ranges
 _MOMENT_ROWS = 70  # more, while the scaling is worked out
-_SPARSE_TABLE = 1.5  # the screen's own copy of the centres, while it is made
+_SPARSE_TABLE = 2.5  # the screen's own table of the centres, as measured while it is made
 _CLUSTER_BYTES = 200  # in a task, whatever the features: counts, exemplars and the screen's lists
 
 

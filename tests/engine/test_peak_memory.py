@@ -77,6 +77,12 @@ def test_a_sweep(tmp_path):
     assert budget_that_suffices(tmp_path, rows, "sweep", "-k", "20:160:35") >= 20
 
 
+def test_many_threads_with_rows_in_scratch_space(tmp_path, monkeypatch):
+    monkeypatch.setenv("DASK_NUM_WORKERS", "32")
+    job = "fit", "-k", 256, "--init", "forgy", "--tol", 0
+    assert budget_that_suffices(tmp_path, noise(2_000_000, 32), *job) == 20
+
+
 @pytest.mark.parametrize("limit", ["ulimit -v 2500000", "ulimit -d 1500000"])
 def test_the_default_budget_heeds_ulimit(tmp_path, limit):
     store = zarr.create_array(
