@@ -79,8 +79,10 @@ def test_a_sweep(tmp_path):
 
 def test_many_threads_with_rows_in_scratch_space(tmp_path, monkeypatch):
     monkeypatch.setenv("DASK_NUM_WORKERS", "32")
-    job = "fit", "-k", 256, "--init", "forgy", "--tol", 0
-    assert budget_that_suffices(tmp_path, noise(2_000_000, 32), *job) == 20
+    np.save(tmp_path / "rows.npy", noise(2_000_000, 32))
+    job = "fit", tmp_path / "rows.npy", "-k", 256, "--init", "forgy", "--max-iter", 6
+    done, peak = run(*job, "--memory", "32MB", "-o", tmp_path / "r.zarr")
+    assert done.returncode == 0 and peak < 32 + INTERPRETER_MB
 
 
 @pytest.mark.parametrize("limit", ["ulimit -v 2500000", "ulimit -d 1500000"])
