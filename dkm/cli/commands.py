@@ -30,6 +30,9 @@ def run(asked: Invocation) -> None:
             gc.freeze()
             gc.enable()
         atexit.register(gc.freeze)  # for those that load later
+        from dkm.runtime.memory import use_one_heap
+
+        use_one_heap()
     function(asked)
 
 

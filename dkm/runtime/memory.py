@@ -1,4 +1,4 @@
-"""How much memory a process may use, and two requests to glibc's allocator."""
+"""How much memory a process may use, and a few requests to glibc's allocator."""
 
 import ctypes
 import os
@@ -20,7 +20,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _C = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_C, "gnu_get_libc_version")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _USUAL_MMAP_THRESHOLD, _LARGEST_REUSED = 128 << 10, 32 << 20
 
 
@@ -81,6 +81,12 @@ def return_free_memory() -> None:
     """glibc keeps what each thread has freed, which over many blocks adds up to several budgets."""
     if _IS_GLIBC:
         _C.malloc_trim(0)
+
+
+def use_one_heap() -> None:
+    """For a process of dkm's own. With a heap for each thread, none can reuse another's memory."""
+    if _IS_GLIBC:
+        _C.mallopt(_M_ARENA_MAX, 1)
 
 
 @cache
