@@ -1,5 +1,7 @@
 """Numbers as people and spreadsheets write them. Cells are PyArrow string arrays."""
 
+from contextlib import suppress
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -7,7 +9,6 @@ import pyarrow.compute as pc
 from dkm.readers.arrow import flags, numbers, strings
 
 _MISSING = ("", "na", "n/a", "nan", "-nan", "null", "none", "<na>", "#n/a")
-
 _GAP = "[ '’]"  # between thousands, in any convention
 _EXPONENT = r"(e[+-]?\d+)?"
 _PLACEHOLDER = r"^([-–—.?*]+|[<>≤≥] ?[\d.,]+|#.*[!?])$"  # no number, but written in place of one
@@ -55,6 +56,7 @@ class CellSample:
         self.missing, self.point, self.comma = map(self.where, ("^nan$", *_NUMBER.values()))
         self.number = self.point | self.comma
         self.word = ~self.number & ~self.missing
+        self.name = self.word & ~self.where(_PLACEHOLDER)  # a word that stands for no number
 
     def where(self, pattern: str) -> np.ndarray:
         return matches(self.cells, pattern).reshape(self.shape)
@@ -62,8 +64,7 @@ class CellSample:
     def numeric(self, rows: slice = slice(None)) -> np.ndarray:
         """Which columns are mostly numbers. A fraction is stronger evidence than a code."""
         weight = (self.number * np.where(self.where("[.,]"), 4, 1))[:, rows].sum(axis=1)
-        words = (self.word & ~self.where(_PLACEHOLDER))[:, rows].sum(axis=1)
-        return (weight > 0) & (weight >= words)
+        return (weight > 0) & (weight >= self.name[:, rows].sum(axis=1))
 
 
 class DecimalMarks:
@@ -102,10 +103,10 @@ def parse(cells: pa.Array, mark: str) -> tuple[np.ndarray, int | None]:
     """The cells' values, and the position of the first that is no number, if there is one."""
     if mark == "." or not matches(cells, r"\.").any():
         plain = cells if mark == "." else pc.replace_substring(cells, ",", ".")
-        try:
-            return numbers(_blanks_as_nan(plain)), None
-        except pa.ArrowInvalid:
-            pass
+        if (pc.min(pc.binary_length(plain)).as_py() or 0) <= len("NA"):  # far quicker than a search
+            plain = pc.if_else(pc.is_in(plain, strings(["", "NA"])), strings(["nan"])[0], plain)
+        with suppress(pa.ArrowInvalid):
+            return numbers(plain), None
     cells = tidy(cells)
     wrong = ~matches(cells, f"{_NUMBER[mark]}|^nan$")
     if wrong.any():
@@ -114,10 +115,3 @@ def parse(cells: pa.Array, mark: str) -> tuple[np.ndarray, int | None]:
     ungrouped = pc.replace_substring_regex(cells, f"{group}|{_GAP}|%", "")
     digits = pc.replace_substring(ungrouped, ",", ".")
     return numbers(digits) / np.where(matches(cells, "%"), 100, 1), None
-
-
-def _blanks_as_nan(cells: pa.Array) -> pa.Array:
-    if pc.min(pc.binary_length(cells)).as_py() > len("NA"):  # far quicker than the search
-        return cells
-    usual = pc.is_in(cells, strings(["", "NA"]))
-    return pc.if_else(usual, strings(["nan"])[0], cells) if flags(usual).any() else cells

@@ -10,7 +10,6 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,20 +17,13 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from dkm.errors import InputError
+from dkm.readers import table
 from dkm.readers.arrow import present_values, strings
 from dkm.readers.numerals import CellSample, DecimalMarks, matches, parse, tidy
 from dkm.readers.options import ReadOptions
 from dkm.readers.rows import DenseSource
 from dkm.readers.spill import Spill, TextSpill
-from dkm.readers.table import (
-    NUMBER,
-    OTHER,
-    IdCheck,
-    Roles,
-    assign_roles,
-    refuse_printed_vectors,
-    table_source,
-)
+from dkm.readers.table import NUMBER, OTHER, IdCheck, Roles
 from dkm.readers.text_layout import TextLayout
 from dkm.storage.location import open_filesystem
 
@@ -90,7 +82,7 @@ class TextFile:
         layout, ragged = self.layout, []
         keys = [str(n) for n in range(len(layout.names))]
 
-        def on_ragged(row: Any) -> str:
+        def on_ragged(row: pyarrow.csv.InvalidRow) -> str:
             if row.text.strip(layout.separator + _FILLER) and not row.text.startswith("# "):
                 ragged.append(row)
             return "error" if ragged else "skip"
@@ -107,7 +99,7 @@ class TextFile:
                 self._adapt(str(error), ragged[0] if ragged else None)
                 raise RestartError from None
 
-    def _adapt(self, error: str, row: Any) -> None:
+    def _adapt(self, error: str, row: pyarrow.csv.InvalidRow | None) -> None:
         """To a row that is longer than a block, or the first that is aligned."""
         if "invalid UTF8" in error:
             raise UnicodeError
@@ -221,7 +213,7 @@ class TextParser:
                 "separator. Save it with decimal points and no thousands separators."
             )
         rows, ids, weights = self.rows.finish(), self.ids.finish(), self.weights.finish()
-        source = table_source(self.roles, self.options, rows, ids=ids, weights=weights)
+        source = table.table_source(self.roles, self.options, rows, ids=ids, weights=weights)
         layout = self.file.layout
         if layout.titles:
             self.notes.append(f"{layout.titles} line(s) of titles or units are left out.")
@@ -265,7 +257,7 @@ def _parse(file: TextFile, options: ReadOptions) -> DenseSource:
             file.late.update(n for n, cells in begun.items() if CellSample(cells, 1).numeric()[0])
             if file.late - numeric:
                 raise RestartError
-            refuse_printed_vectors(roles.names, list(begun), options, partial(_head, batch))
+            table.refuse_printed_vectors(roles.names, list(begun), options, partial(_head, batch))
             blank = [n for n in blank if n not in begun]
             parser.add(batch, last=is_last)
     if failed := {n for n, check in checks.items() if not check.passed()}:
@@ -304,4 +296,4 @@ def _roles(file: TextFile, batch: pa.RecordBatch, numeric: set[int], options: Re
     asked = {options.spelling(name, names) for name in options.wanted or ()}
     # A column that is asked for is parsed, so that an error can name the cell at fault.
     kinds = [NUMBER if n in numeric or name in asked else OTHER for n, name in enumerate(names)]
-    return assign_roles(names, kinds, options, head, lambda n: n not in file.not_ids, index)
+    return table.assign_roles(names, kinds, options, head, lambda n: n not in file.not_ids, index)

@@ -101,10 +101,9 @@ def _separator(lines: list[str], is_txt: bool) -> tuple[str, bool]:
 
 
 def _is_title(row: list[str], last: list[str]) -> bool:
-    is_lone = (
-        len(last) > 2 and not "".join(row[1:]).strip() and CellSample(strings(row), 1).word[0, 0]
-    )
-    return is_lone and (len(row) < len(last) or bool(_FLOAT.fullmatch(last[0])))
+    is_lone = len(last) > 2 and not "".join(row[1:]).strip()
+    is_out_of_place = len(row) < len(last) or bool(_FLOAT.fullmatch(last[0]))
+    return is_lone and is_out_of_place and CellSample(strings(row), 1).word[0, 0]
 
 
 def _holds_units(row: list[str], below: list[str]) -> bool:
@@ -122,7 +121,7 @@ def _header_row(rows: list[list[str]], width: int, asked: set[str], name: str) -
     numeric = survey.numeric(slice(len(full) // 2, None)) | survey.numeric()
     if not numeric.any():
         return full[0]
-    worded = (survey.word & ~survey.where("^#.*[!?]$"))[numeric].any(axis=0)
+    worded = survey.name[numeric].any(axis=0)
     is_data = survey.number[numeric].mean(axis=0) > 0.5
     is_data[0] &= ~worded[0]
     start = int(is_data.argmax()) if is_data.any() else len(full)
@@ -132,10 +131,6 @@ def _header_row(rows: list[list[str]], width: int, asked: set[str], name: str) -
     if start == len(full):
         return best
     first = full[start]
-    if best == 0 and asked.isdisjoint(cell.strip() for cell in rows[0] if not cell.isdecimal()):
-        _refuse_stray_word(
-            [[rows[n][j].strip() for n in full] for j in np.flatnonzero(numeric)], name
-        )
     if best is None or filled[best] < filled[first]:
         if any(cell.strip() in asked and not cell.strip().isdecimal() for cell in rows[first]):
             return first
@@ -145,28 +140,6 @@ def _header_row(rows: list[list[str]], width: int, asked: set[str], name: str) -
     # R writes no name for the column of row names.
     lacks_one_name = first > 0 and filled[first - 1] == len(rows[first - 1]) == width - 1
     return first - 1 if best is None and lacks_one_name and (width > 2 or not numeric[0]) else best
-
-
-def _refuse_stray_word(columns: list[list[str]], name: str) -> None:
-    """A word makes a first row look like a header, though its numbers are like those below."""
-    words = [column[0] for column in columns if column[0] and not _FLOAT.fullmatch(column[0])]
-    numbered = [column for column in columns if _FLOAT.fullmatch(column[0])]
-    if not 0 < len(words) <= len(numbered):
-        return
-    head = [column[0] for column in numbered]
-    steps = np.diff(_values(head))
-    in_order = "".join(head).isdecimal() and (all(steps > 0) or all(steps == -1))
-    counts = in_order and (len(head) > 1 or int(head[0]) in (1, *range(1800, 2200)))
-    if _are_labels(head) or (counts and all(word[0].isalpha() for word in words)):
-        return
-    for first, *below in map(_values, numbered):
-        known = [value for value in below if np.isfinite(value)] or [first]
-        if abs(first - np.median(known)) > 2 * np.ptp(known):
-            return
-    raise InputError(
-        f"The first row of {name} could be a header, or data in which {words[0][:60]!r} is not a "
-        "number. Correct or empty that cell, or give the columns names that are not numbers."
-    )
 
 
 def _is_numbered(table: list[list[str]], has_text: bool, name: str) -> bool:
