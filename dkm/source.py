@@ -50,6 +50,8 @@ class InputDescription:
 class Readable:
     """A source or an array: opened in one process, and read in tasks that may run in others."""
 
+    library_bytes = 0  # the memory of libraries that only this kind of input loads
+
     def restrict(self, box: Box) -> Self:
         """What to send to a worker that will read only inside `box` (same coordinates).
 

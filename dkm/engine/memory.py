@@ -81,4 +81,5 @@ def _demand(source: Source, ks: Sequence[int], stages: list[Stage], passes_again
         tuple(stages),
         cycles,
         passes_again,
+        library_bytes=source.library_bytes,
     )

@@ -142,6 +142,33 @@ class DaskArray(Array):
         return copy_with(self, graph={**self.graph, **values}, futures={})
 
 
+class DaskCsr(DaskArray):
+    sparse = True
+
+    @property
+    def per_row(self) -> float:
+        """Judged by the first, middle and last chunks."""
+        edges = [*self.starts[0], self.shape[0]]
+        picked = {0, (len(edges) - 1) // 2, len(edges) - 2}
+        chunks = (self.read((slice(*edges[n : n + 2]), slice(0, self.shape[1]))) for n in picked)
+        return max(chunk.nnz / chunk.shape[0] for chunk in chunks)
+
+    def _as_chunk(self, chunk: Any) -> Any:
+        import scipy.sparse
+
+        return scipy.sparse.csr_array(chunk.tocsr() if hasattr(chunk, "tocsr") else chunk)
+
+    def read(self, box: Box) -> Any:
+        import scipy.sparse
+
+        parts = [values for _, values in self.read_parts(box)]
+        if len(parts) == 1:
+            return parts[0]
+        across = len(self.starts[1])
+        nested = [parts[n : n + across] for n in range(0, len(parts), across)]
+        return scipy.sparse.block_array(nested, format="csr")
+
+
 def empty_chunk(array: da.Array) -> Any:
     """An empty array of the chunks' type, which Dask has no public name for."""
     return array._meta

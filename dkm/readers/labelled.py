@@ -30,6 +30,8 @@ _UNLIKELY = 999  # arithmetic does not hit a nodata value of this size by chance
 class XarrayVariable(SlicedArray):
     """A variable that xarray has opened and not loaded."""
 
+    library_bytes = 50_000_000
+
     def __init__(self, variable: xarray.Variable, name: str) -> None:
         stored = variable.encoding.get("preferred_chunks")
         super().__init__(variable, stored and tuple(stored.get(dim, 1) for dim in variable.dims))

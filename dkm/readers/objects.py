@@ -41,7 +41,7 @@ def as_array(array: Any, options: ReadOptions) -> Array:
 
         if not _is_sparse(empty_chunk(array)):
             return DaskArray(array)
-        from dkm.readers.sparse import DaskCsr
+        from dkm.readers.dask_array import DaskCsr
 
         return DaskCsr(array)
     if is_instance(array, "zarr", "Array"):

@@ -29,6 +29,8 @@ class RasterArray(Array):
     Integers that have no mask and one nodata value stay integers, and `fill` is that value.
     """
 
+    library_bytes = 100_000_000
+
     def __init__(self, file: Any, options: ReadOptions, download: TemporaryFolder | None) -> None:
         self.path, self.name, self.download = file.name, options.name, download
         self.shape = (file.count, file.height, file.width)

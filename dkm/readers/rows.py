@@ -216,6 +216,7 @@ class DenseSource(ArraySource):
         self.dtype = np.result_type(*{group.dtype for group in groups})
         self.nodata_value = self._only_nodata_value()
         self.in_memory = all(group.data.in_memory for group in groups)
+        self.library_bytes = max(group.data.library_bytes for group in groups)
 
     def read(self, box: Box) -> Values:
         if self._is_stored_as_rows():

@@ -9,7 +9,6 @@ import scipy.sparse
 from dkm.boxes import Box, within
 from dkm.errors import InputError
 from dkm.readers.arrays import Array, MemoryArray, copy_with
-from dkm.readers.dask_array import DaskArray
 from dkm.readers.options import ReadOptions
 from dkm.readers.rows import ArraySource, ColumnGroup, storable
 from dkm.readers.spill import Spill
@@ -113,29 +112,6 @@ class StoredCsr(Array):
     def close(self) -> None:
         for part in self.parts:
             part.close()
-
-
-class DaskCsr(DaskArray):
-    sparse = True
-
-    @property
-    def per_row(self) -> float:
-        """Judged by the first, middle and last chunks."""
-        edges = [*self.starts[0], self.shape[0]]
-        picked = {0, (len(edges) - 1) // 2, len(edges) - 2}
-        chunks = (self.read((slice(*edges[n : n + 2]), slice(0, self.shape[1]))) for n in picked)
-        return max(chunk.nnz / chunk.shape[0] for chunk in chunks)
-
-    def _as_chunk(self, chunk: Any) -> Any:
-        return scipy.sparse.csr_array(chunk.tocsr() if hasattr(chunk, "tocsr") else chunk)
-
-    def read(self, box: Box) -> Any:
-        parts = [values for _, values in self.read_parts(box)]
-        if len(parts) == 1:
-            return parts[0]
-        across = len(self.starts[1])
-        nested = [parts[n : n + across] for n in range(0, len(parts), across)]
-        return scipy.sparse.block_array(nested, format="csr")
 
 
 def transposed(columns: StoredCsr, options: ReadOptions) -> StoredCsr:

@@ -53,6 +53,7 @@ class Demand:
     cycles_per_row: float  # of one iteration, roughly
     passes_again: bool = True  # if not, there is no use in keeping rows
     seeding: tuple[Stage, ...] = ()  # come before `stages`
+    library_bytes: int = 0  # the reader's, which come out of the cache
 
     def model_bytes(self, tasks: int, seeding: bool = True) -> int:
         """At the peak, where the merge of several tasks' results takes as much as one more."""
@@ -273,7 +274,8 @@ def make_plan(demand: Demand, machines: Machines, earlier: Plan | None = None) -
     def limits(count: int, seeding: bool) -> Limits:
         model = demand.model_bytes(partitions if count == threads else count, seeding)
         working = count * (per_thread + read_ahead * block_bytes) + model
-        return Limits(count, max(0, budget - max(0, working - _BUFFERS)))
+        cache = max(0, budget - max(0, working - _BUFFERS))
+        return Limits(count, cache - min(demand.library_bytes, cache * 2 // 3))
 
     iterating = limits(threads, False)
     asked = dask.config.get("dkm.partitions", 0)
