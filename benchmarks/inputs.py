@@ -20,7 +20,7 @@ import zarr
 from dask.utils import parse_bytes
 
 from benchmarks.measure import CHUNK_BYTES, hardware, in_new_process, print_header, print_row, timed
-from benchmarks.out_of_core import INTERPRETER_BYTES, own_counter
+from benchmarks.measured_command import INTERPRETER_BYTES, own_counter
 from benchmarks.workloads import WORKLOADS
 
 WIDTH = 2048  # of the cubes, in pixels

@@ -11,6 +11,8 @@ from typing import Any
 
 from dkm.cli import main
 
+INTERPRETER_BYTES = 400e6  # allowed on top of the budget
+
 
 def own_counter(file: str, name: str) -> int:
     fields = dict(line.split(":", 1) for line in Path("/proc/self", file).read_text().splitlines())

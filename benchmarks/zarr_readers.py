@@ -16,7 +16,7 @@ import zarr
 from zarr.codecs import BloscCodec
 
 from benchmarks.measure import hardware, in_new_process, print_header, print_row, timed
-from benchmarks.out_of_core import own_counter
+from benchmarks.measured_command import own_counter
 
 SHAPE, STEP = (2**21, 32), 2**18
 LAYOUTS: dict[str, Any] = {

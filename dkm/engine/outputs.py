@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dkm.errors import InputError, RowError
 from dkm.kernels.base.decoding import working_type
 from dkm.kernels.distance_matrix import fill_distance_matrix
 from dkm.kernels.nearest.scan import nearest_unchecked
@@ -89,8 +90,12 @@ def _compute_box(
     reading: Reading,
     checksum: int | None,
     output: RowOutput,
+    location: str | None,
 ) -> np.ndarray:
-    block, _ = read_block(source, number, box, reading, checksum)
+    try:
+        block, _ = read_block(source, number, box, reading, checksum)
+    except RowError as error:  # a task has no IDs, which would have to be sent with it
+        raise InputError(f"{error} It is in {location}." if location else str(error)) from None
     out = np.empty((*(edge.stop - edge.start for edge in box), *output.shape), output.dtype)
     output(block, out.reshape(-1, *output.shape))
     return out
@@ -119,7 +124,17 @@ def lazily(
             opened = graph[chunk].ref()
         else:
             opened = _opening(None, readable, box)
-        graph[key] = Task(key, _compute_box, opened, number, box, reading, checksum, shared.ref())
+        graph[key] = Task(
+            key,
+            _compute_box,
+            opened,
+            number,
+            box,
+            reading,
+            checksum,
+            shared.ref(),
+            source.description.location,
+        )
     chunks = [
         tuple(np.diff([*starts, size]).tolist())
         for starts, size in zip(blocks.starts, source.shape, strict=True)

@@ -139,3 +139,9 @@ def test_a_sweep_notices_a_change_before_it_labels(tmp_path, in_memory):
     shift(path)
     with pytest.raises(InputError, match="The input changed"):
         np.asarray(swept.model(3).labels_)
+
+
+def test_lazy_labels_name_the_file_that_holds_infinity(tmp_path):
+    np.save(tmp_path / "new.npy", np.array([[0.0] * 8, [np.inf] * 8]))
+    with pytest.raises(InputError, match=r"Row 1 .* It is in .*new\.npy"):
+        fit(ROWS[:100], 2).predict(tmp_path / "new.npy").compute()
