@@ -75,13 +75,11 @@ def _convert(asked: Invocation) -> None:
 
 
 def _report(asked: Invocation) -> None:
-    from dkm.jobs.outputs import check_report_name
+    from dkm.jobs.extras import Report
     from dkm.report import write_report
-    from dkm.storage.paths import StoragePath
 
     given, output = asked.values, asked.values["output"]
-    check_report_name(output)
-    StoragePath.at(output).check_destination()
+    Report(output).path.check_destination()
     write_report(given["result"], output, k=given.get("k"), overwrite=given.get("overwrite", False))
     print(f"Wrote {redact(output)}")
 

@@ -33,7 +33,7 @@ def run_convert(job: Job, monitor: Monitor) -> dict[str, Any]:
         open_source(job.input, job.settings, temporary=temporary) as source,
     ):
         identity = identify("convert", settings_record(job.settings, (DATA,)), source)
-        outputs.check(identity)
+        outputs.check(identity, source)
         monitor.say(f"Converting {source.n_rows:,} rows of {source.n_features:,} features.")
         draft = outputs.workspace.new_path("draft")
         group = draft.open_group("w-")

@@ -54,12 +54,13 @@ def run_fit(job: Job, monitor: Monitor, command: str = "fit") -> dict[str, Any]:
             identity = identity | {"values": data.fingerprint}
             stored = StoredFit(outputs, data, settings, identity, monitor)
             if not outputs.is_done(identity):
+                outputs.check_extras(done=False)
                 stored.publish(started)
             elif outputs.lacks_distances():
                 stored.add_distances()
             else:
                 monitor.say(f"{outputs.workspace.output} already holds this job's result.")
-        return outputs.finish(identity)
+        return outputs.finish(identity, source)
 
 
 def plan_fit(job: Job, command: str) -> dict[str, Any]:
@@ -112,7 +113,7 @@ def _prepare(outputs: JobOutputs, source: Source, command: str) -> tuple[Setting
     job = outputs.job
     settings = load_start(job.settings, source, job.ks)
     identity = identify(command, {"k": list(job.ks)} | settings_record(settings), source)
-    outputs.check(identity)
+    outputs.check(identity, source)
     return settings, identity
 
 

@@ -8,8 +8,11 @@ import zarr
 
 from dkm.errors import InputError, RunError
 from dkm.jobs import Job, names_a_file
+from dkm.jobs.extras import extras_of
 from dkm.jobs.identity import Identity, differences
+from dkm.source import Source
 from dkm.storage.arrays import lacks_labels
+from dkm.storage.extras import RECEIPTS, Finished
 from dkm.storage.location import absolute, overlaps, redact
 from dkm.storage.paths import StoragePath
 from dkm.storage.result import read_result
@@ -33,36 +36,28 @@ _ADVICE = {
 
 
 class JobOutputs:
-    """The result, and the table and the report that are made from it."""
+    """The result, and the extra outputs that are made from it."""
 
     def __init__(self, job: Job, *also_read: str, kinds: tuple[str, ...] = RESULT_KINDS):
         """Check the paths, writing nothing. `also_read`: files of the job that must survive it."""
         self.job = job
         self.workspace = Workspace(job.output, kinds, _ADVICE if kinds == RESULT_KINDS else None)
-        table, report = job.options.table, job.options.report
-        self._table: Any = None
-        if table is not None:
-            from dkm.storage.label_table import LabelTable
-
-            self._table = LabelTable(table, job.settings.memory)
-        extras = [path for path in (table, report) if path]
+        self._extras = extras_of(job)
+        extras = [extra.location for extra in self._extras]
         _check_overlaps(
             [*_inputs(job), *also_read], [job.output, self.workspace.folder.url, *extras]
         )
-        self._extras = [StoragePath.at(path) for path in extras]
-        for path in self._extras:
-            path.check_destination()
-        if report is not None:
-            check_report_name(report)
+        for extra in self._extras:
+            extra.path.check_destination()
         self.workspace.finished()  # refuses a path that holds anything else
 
     @contextmanager
     def claimed(self) -> Iterator[str | None]:
         """Lock the output. Gives a folder for temporary files that every worker can reach."""
         with self.workspace.claimed():
-            for path in self._extras:
-                if not path.exists():
-                    path.probe()
+            for extra in self._extras:
+                if not extra.path.exists():
+                    extra.path.probe()
             temporary = self.workspace.new_path("temporary")
             temporary.make_folder()
             yield temporary.path if temporary.local else None
@@ -84,18 +79,17 @@ class JobOutputs:
             )
         return False
 
-    def check(self, identity: Identity) -> None:
+    def check(self, identity: Identity, source: Source) -> None:
         """Refuse before any reading what can be refused then."""
-        done = self.is_done(identity)
-        if self._table is not None and self._table.path.exists():
-            self._table.check_replaceable(self._finished_group())
-            if not done:
-                self._refuse(f"{self._table.path} holds other labels", "replace it")
-        if self.job.options.report is not None:
-            from dkm.report import check_destination
+        for extra in self._extras:
+            extra.check_input(source)
+        self.check_extras(self.is_done(identity))
 
-            if (report := check_destination(self.job.options.report)).exists() and not done:
-                self._refuse(f"{report} holds another report", "replace it")
+    def check_extras(self, done: bool) -> None:
+        for extra in self._extras:
+            extra.check_replaceable(self._finished_group(), done)
+            if not done and extra.is_taken():
+                self._refuse(f"{extra.path} holds {extra.other}", "replace it")
 
     @contextmanager
     def begun(self, identity: Identity) -> Iterator[None]:
@@ -117,24 +111,22 @@ class JobOutputs:
             self.workspace.record(identity)
 
     def publish(self, draft: StoragePath, kind: str) -> None:
-        """Replace the result. A table that only the old one shows to be dkm's goes first."""
-        table, overwrite = self._table, self.job.options.overwrite
-        if overwrite and table is not None and table.path.exists() and not table.path.is_marked():
-            self.workspace.check_replaceable()
-            table.check_replaceable(self._finished_group())
-            table.path.remove()
+        """Replace the result. The new one knows which files the old one showed to be dkm's."""
+        if (old := self._finished_group()) is not None:
+            receipts: Any = old.attrs.get(RECEIPTS, {})
+            for extra in self._extras:
+                receipts |= extra.receipts_to_keep(old)
+            if receipts:
+                draft.open_group("r+").attrs[RECEIPTS] = receipts
         self.workspace.publish(draft, kind)
 
-    def finish(self, identity: Identity) -> dict[str, Any]:
-        """Drop this job's checkpoint, write the table and the report, and return the summary."""
+    def finish(self, identity: Identity, source: Source) -> dict[str, Any]:
+        """Drop this job's checkpoint, write the extra outputs, and return the summary."""
         self._forget(identity)
-        group, options = self.workspace.output.open_group(), self.job.options
-        if self._table is not None:
-            self._table.write(group, options.distances, options.overwrite)
-        if options.report is not None:
-            from dkm.report import write_report
-
-            write_report(self.job.output, options.report, overwrite=options.overwrite)
+        job, output = self.job, self.workspace.output
+        group = output.open_group()
+        for extra in self._extras:
+            extra.write(Finished(output, group, source, job.settings, job.options))
         summary: Any = group.attrs["summary"]
         return dict(summary)
 
@@ -176,12 +168,6 @@ def _inputs(job: Job) -> list[str]:
     if weights := job.settings.weights:  # they may also lie beside the input
         paths += [weights, f"{absolute(job.input).rpartition('/')[0]}/{weights}"]
     return paths
-
-
-def check_report_name(path: str) -> None:
-    stored = StoragePath.at(path)
-    if stored.file_format not in ("", ".html", ".htm"):
-        raise InputError(f"A report is HTML, so {stored} cannot hold one. Choose another path.")
 
 
 def _is_damaged(result: StoragePath, command: str) -> bool:

@@ -32,12 +32,13 @@ def run_predict(job: Job, model_path: str, k: int | None, monitor: Monitor) -> d
         open_for_model(job.input, job.settings, trained, temporary=temporary) as source,
     ):
         identity = _identify(job, model, source)
-        outputs.check(identity)
+        outputs.check(identity, source)
         # Only the labelling pass tells whether the values are those of a finished result.
         draft = outputs.workspace.new_path("draft")
         labelled = _label(job, source, model, draft, identity["coordinates"], monitor)
         identity |= {"values": labelled.fingerprint}
         if not outputs.is_done(identity):
+            outputs.check_extras(done=False)
             group = draft.open_group("r+")
             write_counts(group, model, labelled.counts)
             figures = _describe(labelled, trained, source, time.perf_counter() - started)
@@ -53,7 +54,7 @@ def run_predict(job: Job, model_path: str, k: int | None, monitor: Monitor) -> d
             outputs.workspace.attach(draft, ["distances"])
         else:
             monitor.say(f"{outputs.workspace.output} already holds these labels.")
-        return outputs.finish(identity)
+        return outputs.finish(identity, source)
 
 
 def _label(

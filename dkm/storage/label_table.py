@@ -17,6 +17,7 @@ from dkm.boxes import extent, split_in_order
 from dkm.errors import InputError
 from dkm.storage.arrays import get_array, is_text
 from dkm.storage.attributes import decode_times
+from dkm.storage.extras import Extra, Finished
 from dkm.storage.location import is_transient
 from dkm.storage.paths import StoragePath
 
@@ -31,55 +32,40 @@ _FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r\n])"
 _NEGATIVE_NUMBER = r"^-\d+(\.\d+)?$"
 
 
-class LabelTable:
+class LabelTable(Extra):
+    option = "--table"
+
     def __init__(self, location: str, memory: int | None = None) -> None:
-        self.path = StoragePath.at(location)
+        super().__init__(location)
         self._read_rows = READ_ROWS if memory is None else min(READ_ROWS, memory // _BUDGET_PER_ROW)
         suffix = Path(self.path.name).suffix.lower()
         if suffix not in (".csv", ".parquet"):
             raise InputError(f"--table must end in .parquet or .csv, but is {self.path}.")
         self._is_csv = suffix == ".csv"
 
-    def check_replaceable(self, result: zarr.Group | None) -> None:
-        """Refuse a file unless it has dkm's mark, or just the labels of `result`.
-
-        Its form shows nothing: other programs write the same columns in the same way.
-        """
-        if self.path.is_marked():
-            return
-        with suppress(KeyError, ValueError, RuntimeError):  # a damaged result shows nothing either
-            if (
-                result is not None
-                and self.path.is_file()
-                and self._holds_distances(result) is not None
-            ):
-                return
-        raise InputError(
-            f"{self.path} already holds something that is not a table of these labels, and "
-            "that is never replaced. Choose another --table."
-        )
-
-    def write(self, result: zarr.Group, distances: bool, overwrite: bool) -> None:
-        """Write the table, unless it is already there."""
+    def fill(self, draft: StoragePath, job: Finished) -> None:
         import pyarrow.csv
         import pyarrow.parquet
 
-        if self.path.exists():
-            held = self._holds_distances(result)
-            if held is None and not overwrite:
-                raise InputError(f"{self.path} holds other labels. Add --overwrite to replace it.")
-            if held is None:
-                self.check_replaceable(None)
-            elif held or not distances:
-                return
-        tables = self._tables(result, distances)
+        tables = self._tables(job.result, job.options.distances)
         first = next(tables)
         writer_type = pyarrow.csv.CSVWriter if self._is_csv else pyarrow.parquet.ParquetWriter
-        self.path.parent.make_folder()
-        with self.path.replacing() as file, writer_type(file, first.schema) as writer:
+        with draft.open("wb") as file, writer_type(file, first.schema) as writer:
             for table in itertools.chain([first], tables):
                 writer.write_table(table)
-        self.path.mark()
+
+    def recipe(self, job: Finished) -> Any:
+        return job.options.distances
+
+    def recognises(self, result: zarr.Group | None) -> bool:
+        """A table of version 0.1.0 has no receipt, but it has just the labels of its result."""
+        with suppress(KeyError, ValueError, RuntimeError):  # a damaged result shows nothing
+            return result is not None and self._holds_distances(result) is not None
+        return False
+
+    def suffices(self, job: Finished) -> bool:
+        held = self._holds_distances(job.result)
+        return held is not None and (held or not job.options.distances)
 
     def _tables(self, result: zarr.Group, distances: bool) -> Iterator[pa.Table]:
         keys: Any = result.attrs["row_keys"]

@@ -28,7 +28,7 @@ from dkm.storage.location import (
 UNFINISHED = ".partial"  # the suffix of anything that is still being written
 # A file on its way into place, under a name that no user would choose.
 DRAFT_FILE = re.compile(r"\.(.*)\.dkm-[0-9a-f]{32}\.partial", re.DOTALL)
-_MARK = "user.dkm.sha256"
+MARKER_FILES = {".DS_Store", ".snakemake_timestamp"}  # other programs leave them in any folder
 _FILE_FORMATS = re.compile(
     r"(?i)\.(csv|tsv|txt|parquet|parq|pq|feather|arrow|xlsx?|json|np[yz]|pkl|pickle|joblib|"
     r"tiff?|vrt|jp2|nc4?|cdf|h5|hdf5|h5ad|html?|pdf|png|jpe?g|svg|zip|gz|bz2|xz)$"
@@ -91,7 +91,7 @@ class StoragePath:
             if self.local:
                 tempfile.TemporaryFile(dir=self._nearest_parent()).close()
             else:
-                self.filesystem.pipe_file(draft := self._draft_path(), b"")
+                self.filesystem.pipe_file(draft := self._new_draft().path, b"")
                 self.filesystem.rm_file(draft)
 
     def _nearest_parent(self) -> Path:
@@ -143,30 +143,55 @@ class StoragePath:
     @contextmanager
     def replacing(self) -> Iterator[IO[bytes]]:
         """A file that replaces this one whole, or not at all."""
-        if self.local:
-            draft = Path(self._draft_path())
-            for earlier in draft.parent.glob(".*.dkm-*"):  # what a kill left
-                if (found := DRAFT_FILE.fullmatch(earlier.name)) and found[1] == self._stem:
-                    earlier.unlink(missing_ok=True)
-            try:
-                with draft.open("xb") as file:
-                    yield file
-                _sync(str(draft))
-                draft.replace(self.path)
-            finally:
-                draft.unlink(missing_ok=True)
+        with self.drafting() as draft:
+            with Path(draft.path).open("xb") as file:
+                yield file
+            self.replace_with(draft)
+
+    @contextmanager
+    def drafting(self, folder: bool = False) -> Iterator["StoragePath"]:
+        """A free local path for a file, or an empty folder beside this path. See `replace_with`."""
+        if not self.local and not folder:
+            with tempfile.TemporaryDirectory() as spool:
+                yield StoragePath.at(f"{spool}/draft")
+            return
+        parent = self.parent
+        with suppress(PermissionError):  # a folder may allow writing but not listing
+            for name in os.listdir(parent.path) if self.local else parent.entries():  # noqa: PTH208
+                if (found := DRAFT_FILE.fullmatch(name)) and found[1] == self._stem:
+                    (parent / name).remove()  # what a kill left
+        draft = self._new_draft()
+        try:
+            if folder:
+                draft.make_folder()
+            yield draft
+        finally:
+            draft.remove()
+
+    def replace_with(self, draft: "StoragePath") -> None:
+        """In one step, but for a folder in an object store. An old folder is briefly absent."""
+        if not self.local and draft.local:
+            self.filesystem.put_file(draft.path, self.path)
+        elif not self.local:
+            self.remove()
+            draft.copy(self)
+        elif draft.is_file():
+            _sync(draft.path)
+            Path(draft.path).replace(self.path)
         else:
-            with tempfile.NamedTemporaryFile() as spool:
-                yield spool
-                spool.flush()
-                self.filesystem.put_file(spool.name, self.path)
+            draft.sync()
+            old = self._new_draft()
+            if self.exists():
+                Path(self.path).rename(old.path)
+            Path(draft.path).rename(self.path)
+            old.remove()
 
     @property
     def _stem(self) -> str:
         return self.path.rpartition("/")[2][:50]  # a draft's name must fit in 255 bytes
 
-    def _draft_path(self) -> str:
-        return f"{self.path.rpartition('/')[0]}/.{self._stem}.dkm-{uuid.uuid4().hex}{UNFINISHED}"
+    def _new_draft(self) -> "StoragePath":
+        return self.parent / f".{self._stem}.dkm-{uuid.uuid4().hex}{UNFINISHED}"
 
     def open(self, mode: str = "rb") -> Any:
         return self.filesystem.open(self.path, mode)
@@ -179,18 +204,6 @@ class StoragePath:
                 hashed.update(path.removeprefix(self.path).encode())
                 hashed.update(hashlib.file_digest(file, "sha256").digest())
         return hashed.digest()
-
-    def mark(self) -> None:
-        """Record that dkm wrote this very content, where files can have extended attributes."""
-        if self.local and hasattr(os, "setxattr"):
-            with suppress(OSError):
-                os.setxattr(self.path, _MARK, self.digest())
-
-    def is_marked(self) -> bool:
-        if self.local and hasattr(os, "getxattr"):
-            with suppress(OSError):
-                return os.getxattr(self.path, _MARK) == self.digest()
-        return False
 
     def sync(self) -> None:
         """Make local files safe from a power cut, as they must be before a rename."""

@@ -22,11 +22,10 @@ import zarr
 from dkm.errors import InputError
 from dkm.storage.location import reaching
 from dkm.storage.lock import lock_for
-from dkm.storage.paths import DRAFT_FILE, UNFINISHED, StoragePath
+from dkm.storage.paths import DRAFT_FILE, MARKER_FILES, UNFINISHED, StoragePath
 
 ROOT = "zarr.json"
 MANIFEST = "dkm"  # the attribute of a finished output that gives its kind and its members
-_MARKER_FILES = {".DS_Store", ".snakemake_timestamp"}
 _ZARR_SUFFIX = r"\.[0-9a-f]{32}\.partial"  # ends the name of a file that zarr-python was writing
 _ZARR_DRAFT = re.compile(f"zarr{_ZARR_SUFFIX}")
 # A path in a Zarr group: that of an array or group, then its metadata or a chunk.
@@ -184,7 +183,7 @@ class Workspace:
         def is_foreign(path: str) -> bool:
             if found := _METADATA.fullmatch(path) or _CHUNK.fullmatch(path):
                 return not is_ours(found[1])
-            if path.rpartition("/")[2] in _MARKER_FILES or not path:
+            if path.rpartition("/")[2] in MARKER_FILES or not path:
                 return False
             # The folder of an array may have lost its files, but a link there is the user's.
             return not is_ours(path) or Path((self.output / path).path).is_symlink()
@@ -215,9 +214,7 @@ class Workspace:
         moving = ROOT not in present and present <= set(ready["names"])
         if not moving or not (draft / ROOT).exists():
             return None
-        paths = (
-            path for path in self.output.contents() if path.split("/")[-1] not in _MARKER_FILES
-        )
+        paths = (path for path in self.output.contents() if path.split("/")[-1] not in MARKER_FILES)
         is_zarr = all(not p or _METADATA.fullmatch(p) or _CHUNK.fullmatch(p) for p in paths)
         return draft if is_zarr else None
 

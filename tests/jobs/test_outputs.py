@@ -15,7 +15,9 @@ from command_line import dkm, refusal, start
 from stores import snapshot, store
 from synthetic import three_groups
 
+from dkm.settings import RunOptions, Settings
 from dkm.storage import label_table
+from dkm.storage.extras import Finished
 from dkm.storage.paths import StoragePath
 
 FIT = ("fit", "data.zarr", "-k", 3, "-o")
@@ -177,7 +179,7 @@ def test_an_unmarked_table_is_known_by_its_result(name, distances, monkeypatch):
 @pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
 def test_a_marked_table_is_replaced_without_its_result(name):
     dkm(*FIT, "out.zarr", "--table", name)
-    if not StoragePath.at(name).is_marked():
+    if "receipts" in zarr.open_group("out.zarr").attrs:
         pytest.skip("files here have no extended attributes")
     dkm("fit", "data.zarr", "-k", 2, "--table", name, "--overwrite", "-o", "new.zarr")
     assert set(getattr(pd, f"read_{name[2:]}")(name)["label"]) == {0, 1}
@@ -216,26 +218,31 @@ def labels_with_ids(ids, chunk):
     group.create_array("id", shape=len(ids), dtype=str, chunks=(chunk,))[:] = ids
     group.create_array("labels", data=np.arange(len(ids), dtype=np.int32))
     group.attrs["row_keys"] = {"columns": [["id", "id"]]}
+    group.attrs["job"] = {"ids": "".join(ids)}
     return group
+
+
+def write_table(name, group, memory=None):
+    job = Finished(StoragePath.at("result.zarr"), group, None, Settings(), RunOptions())
+    label_table.LabelTable(name, memory).write(job)
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".parquet"])
 def test_a_table_is_cut_by_bytes_whatever_the_chunks_and_the_budget(monkeypatch, suffix):
     ids = np.array([f"{n}".ljust(n * 7 % 300, "é") for n in range(500)], object)
     group = labels_with_ids(ids, 500)
-    label_table.LabelTable(f"whole{suffix}").write(group, False, False)
+    write_table(f"whole{suffix}", group)
     monkeypatch.setattr(label_table, "BATCH_BYTES", 10_000)
     for name, chunk, memory in (("a", 500, None), ("b", 33, 1_000)):
-        table = label_table.LabelTable(name + suffix, memory)
-        table.write(labels_with_ids(ids, chunk), False, False)
+        write_table(name + suffix, labels_with_ids(ids, chunk), memory)
     assert Path(f"a{suffix}").read_bytes() == Path(f"b{suffix}").read_bytes()
     found = getattr(pd, f"read_{suffix[1:]}")(f"a{suffix}")
     assert found["id"].tolist() == ids.tolist() and found["label"].tolist() == list(range(500))
     if suffix == ".parquet":
         assert pq.ParquetFile("a.parquet").num_row_groups > 10
     before = snapshot(".")  # the same rows in other batches count as done
-    label_table.LabelTable(f"whole{suffix}").write(group, False, False)
+    write_table(f"whole{suffix}", group)
     assert snapshot(".") == before
     for others in (ids[:-1], ids[::-1]):
         with pytest.raises(ValueError, match="other labels"):
-            table.write(labels_with_ids(others, 50), False, False)
+            write_table(f"b{suffix}", labels_with_ids(others, 50))
