@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Bad data or settings. The message names the cause and is shown without a traceback."""
 
 
+class EmptyError(InputError):
+    """An input with no rows. Among many files, that is no fault."""
+
+
 class RowError(InputError):
     """A row that cannot be clustered. Workers know its number, and the client its file and ID."""
 

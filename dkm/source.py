@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from dkm.boxes import Box
+from dkm.files import Files
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class InputDescription:
     grid_mapping: str | None = None  # the coordinate that holds the CRS
     id_name: str | None = None  # the coordinate that identifies the rows
     left_out: tuple[str, ...] = ()  # columns or variables that are not features
-    files: tuple[tuple[int, str], ...] = ()  # of a table in parts: each one's first row, and path
+    files: Files | None = None  # if the rows come from many
 
     @property
     def ids(self) -> Any:
@@ -110,8 +111,8 @@ class Source(Readable, ABC):
         description = self.description
         place = f" It is in {description.location}." if description.location else ""
         if description.files:
-            first, file = max(part for part in description.files if part[0] <= row)
-            place = f" It is row {row - first} of {file}."
+            n, within = description.files.locate(row)
+            place = f" It is row {within} of {description.files.paths[n]}."
         ids = description.ids
         return place if ids is None else f"{place} Its ID is {ids[row : row + 1][0]}."
 

@@ -14,13 +14,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dkm.boxes import Box, extent, pieces, touched, within
-from dkm.errors import InputError
+from dkm.errors import EmptyError, InputError
+from dkm.files import Files
 from dkm.readers import arrow, table
 from dkm.readers.arrays import Array, copy_with
 from dkm.readers.options import ReadOptions, listing
 from dkm.readers.parquet_files import partition_keys
 from dkm.readers.rows import DenseSource
 from dkm.readers.spill import LazySpill, Spill
+from dkm.source import InputDescription
 from dkm.storage.location import is_transient, is_url, open_filesystem, redact
 
 _BATCH_VALUES = 2**18
@@ -176,7 +178,7 @@ def open_parquet(location: str, files: list[str], options: ReadOptions) -> Dense
         found = zip(pool.map(_read_footer, files), partition_keys(location, files), strict=True)
         parts = [(footer, keys) for footer, keys in found if footer.groups]
     if not parts:
-        raise InputError(f"{options.name} has no rows.")
+        raise EmptyError(f"{options.name} has no rows.")
     footers = [footer for footer, _ in parts]
     stored = [name for name in footers[0].types if name not in footers[0].implied]
     options = replace(options, unnamed=table.are_positions(stored))
@@ -201,10 +203,15 @@ def open_parquet(location: str, files: list[str], options: ReadOptions) -> Dense
     source = table.table_source(roles, options, *arrays, lengths=lengths, ids=ids, weights=weights)
     source.known_notes += notes
     if files != [location]:
-        groups = zip(rows.starts[0], rows.groups, strict=True)
-        firsts = tuple((row, redact(group.location)) for row, group in groups if not group.first)
-        source.description = replace(source.description, files=firsts)
+        sizes = {footer.location: sum(group.size for group in footer.groups) for footer in footers}
+        shapes = [(sizes.get(file, 0),) for file in files]
+        listed = Files(list(map(redact, files)), shapes, source.shape, 0, _no_grid)
+        source.description = replace(source.description, files=listed)
     return source
+
+
+def _no_grid(n: int) -> InputDescription:
+    return InputDescription()
 
 
 def _read_footer(location: str) -> Footer:
