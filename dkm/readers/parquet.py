@@ -1,7 +1,7 @@
-"""Parquet files, alone or as a folder. Workers read their own row groups."""
+"""Parquet files, and other tables that are stored in groups of rows. Workers read their own."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -33,8 +33,9 @@ _ID_BATCH_ROWS = 2**13  # a dictionary's values are longer than their stored siz
 
 
 class RowGroup(NamedTuple):
-    location: str
-    number: int
+    location: str  # for messages
+    open: Callable[[], Any]  # a context manager of the file, which has `iter_batches`
+    number: Any  # what `iter_batches` knows it by
     first: int  # the number of its first row within its file
     size: int
     stored_bytes: int
@@ -48,6 +49,7 @@ class RowGroup(NamedTuple):
 @dataclass(frozen=True)
 class Footer:
     location: str
+    open: Callable[[], Any]
     groups: list[RowGroup]  # those that have rows
     types: dict[str, pa.DataType]
     nullable: set[str]  # columns of integers that have nulls, or do not say
@@ -109,7 +111,7 @@ class ParquetArray(Array):
         return out[:, box[1]]
 
     def _read_group(self, group: RowGroup, wanted: range, out: np.ndarray) -> None:
-        with _opened(group.location) as file:
+        with group.open() as file:
             for bundle in self.bundles:
                 target, out = np.hsplit(out, [table.width_of(bundle)])
                 for row, batch in _batches(file, group, bundle, wanted):
@@ -121,7 +123,7 @@ class ParquetArray(Array):
             width = table.width_of(bundle)
             spill = Spill(options, self.dtype, (width,), share=len(self.bundles))
             for group in self.groups:
-                with _opened(group.location) as file:
+                with group.open() as file:
                     for row, batch in _batches(file, group, bundle, range(group.size)):
                         out = np.empty((len(batch), width), self.dtype)
                         group.fill(out, batch, bundle, row)
@@ -164,7 +166,7 @@ def _batches(
 def _column(footers: list[Footer], name: str, most: int = _ID_BATCH_ROWS) -> Iterator[pa.Array]:
     """A column from start to end, in batches of at most `most` rows and a few megabytes."""
     for footer in footers:
-        with _opened(footer.location) as file:
+        with footer.open() as file:
             for group in footer.groups:
                 size = min(most, _ID_BATCH_BYTES * group.size // max(1, group.stored_bytes) + 1)
                 for _, batch in _batches(file, group, {name: None}, range(group.size), size):
@@ -176,11 +178,21 @@ def open_parquet(location: str, files: list[str], options: ReadOptions) -> Dense
         raise InputError(f"{options.name} holds no Parquet files.")
     with ThreadPoolExecutor(16 if is_url(files[0]) else 1) as pool:
         found = zip(pool.map(_read_footer, files), partition_keys(location, files), strict=True)
-        parts = [(footer, keys) for footer, keys in found if footer.groups]
-    if not parts:
+        parts = list(found)
+    return open_footers(parts, options, None if files == [location] else files)
+
+
+def open_footers(
+    parts: list[tuple[Footer, dict[str, Any]]],
+    options: ReadOptions,
+    files: list[str] | None = None,
+    copied: list[str] | None = None,
+) -> DenseSource:
+    """Each part comes with its partition keys. `copied` are the columns of a temporary copy."""
+    if not (parts := [(footer, keys) for footer, keys in parts if footer.groups]):
         raise EmptyError(f"{options.name} has no rows.")
     footers = [footer for footer, _ in parts]
-    stored = [name for name in footers[0].types if name not in footers[0].implied]
+    stored = copied or [name for name in footers[0].types if name not in footers[0].implied]
     options = replace(options, unnamed=table.are_positions(stored))
     for footer, keys in parts:
         for name, value in keys.items():
@@ -197,14 +209,16 @@ def open_parquet(location: str, files: list[str], options: ReadOptions) -> Dense
     if roles.weights is not None:
         weights = ParquetArray(footers, {roles.names[roles.weights]: None})
     arrays: list[Array] = [rows]
-    if not options.fits_in_block(rows.longest * rows.shape[1] * rows.dtype.itemsize):
+    row_bytes = rows.shape[1] * rows.dtype.itemsize
+    travels = copied and rows.shape[0] * row_bytes <= options.buffer_bytes  # with the tasks
+    if travels or not options.fits_in_block(rows.longest * row_bytes):
         arrays = list(rows.spilled(options))
         weights = weights and next(weights.spilled(options))
     source = table.table_source(roles, options, *arrays, lengths=lengths, ids=ids, weights=weights)
     source.known_notes += notes
-    if files != [location]:
-        sizes = {footer.location: sum(group.size for group in footer.groups) for footer in footers}
-        shapes = [(sizes.get(file, 0),) for file in files]
+    if files:
+        sizes = {redact(f.location): sum(group.size for group in f.groups) for f in footers}
+        shapes = [(sizes.get(redact(file), 0),) for file in files]
         listed = Files(list(map(redact, files)), shapes, source.shape, 0, _no_grid)
         source.description = replace(source.description, files=listed)
     return source
@@ -215,17 +229,23 @@ def _no_grid(n: int) -> InputDescription:
 
 
 def _read_footer(location: str) -> Footer:
-    with _opened(location) as file:
+    opener = partial(_opened, location)
+    with opener() as file:
         schema = file.schema_arrow
         implied: dict[str, tuple[pa.DataType, Any]] = {}
         stored = [file.metadata.row_group(n) for n in range(file.num_row_groups)]
         firsts = list(accumulate((group.num_rows for group in stored), initial=0))
         groups = [
-            RowGroup(location, n, firsts[n], group.num_rows, group.total_byte_size, implied)
+            RowGroup(location, opener, n, firsts[n], group.num_rows, group.total_byte_size, implied)
             for n, group in enumerate(stored)
             if group.num_rows
         ]
         nullable = _nullable_integers(file.schema, stored)
+    return footer_of(Footer(location, opener, groups, {}, nullable, implied, [], {}), schema)
+
+
+def footer_of(bare: Footer, schema: pa.Schema) -> Footer:
+    """Add what a schema says about the columns."""
     # Parquet has no type for categories of numbers or for periods, and pandas stores no range.
     saved = schema.pandas_metadata or {}
     pandas_types = {
@@ -235,13 +255,14 @@ def _read_footer(location: str) -> Footer:
         for column in saved.get("columns", [])
     }
     types = {column.name: column.type for column in schema}
-    footer = Footer(location, groups, types, nullable, implied, [], pandas_types)
+    footer = replace(bare, types=types, pandas_types=pandas_types)
+    count = sum(group.size for group in footer.groups)
     for index in saved.get("index_columns", []):
         if isinstance(index, str):
             footer.index.extend({index} & types.keys())
         elif index["name"] and str(index["name"]) not in types:
             values = range(index["start"], index["stop"], index["step"])
-            if len(values) == firsts[-1]:  # or else the table was cut after it left pandas
+            if len(values) == count:  # or else the table was cut after it left pandas
                 footer.imply(str(index["name"]), pa.int64(), values)
                 footer.index.append(str(index["name"]))
     return footer
