@@ -17,6 +17,7 @@ from dkm.source import Readable
 from dkm.storage.location import is_url, open_filesystem, redact
 
 _MAPPED_BYTES = 2**22
+BFLOAT16 = np.dtype("V2", metadata={"name": "bfloat16"})  # NumPy has no such type of its own
 
 
 class Array(Readable, ABC):
@@ -75,6 +76,52 @@ class MemoryArray(Array):
 
     def restrict(self, box: Box) -> Self:
         return copy_with(self, array=self.cut(box), held=box)
+
+
+class Widened(Array):
+    """bfloat16, or another of ml_dtypes' types, as float32, which holds each value exactly."""
+
+    dtype = np.dtype(np.float32)
+
+    def __init__(self, narrow: Array) -> None:
+        self.narrow, self.shape, self.starts = narrow, narrow.shape, narrow.starts
+        self.in_memory, self.masked = narrow.in_memory, narrow.masked
+        self.library_bytes = narrow.library_bytes
+
+    def read(self, box: Box) -> np.ndarray:
+        return as_float32(self.narrow.read(box))
+
+    def restrict(self, box: Box) -> Self:
+        return copy_with(self, narrow=self.narrow.restrict(box))
+
+    def dependencies(self) -> dict[Any, Any]:
+        return self.narrow.dependencies()
+
+    def resolve(self, results: dict[Any, Any]) -> Self:
+        return copy_with(self, narrow=self.narrow.resolve(results))
+
+    def notes(self) -> list[str]:
+        is_bare = self.narrow.dtype == BFLOAT16 and not self.narrow.dtype.metadata
+        note = "Values of two bytes and no type are read as bfloat16, which NumPy saves that way."
+        return self.narrow.notes() + [note] * is_bare
+
+    def close(self) -> None:
+        self.narrow.close()
+
+
+def is_narrow_float(dtype: np.dtype) -> bool:
+    from_library = dtype.type.__module__ == "ml_dtypes" and np.can_cast(dtype, np.float32)
+    return from_library or dtype == BFLOAT16
+
+
+def widened(array: Array) -> Array:
+    return Widened(array) if is_narrow_float(array.dtype) else array
+
+
+def as_float32(values: np.ndarray) -> np.ndarray:
+    if values.dtype != BFLOAT16:
+        return values.astype(np.float32)
+    return np.left_shift(values.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
 
 
 def copy_with(original: Any, **attributes: Any) -> Any:

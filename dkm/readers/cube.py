@@ -9,7 +9,7 @@ from typing import Any
 from dkm.boxes import touched
 from dkm.errors import InputError
 from dkm.readers import cf
-from dkm.readers.arrays import Array
+from dkm.readers.arrays import Array, widened
 from dkm.readers.options import FeatureError, ReadOptions, listing
 from dkm.readers.rows import ArraySource, ColumnGroup, DenseSource, check_numeric, check_size
 from dkm.settings import Settings
@@ -28,6 +28,9 @@ class Variable:
     fill_origin: str | None = None  # what declared `_FillValue`, if no attribute did
     is_level: bool = False  # one of the coordinates that were stacked into its dimension
     notes: tuple[str, ...] = ()  # for the summary
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "data", widened(self.data))
 
     @property
     def axes(self) -> tuple[str, ...]:

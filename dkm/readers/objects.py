@@ -7,8 +7,17 @@ from typing import Any
 import numpy as np
 
 from dkm.errors import InputError
-from dkm.readers.arrays import Array, Hdf5Array, MemoryArray, from_memmap, open_npy
+from dkm.readers.arrays import (
+    BFLOAT16,
+    Array,
+    Hdf5Array,
+    MemoryArray,
+    from_memmap,
+    open_npy,
+    widened,
+)
 from dkm.readers.options import ReadOptions
+from dkm.readers.refusals import refuse_object
 from dkm.readers.rows import ArraySource, ColumnGroup, check_numeric
 from dkm.storage.location import absolute, open_filesystem, redact
 
@@ -27,7 +36,32 @@ def _is_sparse(value: Any) -> bool:
     return in_scipy or is_instance(value, "sparse", "SparseArray")
 
 
+def _from_tensor(tensor: Any, name: str) -> Any:
+    """A view of a PyTorch tensor's values, in NumPy or SciPy."""
+    import torch
+
+    if tensor.device.type != "cpu":
+        raise InputError(f"{name} is a tensor on the device {tensor.device}. Pass its .cpu().")
+    if tensor.is_nested or (tensor.layout != torch.strided and tensor.sparse_dim() != 2):
+        raise InputError(f"{name} is a nested or sparse N-D tensor. Pass a dense one.")
+    tensor = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach()
+    if tensor.layout != torch.strided:
+        from scipy.sparse import coo_array
+
+        entries = tensor.to_sparse_coo().coalesce()
+        values = entries.values()
+        values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
+        return coo_array((values.numpy(), tuple(entries.indices().numpy())), tuple(tensor.shape))
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(BFLOAT16)
+    is_float8 = tensor.is_floating_point() and tensor.itemsize == 1
+    return (tensor.float() if is_float8 else tensor).numpy(force=True)
+
+
 def as_array(array: Any, options: ReadOptions) -> Array:
+    if is_instance(array, "torch", "Tensor"):
+        array = _from_tensor(array, options.name)
+    refuse_object(array, options.name)
     if isinstance(array, np.memmap) and array.nbytes > options.buffer_bytes:
         return from_memmap(array)
     if isinstance(array, np.memmap):
@@ -87,7 +121,7 @@ def named_weights(name: str, source: ArraySource) -> ColumnGroup:
 
 
 def _open_array(location: str) -> Array:
-    if location.lower().endswith(".npy"):
+    if redact(location).lower().endswith(".npy"):
         return open_npy(location)
     from dkm.readers.zarr_array import ZarrArray
     from dkm.readers.zarr_store import find_node, why_not_zarr
@@ -100,9 +134,10 @@ def _open_array(location: str) -> Array:
 
 
 def _as_group(array: Array, source: ArraySource) -> ColumnGroup:
-    check_numeric(array.dtype, "The array of weights")
     if isinstance(array, MemoryArray) and array.shape == (source.n_rows,):
         array = MemoryArray(np.reshape(array.array, source.shape))
+    array = widened(array)
+    check_numeric(array.dtype, "The array of weights")
     if array.shape not in ((), source.shape):
         raise InputError(
             f"The weights have shape {array.shape}, but one per row makes shape {source.shape}."

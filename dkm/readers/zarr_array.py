@@ -20,7 +20,7 @@ from numcodecs.compat import ensure_contiguous_ndarray
 
 from dkm.boxes import Box, extent, pieces, regular_starts, within
 from dkm.errors import InputError
-from dkm.readers.arrays import Array
+from dkm.readers.arrays import BFLOAT16, Array, as_float32
 from dkm.readers.zarr_store import ByteRange, ChunkStore
 from dkm.storage.location import is_storage_error, redact
 
@@ -125,10 +125,10 @@ class ZarrArray(Array):
         self.dtype = array.dtype.newbyteorder("=") if array.dtype.kind in "biuf" else array.dtype
         self.chunk, self.shard = array.chunks, array.shards
         self.starts = regular_starts(self.shape, self.chunk)  # type: ignore[assignment]
-        self.fill = array.fill_value if array.fill_value is not None else 0
+        self.fill = array.fill_value if array.fill_value is not None else np.zeros((), self.dtype)
         self.decoder: Decoder | None = None
         self.index_decoder: Decoder | None = None
-        if self.dtype.kind in "biuf" and array.ndim:
+        if (self.dtype.kind in "biuf" or self.dtype == BFLOAT16) and array.ndim:
             self._find_decoders(metadata)
 
     def _find_decoders(self, metadata: dict[str, Any]) -> None:
@@ -248,6 +248,10 @@ class ZarrArray(Array):
                 f"{self.name} is not there. Every worker must be able to read it at that path."
             )
 
+    @property
+    def _shown_fill(self) -> Any:
+        return as_float32(np.array([self.fill]))[0] if self.dtype == BFLOAT16 else self.fill
+
     def notes(self) -> list[str]:
         if not self.array.store.supports_listing or self.name.startswith("http"):
             return []
@@ -257,13 +261,13 @@ class ZarrArray(Array):
         except PermissionError:  # a bucket may allow reading but not listing
             return [
                 f"{self.name} may not be listed, so any chunk that is absent or forbidden reads "
-                f"as its fill value, {self.fill}."
+                f"as its fill value, {self._shown_fill}."
             ]
         if present >= expected:
             return []
         return [
             f"{expected - present:,} of the {expected:,} {'shards' if self.shard else 'chunks'} of "
-            f"{self.name} are absent, and read as its fill value, {self.fill}."
+            f"{self.name} are absent, and read as its fill value, {self._shown_fill}."
         ]
 
 

@@ -18,6 +18,8 @@ from zarr.storage import FsspecStore, LocalStore, StorePath, ZipStore
 
 from dkm.errors import InputError
 from dkm.readers.options import listing
+from dkm.readers.refusals import HEAD_BYTES, why_not_folder, why_not_read
+from dkm.readers.zarr_bfloat16 import register_bfloat16
 from dkm.storage.arrays import sync
 from dkm.storage.location import (
     is_folder,
@@ -85,16 +87,15 @@ def why_not_zarr(location: str) -> str:
     filesystem, path = open_filesystem(location)
     if isinstance(where.store, ZipStore) or is_folder(location):
         if inside := _list(where):
-            return f"{name} has no Zarr metadata and no Parquet files. It holds {listing(inside)}."
+            return why_not_folder(name, inside) or (
+                f"{name} has no Zarr metadata and no Parquet files. It holds {listing(inside)}."
+            )
         return f"{name} does not exist." if where.path else f"{name} is an empty folder."
     if not filesystem.exists(path):
         return f"{name} does not exist."
     if path.endswith(".zip"):
         return f"{name} is a damaged zip file."
-    return (
-        f"{name} is not of a kind that dkm reads: Zarr, .npy, .csv, .tsv, .parquet, .tif, .nc or "
-        ".h5ad."
-    )
+    return why_not_read(name, filesystem.cat_file(path, 0, HEAD_BYTES))
 
 
 def _node_at(where: StorePath, zarr_format: Any = None, consolidated: bool = False) -> Node | None:
@@ -104,6 +105,7 @@ def _node_at(where: StorePath, zarr_format: Any = None, consolidated: bool = Fal
     # server has no other list of a group's members.
     on_web = isinstance(where.store, FsspecStore) and "http" in where.store.fs.protocol
     index = None if on_web or consolidated else False
+    register_bfloat16()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about the writer's choices, which no reader can mend
