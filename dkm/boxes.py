@@ -72,6 +72,19 @@ def split_in_order(shape: Sequence[int], cells: int) -> Iterator[Box]:
     return split_box(whole(shape), tuple(map(range, shape)), cells)
 
 
+def split_span(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
+    """The few boxes that hold just the cells from `start` to `stop`, in C order."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    while start < stop:
+        axis = next(
+            a for a, step in enumerate(strides) if not start % step and step <= stop - start
+        )
+        *outer, at = (start // strides[a] % shape[a] for a in range(axis + 1))
+        count = min(shape[axis] - at, (stop - start) // strides[axis])
+        yield *(slice(n, n + 1) for n in outer), slice(at, at + count), *whole(shape[axis + 1 :])
+        start += count * strides[axis]
+
+
 def _clip(starts: Sequence[int], first: int, last: int, part: slice) -> slice:
     stop = min(starts[last], part.stop) if last < len(starts) else part.stop
     return slice(max(starts[first], part.start), stop)

@@ -155,10 +155,18 @@ class RunOptions(_Declared):
     table: str | None = _option(
         None, OUTPUT, values.File(), "also write the labels to a .parquet or .csv file"
     )
+    keep: tuple[str, ...] | None = _option(
+        None, OUTPUT, values.Names(), "input columns to carry into --table and --grouped"
+    )
     report: str | None = _option(
         None, OUTPUT, values.File(), "also write the HTML report, as dkm report does"
     )
     json: bool = _option(False, OUTPUT, values.Flag(), "print the summary as one JSON object")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.keep and not self.table:
+            raise InputError("--keep adds columns to --table or --grouped. Give one of them.")
 
 
 OPTIONS = {

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -76,6 +77,16 @@ class Readable:
         """Delete temporary files now. Otherwise they go with the last reference to this."""
 
 
+class Column(Readable, ABC):
+    """A value of any type for each row, which is carried to the outputs."""
+
+    type: Any  # Arrow's
+
+    @abstractmethod
+    def batches(self, box: Box) -> Iterator[Any]:
+        """The values of a box in C order, as Arrow arrays of a few megabytes."""
+
+
 class Source(Readable, ABC):
     """An input. A row's number is its position in C order over `shape`."""
 
@@ -92,6 +103,7 @@ class Source(Readable, ABC):
     nodata_value: int | None = None  # the one integer that marks every row of `Values.nodata`
     sparse: bool = False  # `Values.rows` is CSR
     description: InputDescription = InputDescription()
+    kept: Mapping[str, Column] = {}  # those that --keep names
 
     @property
     def n_rows(self) -> int:

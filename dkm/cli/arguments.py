@@ -80,7 +80,7 @@ COMMANDS = {
     "predict": Command(
         "label new data with a fitted model",
         (_RESULT, _INPUT, _output("LABELS.zarr", "where the labels go"), _WHICH_K),
-        (*_group(DATA), *_group(RUNNING), "overwrite", "distances", "table", "json"),
+        (*_group(DATA), *_group(RUNNING), "overwrite", "distances", "table", "keep", "json"),
     ),
     "sweep": _clustering(
         "fit several values of k and recommend one",
@@ -185,7 +185,9 @@ class _Once(argparse.Action):
 
     def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
         if (first := vars(namespace).setdefault(self.dest, value)) is not value and first != value:
-            advice = "Join the names with commas" if self.dest == "columns" else "Give it once"
+            advice = (
+                "Join the names with commas" if self.dest in ("columns", "keep") else "Give it once"
+            )
             raise InputError(f"{flag} is given twice, as {first} and as {value}. {advice}.")
 
 

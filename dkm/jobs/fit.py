@@ -41,7 +41,7 @@ def run_fit(job: Job, monitor: Monitor, command: str = "fit") -> dict[str, Any]:
     outputs = JobOutputs(job)
     with (
         outputs.claimed() as temporary,
-        open_source(job.input, job.settings, temporary=temporary) as source,
+        open_source(job.input, job.settings, temporary=temporary, keep=job.options.keep) as source,
     ):
         settings, identity = _prepare(outputs, source, command)
         with (
@@ -66,7 +66,7 @@ def run_fit(job: Job, monitor: Monitor, command: str = "fit") -> dict[str, Any]:
 def plan_fit(job: Job, command: str) -> dict[str, Any]:
     """Check a job and say how it would run, with no pass over the data and no cluster started."""
     outputs, cluster, size = JobOutputs(job), job.cluster, {}
-    with open_source(job.input, job.settings) as source:
+    with open_source(job.input, job.settings, keep=job.options.keep) as source:
         settings, _ = _prepare(outputs, source, command)
         if cluster is not None:
             threads, memory = cluster.worker_size()

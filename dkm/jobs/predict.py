@@ -29,7 +29,9 @@ def run_predict(job: Job, model_path: str, k: int | None, monitor: Monitor) -> d
     outputs = JobOutputs(job, model_path)
     with (
         outputs.claimed() as temporary,
-        open_for_model(job.input, job.settings, trained, temporary=temporary) as source,
+        open_for_model(
+            job.input, job.settings, trained, temporary=temporary, keep=job.options.keep
+        ) as source,
     ):
         identity = _identify(job, model, source)
         outputs.check(identity, source)

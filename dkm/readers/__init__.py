@@ -41,6 +41,7 @@ def open_source(
     features: tuple[str, ...] | None = None,
     picked: bool = True,
     temporary: Location | None = None,
+    keep: tuple[str, ...] | None = None,
 ) -> Source:
     """Open a path, a URL or an object.
 
@@ -48,6 +49,7 @@ def open_source(
     `features` are a model's feature names, to be found by name if the input has names.
     `picked` says that `--columns` chose them, so that numbers among them may be positions.
     `temporary` is the folder for temporary copies, which every worker must be able to read.
+    `keep` names the columns of `Source.kept`.
     """
     if weights is not None and settings.weights is not None:
         settings = replace(settings, weights=None)
@@ -58,6 +60,7 @@ def open_source(
         absolute(temporary) if temporary else None,
         ignores_declared=ignores_declared,
         picked=picked,
+        keep=keep or (),
     )
     if isinstance(data, str | os.PathLike):
         if not os.fspath(data):
@@ -73,6 +76,10 @@ def open_source(
     found = source.description.id_name or ""
     if settings.id_column and settings.id_column.strip().casefold() != found.casefold():
         raise InputError(f"The input has no column {settings.id_column!r} to take IDs from.")
+    if keep:
+        from dkm.readers.kept import in_order
+
+        source.kept = in_order(source, options)
     if isinstance(source, DenseSource) and not source.in_memory:
         from dkm.readers.spill import decode_once
 

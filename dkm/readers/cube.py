@@ -13,7 +13,7 @@ from dkm.readers.arrays import Array, widened
 from dkm.readers.options import FeatureError, ReadOptions, listing
 from dkm.readers.rows import ArraySource, ColumnGroup, DenseSource, check_numeric, check_size
 from dkm.settings import Settings
-from dkm.source import Coordinate, InputDescription
+from dkm.source import Column, Coordinate, InputDescription
 
 _FEATURE_DIMS = {"band", "bands", "c", "channel", "channels", "feature", "features", "variable"}
 _FEATURE_DIMS |= {"wavelength", "wavelengths"}
@@ -88,6 +88,10 @@ def open_array(
         raise InputError("A sparse input must be a matrix with its features along the last axis.")
     source.feature_names = used
     _describe(source, [array], sizes, coordinates, beside or {}, options)
+    known = names or [str(position) for position in range(count if options.keep else 0)]
+    for name in options.kept_among(known):
+        band = _as_group(array, tuple(sizes), options).narrowed(options.find([name], known))
+        source.kept = {name: _column(band, {}, len(sizes)), **source.kept}
     if chosen:
         unused = sorted(set(range(count)) - set(chosen))
         left_out = tuple(names[j] if names else str(j) for j in unused)
@@ -188,6 +192,7 @@ def _describe(
         check_numeric(weights.data.dtype, f"Variable {settings.weights!r}")
         _check_aligned(settings.weights, weights, sizes)
         source.set_weights(_as_group(weights, dims, replace(options, settings=Settings())))
+    source.kept = {n: _kept(n, named[n], sizes, options) for n in options.kept_among(named)}
     kept = {n: c for n, c in coordinates.items() if c.sizes.items() <= sizes.items()}
     id_name = settings.id_column or arrays[0].attrs.get("id_column")
     if settings.id_column in named:
@@ -205,6 +210,21 @@ def _describe(
         grid_mapping=grid_mapping if grid_mapping in kept else None,
         id_name=id_name if id_name in kept and kept[id_name].axes == dims else None,
     )
+
+
+def _kept(name: str, array: Variable, sizes: dict[str, int], options: ReadOptions) -> Column:
+    _check_aligned(name, array, sizes)
+    dims = tuple(sizes)
+    if array.data.dtype.kind not in "iuf":
+        return _column(ColumnGroup(array.data, tuple(map(dims.index, array.axes))), {}, len(dims))
+    group = _as_group(array, dims, replace(options, settings=Settings()))
+    return _column(group, array.attrs, len(dims))
+
+
+def _column(group: ColumnGroup, attrs: dict[str, Any], rank: int) -> Column:
+    from dkm.readers.kept import ArrayColumn  # which loads Arrow
+
+    return ArrayColumn(group, attrs, rank)
 
 
 def _shown(sizes: dict[str, int]) -> str:

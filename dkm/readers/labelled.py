@@ -110,7 +110,7 @@ def open_netcdf(location: str, options: ReadOptions, inside: str = "") -> ArrayS
         return open_xarray(opened(inside) if name else data, options)
     linked = cube.linked_from(_variable(data[name].variable, options))
     data = data.set_coords([other for other in linked if other in data and other != name])
-    beside = {n: _data_variable(data[n], options) for n in options.weights_and_ids if n in data}
+    beside = {n: _data_variable(data[n], options) for n in options.named if n in data}
     return open_xarray(data[name], options, beside)
 
 

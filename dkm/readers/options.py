@@ -29,6 +29,7 @@ class ReadOptions:
     unnamed: bool = False  # a table's columns have only positions for names
     ignores_declared: bool = False  # --nodata none
     picked: bool = True  # numbers among the model's names may be positions that --columns picked
+    keep: tuple[str, ...] = ()  # columns for the outputs. An input need not have them all.
 
     @property
     def wanted(self) -> tuple[str, ...] | None:
@@ -38,6 +39,14 @@ class ReadOptions:
     def weights_and_ids(self) -> list[str]:
         """The names of the columns or variables that the settings take these from."""
         return [name for name in (self.settings.weights, self.settings.id_column) if name]
+
+    @property
+    def named(self) -> list[str]:
+        """Every column or variable that is wanted beside the features."""
+        return [*self.weights_and_ids, *self.keep]
+
+    def kept_among(self, names: Collection[str]) -> list[str]:
+        return [name for asked in self.keep if (name := self.spelling(asked, names)) in names]
 
     @property
     def buffer_bytes(self) -> int:

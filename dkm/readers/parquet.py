@@ -16,13 +16,13 @@ import pyarrow.parquet as pq
 from dkm.boxes import Box, extent, pieces, touched, within
 from dkm.errors import EmptyError, InputError
 from dkm.files import Files
-from dkm.readers import arrow, table
+from dkm.readers import arrow, kept, table
 from dkm.readers.arrays import Array, copy_with
 from dkm.readers.options import ReadOptions, listing
 from dkm.readers.parquet_files import partition_keys
 from dkm.readers.rows import DenseSource
 from dkm.readers.spill import LazySpill, Spill
-from dkm.source import InputDescription
+from dkm.source import Column, InputDescription
 from dkm.storage.location import is_transient, is_url, open_filesystem, redact
 
 _BATCH_VALUES = 2**18
@@ -168,9 +168,37 @@ def _column(footers: list[Footer], name: str, most: int = _ID_BATCH_ROWS) -> Ite
     for footer in footers:
         with footer.open() as file:
             for group in footer.groups:
-                size = min(most, _ID_BATCH_BYTES * group.size // max(1, group.stored_bytes) + 1)
+                size = min(most, _batch_rows(group))
                 for _, batch in _batches(file, group, {name: None}, range(group.size), size):
                     yield batch.column(name)
+
+
+def _batch_rows(group: RowGroup) -> int:
+    return min(_ID_BATCH_ROWS, _ID_BATCH_BYTES * group.size // max(1, group.stored_bytes) + 1)
+
+
+class GroupColumn(Column):
+    """A kept column of one row group."""
+
+    def __init__(self, group: RowGroup, name: str, stored: pa.DataType) -> None:
+        self.group, self.name, self.type = group, name, kept.plain(stored)
+
+    def batches(self, box: Box) -> Iterator[pa.Array]:
+        group, wanted = self.group, range(box[0].start, box[0].stop)
+        with group.open() as file:
+            for _, batch in _batches(file, group, {self.name: None}, wanted, _batch_rows(group)):
+                column = batch.column(self.name)
+                yield getattr(column, "storage", column).cast(self.type)
+
+
+def _kept(footers: list[Footer], name: str) -> Column:
+    parts = [
+        ((group.size,), None if stored is None else GroupColumn(group, name, stored))
+        for footer in footers
+        for stored in [footer.types.get(name)]
+        for group in footer.groups
+    ]
+    return kept.JoinedColumn(parts, name)
 
 
 def open_parquet(location: str, files: list[str], options: ReadOptions) -> DenseSource:
@@ -216,6 +244,7 @@ def open_footers(
         weights = weights and next(weights.spilled(options))
     source = table.table_source(roles, options, *arrays, lengths=lengths, ids=ids, weights=weights)
     source.known_notes += notes
+    source.kept = {name: _kept(footers, name) for name in options.kept_among(types)}
     if files:
         sizes = {redact(f.location): sum(group.size for group in f.groups) for f in footers}
         shapes = [(sizes.get(redact(file), 0),) for file in files]

@@ -165,6 +165,7 @@ class ArraySource(Source):
             self,
             groups=[group.restrict(box) for group in self.groups],
             weights=self.weights and self.weights.restrict(box),
+            kept={name: column.restrict(box) for name, column in self.kept.items()},
             chunks=None,
             feature_names=None,
             description=InputDescription(),
@@ -189,6 +190,8 @@ class ArraySource(Source):
     def close(self) -> None:
         for group in self._all_groups():
             group.data.close()
+        for column in self.kept.values():
+            column.close()
         if self.description.ids is not None:
             self.description.ids.close()
 

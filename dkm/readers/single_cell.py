@@ -34,7 +34,7 @@ def open_element(root: Any, path: str, options: ReadOptions) -> ArraySource:
         )
     obs = _member(root, "obs")
     index, *others = _columns(obs)
-    wanted = [index, *(name for name in others if name in options.weights_and_ids)]
+    wanted = [index, *(name for name in others if name in options.named)]
     cells = {name: Variable(_column(obs, name, options), ("row",)) for name in wanted}
     values: Array
     if _is_frame(element) and not _is_array(element):
@@ -57,7 +57,7 @@ def open_object(data: Any, options: ReadOptions) -> ArraySource:
     is_backed = hasattr(data.X, "group")  # a sparse matrix that is still in its file
     values = open_matrix(data.X.group, options) if is_backed else as_array(data.X, options)
     index = data.obs_names.name or "_index"
-    wanted = [name for name in data.obs.columns if name in options.weights_and_ids]
+    wanted = [name for name in data.obs.columns if name in options.named]
     columns = {index: data.obs_names, **{name: data.obs[name] for name in wanted}}
     cells = {n: Variable(MemoryArray(np.asarray(c)), ("row",)) for n, c in columns.items()}
     return _open(values, list(data.var_names), cells, index, options)
@@ -69,9 +69,10 @@ def _open(
     if index == "_index":
         index = "obs_names"
         cells[index] = cells.pop("_index")
-    kept = {name: column for name, column in cells.items() if name != options.settings.weights}
+    ids = {index, options.settings.id_column} - {options.settings.weights}
+    coordinates = {name: column for name, column in cells.items() if name in ids}
     matrix = Variable(values, attrs={"id_column": index})
-    return cube.open_array(matrix, options, kept, names=names, beside=cells)
+    return cube.open_array(matrix, options, coordinates, names=names, beside=cells)
 
 
 def open_matrix(element: Any, options: ReadOptions) -> Array:

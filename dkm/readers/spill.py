@@ -135,8 +135,8 @@ class TextSpill(Array):
     dtype = np.dtype(object)
     cell_bytes = 0  # the mean length of the strings where they are longest
 
-    def __init__(self, options: ReadOptions) -> None:
-        self.spills = Spill(options, np.uint8, share=4), Spill(options, np.int64, share=4)
+    def __init__(self, options: ReadOptions, share: int = 4) -> None:
+        self.spills = Spill(options, np.uint8, share=share), Spill(options, np.int64, share=share)
         self.spills[1].append(np.zeros(1))
 
     def append(self, strings: Any) -> None:
@@ -157,12 +157,14 @@ class TextSpill(Array):
         return self
 
     def read(self, box: Box) -> np.ndarray:
+        return np.array(self.strings(box[0].start, box[0].stop).to_pylist(), object)
+
+    def strings(self, start: int, stop: int) -> Any:
         import pyarrow as pa
 
-        ends = self.ends[box[0].start : box[0].stop + 1]
+        ends = self.ends[start : stop + 1]
         buffers = map(pa.py_buffer, (ends - ends[0], self.text[ends[0] : ends[-1]]))
-        strings = pa.LargeStringArray.from_buffers(len(ends) - 1, *buffers)
-        return np.array(strings.to_pylist(), object)
+        return pa.LargeStringArray.from_buffers(len(ends) - 1, *buffers)
 
     def close(self) -> None:
         self.text.close()

@@ -19,6 +19,7 @@ import pyarrow.csv
 from dkm.errors import InputError
 from dkm.readers import table
 from dkm.readers.arrow import present_values, strings
+from dkm.readers.kept import TextColumn
 from dkm.readers.numerals import CellSample, DecimalMarks, matches, parse, tidy
 from dkm.readers.options import ReadOptions
 from dkm.readers.rows import DenseSource
@@ -137,6 +138,8 @@ class TextParser:
         self.rows = Spill(options, np.float64, (len(roles.features),))
         self.weights = Spill(options, np.float64, (1,), share=4)
         self.ids = TextSpill(options)
+        kept = options.find(options.kept_among(roles.names), roles.names)
+        self.kept = {n: TextColumn(options) for n in kept}
         self.seen, self.sums = 0, np.zeros(len(roles.features))
         self.notes: list[str] = []
         self.ambiguous = ""  # the first cell with two readings, which a later cell may settle
@@ -157,6 +160,8 @@ class TextParser:
             self.weights.append(values[-1])
         if self.roles.id is not None:
             self.ids.append(pc.utf8_trim_whitespace(batch.column(self.roles.id)))
+        for n, column in self.kept.items():
+            column.append(batch.column(n))
 
     def _numbers(self, batch: pa.RecordBatch) -> np.ndarray:
         """(columns, rows). Columns that share a decimal mark are parsed in one go."""
@@ -214,6 +219,8 @@ class TextParser:
             )
         rows, ids, weights = self.rows.finish(), self.ids.finish(), self.weights.finish()
         source = table.table_source(self.roles, self.options, rows, ids=ids, weights=weights)
+        mark = "," if "," in self.marks.of(self.columns) else "."
+        source.kept = {self.roles.names[n]: column.finish(mark) for n, column in self.kept.items()}
         layout = self.file.layout
         if layout.titles:
             self.notes.append(f"{layout.titles} line(s) of titles or units are left out.")

@@ -44,7 +44,7 @@ def _open_array(array: Variable, parent: zarr.Group | None, options: ReadOptions
     if parent is None:
         return cube.open_array(array, options)
     linked = [*(array.dims or ()), *cube.linked_from(array)]
-    members = {n: child(parent, n) for n in {*linked, *options.weights_and_ids} if "/" not in n}
+    members = {n: child(parent, n) for n in {*linked, *options.named} if "/" not in n}
     beside = {n: v for n, m in members.items() if (v := _as_variable(m, options))}
     beside = {name: variable for name, variable in beside.items() if variable.dims is not None}
     coordinates = {name: beside[name] for name in linked if name in beside}

@@ -2,8 +2,7 @@
 
 import io
 import itertools
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -13,17 +12,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import zarr
 
-from dkm.boxes import extent, split_in_order
+from dkm.boxes import split_in_order, whole
 from dkm.errors import InputError
-from dkm.storage.arrays import get_array, is_text
-from dkm.storage.attributes import decode_times
+from dkm.source import Source
+from dkm.storage.arrays import get_array
 from dkm.storage.extras import Extra, Finished
 from dkm.storage.location import is_transient
 from dkm.storage.paths import StoragePath
+from dkm.storage.row_columns import BATCH_ROWS, Kept, RowColumns, digest_of, regroup
 
-# Both are fixed, so that the file's bytes do not depend on the budget.
-BATCH_ROWS = 2**16
-BATCH_BYTES = 2**21  # of text
 READ_ROWS = 2**23
 _BUDGET_PER_ROW = 64  # a label and a distance, their copies, and room to spare
 
@@ -47,7 +44,7 @@ class LabelTable(Extra):
         import pyarrow.csv
         import pyarrow.parquet
 
-        tables = self._tables(job.result, job.options.distances)
+        tables = self._tables(job.result, job.options.distances, job.source.kept)
         first = next(tables)
         writer_type = pyarrow.csv.CSVWriter if self._is_csv else pyarrow.parquet.ParquetWriter
         with draft.open("wb") as file, writer_type(file, first.schema) as writer:
@@ -55,7 +52,15 @@ class LabelTable(Extra):
                 writer.write_table(table)
 
     def recipe(self, job: Finished) -> Any:
-        return job.options.distances
+        return [job.options.distances, digest_of(job.source.kept, job.source.shape)]
+
+    def check_input(self, source: Source) -> None:
+        for name, column in source.kept.items():
+            if self._is_csv and (pa.types.is_nested(column.type) or "binary" in str(column.type)):
+                raise InputError(
+                    f"Column {name!r} holds {column.type}, which a CSV file cannot. Leave it out "
+                    "of --keep, or write the table as .parquet."
+                )
 
     def recognises(self, result: zarr.Group | None) -> bool:
         """A table of version 0.1.0 has no receipt, but it has just the labels of its result."""
@@ -64,28 +69,29 @@ class LabelTable(Extra):
         return False
 
     def suffices(self, job: Finished) -> bool:
-        held = self._holds_distances(job.result)
+        held = None if job.source.kept else self._holds_distances(job.result)
         return held is not None and (held or not job.options.distances)
 
-    def _tables(self, result: zarr.Group, distances: bool) -> Iterator[pa.Table]:
-        keys: Any = result.attrs["row_keys"]
-        names = [name for name, _ in keys["columns"]]
-        for name in ("label", "distance") if distances else ("label",):
-            while name in names:
-                name = f"cluster_{name}"
-            names.append(name)
-        batches = _batches(result, distances, self._read_rows)
+    def _tables(self, result: zarr.Group, distances: bool, kept: Kept) -> Iterator[pa.Table]:
+        columns = RowColumns(result, kept)
+        names = columns.names(*("label", "distance")[: 1 + distances])
+        arrays = (get_array(result, name) for name in ("labels", "distances")[: 1 + distances])
+        readers = [_RowReader(array, self._read_rows) for array in arrays]
+        batches = (
+            [*batch, *(pa.array(each.take(len(batch[0])), from_pandas=True) for each in readers)]
+            for batch in columns.batches(whole(columns.shape))
+        )
         if self._is_csv:
             names = _as_text(pa.array(names)).to_pylist()
             batches = ([_as_text(column) for column in batch] for batch in batches)
-        return _regroup(pa.table(batch, names) for batch in batches)
+        return regroup(pa.table(batch, names) for batch in batches)
 
     def _holds_distances(self, result: zarr.Group) -> bool | None:
         """Whether the file is the result's table with distances, or without. None if neither."""
         holds = _csv_holds if self._is_csv else _parquet_holds
         for distances in (False, True) if "distances" in result else (False,):
             with self.path.open() as file:
-                if holds(file, self._tables(result, distances)):
+                if holds(file, self._tables(result, distances, {})):
                     return distances
         return None
 
@@ -105,7 +111,7 @@ def _parquet_holds(file: IO[bytes], tables: Iterator[pa.Table]) -> bool:
         if stored.schema_arrow.names != first.column_names or stored.schema_arrow.metadata:
             return False
         batches = stored.iter_batches(min(len(first), 2**12), use_threads=False)
-        found = _regroup(pa.table(batch).cast(first.schema) for batch in batches)
+        found = regroup(pa.table(batch).cast(first.schema) for batch in batches)
         pairs = itertools.zip_longest(itertools.chain([first], tables), found)
         return all(ours is not None and theirs and ours.equals(theirs) for ours, theirs in pairs)
     except (ValueError, OSError, pa.ArrowNotImplementedError) as error:  # not such a table
@@ -122,29 +128,6 @@ def _as_csv(table: pa.Table, header: bool) -> bytes:
     return text.getvalue()
 
 
-def _regroup(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """The same rows, cut where the rows alone decide: at `BATCH_ROWS` or `BATCH_BYTES`."""
-    rest = None
-    for table in tables:
-        rest = table if rest is None else pa.concat_tables([rest, table])
-        ends = np.cumsum(_text_bytes(rest.columns))
-        while True:
-            count = min(BATCH_ROWS, max(1, int(np.searchsorted(ends, BATCH_BYTES, "right"))))
-            if count >= len(rest):
-                break
-            yield rest[:count].combine_chunks()
-            rest, ends = rest[count:], ends[count:] - ends[count - 1]
-    if rest is not None:
-        yield rest.combine_chunks()
-
-
-def _text_bytes(columns: list[Any]) -> np.ndarray:
-    """The bytes of text in each row."""
-    texts = (column for column in columns if pa.types.is_string(column.type))
-    lengths = (pc.binary_length(text).fill_null(0).to_numpy() for text in texts)
-    return sum(lengths, np.zeros(len(columns[0]), np.int64))
-
-
 def _as_text(column: pa.Array) -> pa.Array:
     """Put an apostrophe before text that a spreadsheet would take for a formula."""
     if not pa.types.is_string(column.type):
@@ -152,38 +135,6 @@ def _as_text(column: pa.Array) -> pa.Array:
     formula = pc.match_substring_regex(column, _FORMULA)
     risky = pc.and_not(formula, pc.match_substring_regex(column, _NEGATIVE_NUMBER))
     return pc.if_else(risky, pc.binary_join_element_wise("'", column, ""), column)
-
-
-def _batches(group: zarr.Group, distances: bool, read_rows: int) -> Iterator[list[pa.Array]]:
-    names = ("labels", "distances") if distances else ("labels",)
-    arrays = [get_array(group, name) for name in names]
-    readers = [_RowReader(array, read_rows) for array in arrays]
-    keys: Any = group.attrs["row_keys"]
-    key_arrays = [name and get_array(group, name) for _, name in keys["columns"]]
-    # Long IDs lie in short chunks, and are read one chunk at a time.
-    chunks = [array.chunks[0] for array in key_arrays if array is not None and array.nchunks > 1]
-    for box in split_in_order(arrays[0].shape, min([BATCH_ROWS, *chunks])):
-        count = math.prod(extent(box))
-        along = [_key(array, axis) for array, axis in zip(key_arrays, box, strict=True)]
-        # In a cube each key is repeated for many rows.
-        longest = sum(int(_text_bytes([key]).max()) for key in along) if len(box) > 1 else 0
-        step = max(1, BATCH_BYTES // longest) if longest else count
-        for start in range(0, count, step):
-            rows = np.arange(start, min(count, start + step))
-            positions = np.unravel_index(rows, extent(box))
-            yield [
-                *(key.take(at) for key, at in zip(along, positions, strict=True)),
-                *(pa.array(reader.take(len(rows)), from_pandas=True) for reader in readers),
-            ]
-
-
-def _key(coordinate: zarr.Array | None, axis: slice) -> pa.Array:
-    if coordinate is None:
-        return pa.array(np.arange(axis.start, axis.stop))
-    values = decode_times(np.asarray(coordinate[axis]), coordinate.attrs.asdict())
-    if is_text(values.dtype):
-        return pa.array([str(value) for value in values.tolist()], pa.string())
-    return pa.array(values)
 
 
 class _RowReader:

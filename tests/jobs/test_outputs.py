@@ -15,8 +15,9 @@ from command_line import dkm, refusal, start
 from stores import snapshot, store
 from synthetic import three_groups
 
+from dkm.readers import open_source
 from dkm.settings import RunOptions, Settings
-from dkm.storage import label_table
+from dkm.storage import label_table, row_columns
 from dkm.storage.extras import Finished
 from dkm.storage.paths import StoragePath
 
@@ -223,7 +224,8 @@ def labels_with_ids(ids, chunk):
 
 
 def write_table(name, group, memory=None):
-    job = Finished(StoragePath.at("result.zarr"), group, None, Settings(), RunOptions())
+    source = open_source(np.zeros((1, 1)))
+    job = Finished(StoragePath.at("result.zarr"), group, source, Settings(), RunOptions())
     label_table.LabelTable(name, memory).write(job)
 
 
@@ -232,7 +234,7 @@ def test_a_table_is_cut_by_bytes_whatever_the_chunks_and_the_budget(monkeypatch,
     ids = np.array([f"{n}".ljust(n * 7 % 300, "é") for n in range(500)], object)
     group = labels_with_ids(ids, 500)
     write_table(f"whole{suffix}", group)
-    monkeypatch.setattr(label_table, "BATCH_BYTES", 10_000)
+    monkeypatch.setattr(row_columns, "BATCH_BYTES", 10_000)
     for name, chunk, memory in (("a", 500, None), ("b", 33, 1_000)):
         write_table(name + suffix, labels_with_ids(ids, chunk), memory)
     assert Path(f"a{suffix}").read_bytes() == Path(f"b{suffix}").read_bytes()
