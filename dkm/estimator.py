@@ -341,9 +341,11 @@ def _seed(random_state: Any) -> int:
 def _as_data(X: Any) -> Any:
     """Leave lists, and arrays that hold no rows of numbers, to scikit-learn's own checks."""
     if isinstance(X, np.ndarray):
-        ready = bool(X.dtype.names) or (X.ndim > 1 and X.size > 0 and X.dtype.kind in "biuf")
+        holds_numbers = X.dtype.kind in "biufV"  # bfloat16 is of the last kind
+        ready = bool(X.dtype.names) or (X.ndim > 1 and X.size > 0 and holds_numbers)
     elif hasattr(X, "__array__"):
-        ready = hasattr(X, "shape") or isinstance(X, Mapping)  # an xarray Dataset has no shape
+        # An xarray Dataset has no shape, nor has a column of Arrow's.
+        ready = hasattr(X, "shape") or isinstance(X, Mapping) or hasattr(X, "null_count")
     else:
         ready = not isinstance(X, list | tuple)
     return X if ready else check_array(X, ensure_all_finite=False, allow_nd=True)

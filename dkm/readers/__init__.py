@@ -20,13 +20,24 @@ from dkm.readers.objects import as_array, given_weights, is_instance, named_weig
 from dkm.readers.options import ReadOptions, can_match_by
 from dkm.readers.parquet_files import find_files
 from dkm.readers.rows import ArraySource, DenseSource
+from dkm.readers.table_objects import open_table
 from dkm.settings import Settings
 from dkm.source import Source
-from dkm.storage.location import Location, absolute, is_folder, is_transient, reaching, redact
+from dkm.storage.location import (
+    Location,
+    absolute,
+    is_folder,
+    is_transient,
+    reaching,
+    redact,
+    split_query,
+)
 
 _DEFAULTS = Settings()
 _TEXT = re.compile(r"\.(csv|tsv|tab|txt)(\.(gz|bz2|xz))?$")
-_CONTAINER = re.compile(r"(?i)(.*\.(h5ad|nc|nc4|cdf))(?:/(.*))?")  # a path may go on inside these
+_JSON = re.compile(r"\.(jsonl?|ndjson)(\.(gz|bz2|xz|zst))?$")
+# A path may go on inside these.
+_CONTAINER = re.compile(r"(?i)(.*\.(h5ad|nc|nc4|cdf|h5|hdf5?|he5))(?:/(.*))?")
 _EXTRAS = {
     **dict.fromkeys(("anndata", "h5py"), "anndata"),
     **dict.fromkeys(("h5netcdf", "rasterio", "rioxarray", "xarray"), "cubes"),
@@ -100,15 +111,8 @@ def _open_object(data: Any, options: ReadOptions) -> ArraySource:
         from dkm.readers.single_cell import open_object
 
         return open_object(data, options)
-    if is_instance(data, "dask.dataframe", "DataFrame"):
-        from dkm.readers.frames import open_dask_frame
-
-        return open_dask_frame(data, options)
-    is_arrow = is_instance(data, "pyarrow", "Table") or is_instance(data, "polars", "DataFrame")
-    if is_arrow or is_instance(data, "pandas", "DataFrame"):
-        from dkm.readers.frames import open_pandas
-
-        return open_pandas(data.to_pandas() if is_arrow else data, options)
+    if (source := open_table(data, options)) is not None:
+        return source
     return cube.open_array(cube.Variable(as_array(data, options)), options)
 
 
@@ -137,19 +141,32 @@ def _open(location: str, options: ReadOptions) -> ArraySource:
         from dkm.readers.parquet import open_parquet
 
         return open_parquet(location, find_files(location), options)
+    if _JSON.search(name) and not is_folder(location):
+        from dkm.readers.json_lines import open_json_lines
+
+        return open_json_lines(location, options)
+    if name.endswith((".arrow", ".arrows", ".feather", ".ipc")) and not is_folder(location):
+        from dkm.readers.arrow_files import open_arrow
+
+        return open_arrow([location], options)
     if name.endswith(".npy"):
         return cube.open_array(cube.Variable(open_npy(location)), options)
     if name.endswith((".tif", ".tiff", ".vrt", ".jp2")):
         from dkm.readers.raster import open_raster
 
         return open_raster(location, options)
-    if (found := _CONTAINER.fullmatch(location)) and not is_folder(found[1]):
-        return _open_container(found[1], found[3] or "", options)
+    path, query = split_query(location)
+    if (found := _CONTAINER.fullmatch(path)) and not is_folder(found[1]):
+        return _open_container(found[1] + query, found[2].lower(), found[3] or "", options)
     return _open_folder(location, options)
 
 
-def _open_container(file: str, inside: str, options: ReadOptions) -> ArraySource:
-    if file.lower().endswith(".h5ad"):
+def _open_container(file: str, suffix: str, inside: str, options: ReadOptions) -> ArraySource:
+    if suffix in ("h5", "hdf", "hdf5", "he5"):
+        from dkm.readers.hdf5 import open_file
+
+        return open_file(file, inside, options)
+    if suffix == "h5ad":
         from dkm.readers.single_cell import is_anndata, open_element
 
         if not is_anndata(root := open_hdf5(file)):
@@ -166,6 +183,10 @@ def _open_folder(location: str, options: ReadOptions) -> ArraySource:
 
     if (node := find_node(location)) is not None:
         return open_zarr(node, options)
+    from dkm.readers.arrow_files import open_arrow, saved_dataset_files
+
+    if (saved := saved_dataset_files(location, options.name)) is not None:
+        return open_arrow(saved, options)
     has_parts = "*" in location or is_folder(location)
     if ".zarr" not in location and has_parts and (files := find_files(location)):
         from dkm.readers.parquet import open_parquet

@@ -126,12 +126,11 @@ def _open(path: str) -> Any:
 def _download(location: str, download: TemporaryFolder) -> str:
     """Download a raster, and the files beside it that hold its mask, nodata or position."""
     filesystem, path = open_filesystem(location)
-    plain, mark, query = path.partition("?")
-    name = PurePosixPath(plain)
+    name = PurePosixPath(path)
     filesystem.get_file(path, str(download.path / name.name))
     others = f"{name.name}.msk", f"{name.name}.MSK", f"{name.name}.aux.xml", f"{name.stem}.tfw"
     for other in others:
-        beside = f"{plain.removesuffix(name.name)}{other}{mark}{query}"
+        beside = f"{path.removesuffix(name.name)}{other}"
         with suppress(PermissionError):  # S3's answer for a missing key, without the right to list
             if filesystem.exists(beside):
                 filesystem.get_file(beside, str(download.path / other))

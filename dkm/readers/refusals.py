@@ -46,7 +46,7 @@ _FILES = (
     ("an HDF5 file", None, rb"\x89HDF", "End its name in .h5, .h5ad or .nc."),
     ("a NetCDF file", None, rb"CDF[\x01\x02\x05]", "End its name in .nc."),
     ("a TIFF", None, rb"II[*+]\0|MM\0[*+]", "End its name in .tif."),
-    ("a compressed file", None, rb"\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc|PK\x03", _UNPACK),
+    ("a compressed file", None, rb"\x1f\x8b|BZh\d|\xfd7zXZ|\(\xb5/\xfd|7z\xbc|PK\x03", _UNPACK),
 )  # fmt: skip
 # By the package that defines the type.
 _OBJECTS = {

@@ -55,7 +55,7 @@ def parent_of(node: Node) -> tuple[zarr.Group | None, str]:
         root = store.root.absolute()
         above = StorePath(LocalStore(root.parent, read_only=True))
         name = root.name
-    elif isinstance(store, FsspecStore) and "/" in store.path.rstrip("/") and "?" not in store.path:
+    elif isinstance(store, FsspecStore) and "/" in store.path.rstrip("/"):
         path, _, name = store.path.rstrip("/").rpartition("/")
         above = StorePath(FsspecStore(store.fs, read_only=True, path=path))
     if not name:
@@ -147,7 +147,12 @@ class _UnlistedStore(FsspecStore):
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         try:
+            if isinstance(byte_range, SuffixByteRequest) and "s3" not in self.fs.protocol:
+                size = await self.getsize(key)  # Azure and some web servers cannot count back
+                byte_range = OffsetByteRequest(max(0, size - byte_range.suffix))
             return await super().get(key, prototype, byte_range)
+        except FileNotFoundError:
+            return None
         except Exception as error:
             status, code = service_answer(error)
             if status != 403 or code not in ("", "403", "AccessDenied"):
@@ -239,7 +244,7 @@ class ChunkStore:
             wanted = RangeByteRequest(span.start, span.start + span.size)
         try:
             data = await (self.where / span.key).get(byte_range=wanted)
-        except OSError as error:
+        except Exception as error:
             if service_answer(error)[0] != 416:
                 raise
             return np.empty(0, np.uint8)  # S3's answer to a range past the end of an object

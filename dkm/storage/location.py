@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qsl
 
 from dkm.errors import InputError
 
@@ -20,14 +21,29 @@ _SCHEME = r"\b[A-Za-z][A-Za-z0-9+.-]+://"
 # A password may hold a slash, as AWS secrets do. A port followed by a path is no password.
 _USER = re.compile(rf"({_SCHEME})(?:[^\s/:@]*:(?!\d+/)\S*@|[^\s/]*@)")
 _QUERY = re.compile(rf"({_SCHEME}[^\s?]*)\?[^\s'\")]*")
-_SECRET_VARIABLES = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ACCESS_KEY_ID")
+_SECRET_VARIABLES = (
+    *("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ACCESS_KEY_ID"),
+    *("AZURE_STORAGE_CONNECTION_STRING", "AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_SAS_TOKEN"),
+    "AZURE_STORAGE_CLIENT_SECRET",
+)
 _SHORTEST_SECRET = 12  # local servers take keys such as "test", which also occur in paths
 
-_SERVICE_LIBRARIES = ("aiobotocore", "aiohttp", "botocore", "obstore")
+# By their schemes: the extra that each needs, and what to do in place of credentials in a URL.
+_STORES = {
+    ("s3", "s3a"): ("s3", "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."),
+    ("gs", "gcs"): ("gcs", "Set GOOGLE_APPLICATION_CREDENTIALS, or log in with gcloud."),
+    ("az", "abfs", "abfss"): (
+        "azure",
+        "Write az://CONTAINER/PATH, and set AZURE_STORAGE_ACCOUNT_NAME, with "
+        "AZURE_STORAGE_SAS_TOKEN or AZURE_STORAGE_ACCOUNT_KEY.",
+    ),
+}
+_SERVICE_LIBRARIES = ("aiobotocore", "aiohttp", "azure", "botocore", "gcsfs", "google", "obstore")
 # By name, since these libraries are optional, and slow to import.
 _CONNECTION_ERRORS = {
     *("ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError"),
     *("HTTPClientError", "IncompleteReadError", "ResponseParserError", "GenericError"),
+    *("ServiceRequestError", "ServiceResponseError", "ChecksumError", "ProxyError"),
 }
 _BAD_PATH = {
     *(errno.EACCES, errno.EEXIST, errno.EINVAL, errno.EISDIR, errno.ELOOP),
@@ -53,8 +69,14 @@ def absolute(location: Location) -> str:
     return os.path.abspath(Path(text.removeprefix("file://")).expanduser())  # noqa: PTH100
 
 
+def split_query(location: str) -> tuple[str, str]:
+    """A URL, and its query with the question mark. A signed URL has its credentials there."""
+    path, mark, query = location.partition("?") if is_url(location) else (location, "", "")
+    return path, mark + query
+
+
 def redact(text: Location) -> str:
-    """Any text, less the user, password and query of its URLs, and the AWS keys in use."""
+    """Any text, less the user, password and query of its URLs, and the stores' keys in use."""
     text = _QUERY.sub(r"\1", _USER.sub(r"\1", os.fspath(text)))
     for variable in _SECRET_VARIABLES:
         if len(secret := os.environ.get(variable, "")) >= _SHORTEST_SECRET:
@@ -144,6 +166,12 @@ def open_store(location: Location, *, read_only: bool = True) -> "Store":
 
     if not is_url(location):
         return LocalStore(absolute(location), read_only=read_only)
+    filesystem, path = open_filesystem(location)
+    if "az" in filesystem.protocol:  # an asynchronous adlfs prints tracebacks when Python exits
+        from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
+
+        wrapped = AsyncFileSystemWrapper(filesystem, asynchronous=True)
+        return FsspecStore(wrapped, read_only=read_only, path=path)
     with _opening(location) as (url, options):
         return FsspecStore.from_url(url, options, read_only=read_only)
 
@@ -201,7 +229,8 @@ def service_answer(error: BaseException) -> tuple[int | None, str]:
     """The HTTP status behind an error, if any, and S3's code for it."""
     error = _origin(error)
     if not isinstance(response := getattr(error, "response", None), dict):
-        return getattr(error, "status", None), ""
+        found = (getattr(error, name, None) for name in ("status", "status_code", "code"))
+        return next((status for status in found if isinstance(status, int)), None), ""
     status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     return status, response.get("Error", {}).get("Code", "")
 
@@ -219,7 +248,7 @@ def _explain(error: BaseException) -> str:
         message = origin.response["Error"].get("Message", "").rstrip(".")
         return f"{message} ({code}, {status} {responses.get(status or 0, 'error')})"
     if status:
-        return f"{origin.message} ({status})"
+        return f"{str(origin.message).partition(chr(10))[0].rstrip('.')} ({status})"
     reason = None if _from_service(origin) else origin.strerror
     return reason or str(origin) or type(origin).__name__
 
@@ -227,18 +256,21 @@ def _explain(error: BaseException) -> str:
 @contextmanager
 def _opening(location: Location) -> Iterator[tuple[str, dict[str, Any]]]:
     url = absolute(location)
-    is_s3 = url.startswith(("s3://", "s3a://"))
-    if is_s3 and (_USER.match(url) or _QUERY.match(url)):
-        raise InputError(
-            f"{redact(url)}: an S3 URL cannot hold credentials or a query. Set AWS_ACCESS_KEY_ID "
-            "and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
-        )
+    scheme = url.partition(":")[0]
+    store, advice = next((v for schemes, v in _STORES.items() if scheme in schemes), ("", ""))
+    if store and (_USER.match(url) or _QUERY.match(url)):
+        raise InputError(f"{redact(url)}: such a URL cannot hold credentials or a query. {advice}")
     # Another process may write a result, so a listing must never come from a cache.
     options: dict[str, Any] = {"use_listings_cache": False}
-    if is_s3:
+    if store == "s3":
         options["max_concurrency"] = 1  # or s3fs asks for each object's size before it reads it
+    if scheme in ("http", "https"):
+        # Apart from the path, a signature also serves the files below it and beside it.
+        url, query = split_query(url)
+        url, store = url.rstrip("/"), "http"
+        options["params"] = parse_qsl(query[1:], keep_blank_values=True)
     try:
         yield url, options
     except (ImportError, ValueError) as error:
-        advice = "Install dkm[s3]." if is_s3 else redact(str(error))
-        raise InputError(f"Cannot open {redact(url)}. {advice}") from None
+        cause = f"Install dkm[{store}]." if store and isinstance(error, ImportError) else error
+        raise InputError(redact(f"Cannot open {url}. {cause}")) from None

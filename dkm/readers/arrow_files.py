@@ -1,0 +1,245 @@
+"""Arrow's files and streams, Feather, and the folders of them that Hugging Face saves."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dkm.errors import InputError
+from dkm.readers import arrow, table
+from dkm.readers.options import ReadOptions, listing
+from dkm.readers.parquet import Footer, RowGroup, footer_of, open_footers
+from dkm.readers.refusals import HEAD_BYTES, recognise
+from dkm.readers.rows import DenseSource
+from dkm.readers.spill import SpilledArray, TemporaryFolder
+from dkm.storage.location import is_transient, is_url, open_filesystem, redact, split_query
+
+_GROUP_BYTES = 2**22
+_MAPPED_BATCHES = 64  # touched pages count against a memory limit, until their map is closed
+
+
+class Span(NamedTuple):
+    """Consecutive record batches, or some rows of one."""
+
+    at: int  # the first batch's number in a file, or its position in a stream
+    skipped: int
+    size: int
+
+
+@dataclass(frozen=True)
+class IpcFile:
+    """A file, or a stream from `start` on. A local one is mapped, to spare its unused columns."""
+
+    location: str
+    start: int = 0
+    folder: TemporaryFolder | None = None  # kept for as long as a copy in it is needed
+
+    @contextmanager
+    def __call__(self) -> Iterator["_Reader"]:
+        filesystem, path = open_filesystem(self.location)
+        name = redact(self.location)
+        try:
+            if self.folder and not self.folder.file.exists():
+                raise InputError(f"{name} is not there. {SpilledArray.missing_advice}")
+            remote = is_url(self.location)
+            with filesystem.open(path, "rb") if remote else pa.memory_map(path) as raw:
+                yield _Reader(raw, self.start)
+        except (pa.ArrowException, OSError) as error:
+            if isinstance(error, FileNotFoundError) and not is_transient(error):
+                raise InputError(f"{name} does not exist.") from None
+            if is_transient(error) or isinstance(error, MemoryError) or getattr(error, "errno", 0):
+                raise
+            known = recognise(name, head := filesystem.cat_file(path, 0, HEAD_BYTES))
+            if head.startswith(b"FEA1"):
+                raise InputError(f"{name} is Feather version 1. Save it as version 2.") from None
+            problem = f"{name} is not a sound Arrow file: {error}"
+            raise InputError(known if known and "Arrow" not in known else problem) from None
+
+
+class _Reader:
+    def __init__(self, raw: Any, start: int) -> None:
+        self.raw, self.start = raw, start
+        self.is_stream = bool(start) or raw.read(6) != b"ARROW1"
+        self.schema = self._open([]).schema
+        self.stream: tuple[list[str], Any] = ([], None)
+
+    def _open(self, columns: list[str]) -> Any:
+        self.raw.seek(self.start)
+        fields = [n for name in columns for n in self.schema.get_all_field_indices(name)]
+        options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+        return (pa.ipc.open_stream if self.is_stream else pa.ipc.open_file)(
+            self.raw, options=options
+        )
+
+    def batches(self, at: int, columns: list[str]) -> Iterator[tuple[int, pa.RecordBatch]]:
+        """From a place on, each with its own place. 0 is the start."""
+        columns = columns or self.schema.names[:1]
+        # One reader serves a column from start to end, since a stream may change its dictionary.
+        if self.stream[0] != columns or not at:
+            self.stream = columns, self._open(columns)
+            if at and self.is_stream and _has_dictionary(self.schema):
+                self.stream[1].read_next_batch()  # the first dictionaries come before it
+        reader = self.stream[1]
+        if not self.is_stream:
+            yield from ((n, reader.get_batch(n)) for n in range(at, reader.num_record_batches))
+            return
+        if at:
+            self.raw.seek(at)
+        for batch in reader:
+            yield at, batch
+            at = self.raw.tell()
+
+    def iter_batches(
+        self, size: int, spans: list[Span], columns: list[str], use_threads: bool
+    ) -> Iterator[pa.RecordBatch]:
+        """As a Parquet file gives a row group."""
+        ((at, skipped, left),) = spans
+        for _, batch in self.batches(at, columns):
+            batch = batch[skipped : skipped + left]
+            yield from (batch[n : n + size] for n in range(0, len(batch), size))
+            if not (left := left - len(batch)):
+                return
+        raise pa.ArrowInvalid("it has fewer rows than when it was opened")
+
+
+def _has_dictionary(fields: Iterable[pa.Field]) -> bool:
+    return any("dictionary<" in str(getattr(f.type, "storage_type", f.type)) for f in fields)
+
+
+def _scan(file: IpcFile, columns: list[str]) -> Iterator[tuple[int, pa.RecordBatch, bool]]:
+    """Each batch with its place, and whether any of its rows can be read alone."""
+    at, seen = 0, 0
+    while True:
+        with file() as reader:
+            is_mapped = isinstance(reader.raw, pa.MemoryMappedFile)
+            for count, (place, batch) in enumerate(reader.batches(at, columns)):
+                if count >= seen:
+                    yield place, batch, is_mapped and not _was_compressed(batch)
+                if count == _MAPPED_BATCHES:
+                    at, seen = place, 1
+                    break
+            else:
+                return
+
+
+def _was_compressed(batch: pa.RecordBatch) -> bool:
+    return any(buffer.is_mutable for c in batch.columns for buffer in c.buffers() if buffer)
+
+
+def read_footer(file: IpcFile, name: str) -> Footer:
+    """Arrow lists neither the sizes of its batches nor their nulls, so this visits each."""
+    with file() as reader:
+        schema = reader.schema
+    if len(set(schema.names)) < len(schema):
+        repeated = max(schema.names, key=schema.names.count)
+        raise InputError(f"{name} has more than one column called {repeated!r}.")
+    numbers = [f.name for f in schema if arrow.kind_of(f.type) != table.OTHER]
+    whole = [key for key in numbers if arrow.dtype_of(schema.field(key).type).kind != "f"]
+    footer = Footer(name, file, [], {}, set(), {}, [], {})
+    groups, first, room = footer.groups, 0, 0
+    for at, batch, can_split in _scan(file, numbers) if schema.names else ():
+        footer.nullable.update(key for key in whole if _has_gaps(batch.column(key)))
+        count, size = len(batch), batch.get_total_buffer_size()
+        if count and size < room:
+            last, total = groups[-1], groups[-1].size + count
+            groups[-1] = last._replace(number=last.number._replace(size=total), size=total)
+            room -= size
+        elif count:
+            step = max(1, _GROUP_BYTES * count // max(1, size)) if can_split else count
+            for n in range(0, count, step):
+                span = Span(at, n, rows := min(step, count - n))
+                groups.append(RowGroup(name, file, span, first + n, rows, 0, footer.implied))
+            room = _GROUP_BYTES - size
+        first += count
+    footer = footer_of(footer, schema)
+    saved = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    for key, feature in saved.get("info", {}).get("features", {}).items():
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+            footer.pandas_types[key] = "category"
+    return footer
+
+
+def _has_gaps(column: pa.Array) -> bool:
+    if column.null_count or arrow.kind_of(column.type) == table.NUMBER:
+        return bool(column.null_count)
+    lists = getattr(column, "storage", column)
+    return bool(lists.flatten().null_count) or pc.min(pc.list_value_length(lists)).as_py() == 0
+
+
+def open_arrow(files: list[str], options: ReadOptions) -> DenseSource:
+    parts: list[Any] = [(read_footer(IpcFile(file), redact(file)), {}) for file in files]
+    return open_footers(parts, options, files if len(files) > 1 else None)
+
+
+class TemporaryTable:
+    """A table that can be read only from start to end, copied as Arrow streams."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self.options, self.folder = options, TemporaryFolder(options.temporary)
+        self.footers: list[Footer] = []
+        self.end = 0
+
+    def append(self, part: pa.Table, name: str) -> None:
+        """Parts may differ in their columns and types."""
+        if not len(part):
+            return
+        stream = pa.BufferOutputStream()
+        with pa.ipc.new_stream(stream, part.schema) as writer:
+            writer.write_table(part)
+        self.folder.write(self.end, data := stream.getvalue())
+        footer = read_footer(IpcFile(str(self.folder.file), self.end, self.folder), name)
+        self.footers.append(footer)
+        self.end += len(data)
+
+    def finish(self) -> DenseSource:
+        """A part that lacks a column has nulls there."""
+        names = list(dict.fromkeys(name for footer in self.footers for name in footer.types))
+        first = 0
+        for footer in self.footers:
+            for name in names:
+                if name not in footer.types:
+                    footer.imply(name, pa.null(), None)
+            footer.groups[:] = [g._replace(first=first + g.first) for g in footer.groups]
+            first += sum(group.size for group in footer.groups)
+        return open_footers([(footer, {}) for footer in self.footers], self.options, copied=names)
+
+
+def open_batches(batches: Iterable[Any], options: ReadOptions) -> DenseSource:
+    """Arrow tables or record batches, read once."""
+    copy, held, size = TemporaryTable(options), [], 0
+    for batch in chain(batches, [None]):
+        if batch is not None:
+            held.append(pa.table(batch))
+            size += held[-1].nbytes
+        if held and (batch is None or size > _GROUP_BYTES):
+            copy.append(pa.concat_tables(held), options.name)
+            held, size = [], 0
+    return copy.finish()
+
+
+def saved_dataset_files(folder: str, name: str) -> list[str] | None:
+    """The files of a dataset that Hugging Face saved. Others beside them are its caches."""
+    filesystem, path = open_filesystem(folder)
+    root, query = split_query(folder)
+
+    def listed(file: str, key: str) -> Any:
+        try:
+            found = json.loads(filesystem.cat_file(f"{path}/{file}"))
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return None
+        return found.get(key) if isinstance(found, dict) else None
+
+    if (splits := listed("dataset_dict.json", "splits")) is not None:
+        if len(splits) != 1:
+            raise InputError(
+                f"{name} is a Hugging Face DatasetDict. Add one of its splits to the path: "
+                f"{listing(splits)}."
+            )
+        return saved_dataset_files(f"{root}/{splits[0]}{query}", name)
+    files = listed("state.json", "_data_files")
+    return None if files is None else [f"{root}/{file['filename']}{query}" for file in files]
