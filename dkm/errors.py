@@ -12,6 +12,10 @@ class EmptyError(InputError):
     """An input with no rows. Among many files, that is no fault."""
 
 
+class TooFewRowsError(InputError):
+    """Fewer distinct rows than clusters. However often the job is run, it cannot end."""
+
+
 class RowError(InputError):
     """A row that cannot be clustered. Workers know its number, and the client its file and ID."""
 

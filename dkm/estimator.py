@@ -25,8 +25,8 @@ from dkm.engine.fitting import masses_of
 from dkm.errors import InputError
 from dkm.jobs import COMPILING
 from dkm.jobs.identity import restored
-from dkm.jobs.matching import load_start, open_for_model
-from dkm.jobs.results import build_results
+from dkm.jobs.matching import given_centers, load_start, open_for_model
+from dkm.jobs.results import build_results, given_result
 from dkm.jobs.saving import axes_of, label_values, save_result
 from dkm.model import Fit
 from dkm.readers import open_source
@@ -52,10 +52,12 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     n_clusters : int
     algorithm : "lloyd", "macqueen" or "hartigan-wong"
     init : "auto", "forgy", "random-partition", "k-means++", "k-means||", a (k, d) array, or the
-        path of a .npy file or of a result. Cluster j is the one that started at `init[j]`.
+        path of a .npy or CSV file or of a result. Cluster j is the one that started at `init[j]`.
     metric : "euclidean", "cosine", "correlation" or "manhattan"
     scale : None, "center" or "standardize"
     missing : "error" or "skip". Skipped rows are labelled -1.
+    max_skipped : None, or the most rows that may be skipped: a count, or a share such as "1%"
+    match : "name" or "position". How features are paired with the model's, or with `init`'s.
     n_init : int. Starts to try; the best is kept.
     max_iter : int
     tol : float. Stop when an iteration lowers the objective by less than this fraction.
@@ -97,6 +99,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         id_column: str | None = None,
         feature_dim: str | int | None = None,
         nodata: float | None = None,
+        max_skipped: int | float | str | None = None,
+        match: str = Settings.match,
     ) -> None:
         self.n_clusters = n_clusters
         self.algorithm = algorithm
@@ -115,6 +119,23 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self.id_column = id_column
         self.feature_dim = feature_dim
         self.nodata = nodata
+        self.max_skipped = max_skipped
+        self.match = match
+
+    @classmethod
+    def from_centers(cls, centers: Any, *, metric: str = Settings.metric, **options: Any) -> Self:
+        """A fitted model from (k, d) centres: an array, a frame, or a .npy or CSV file.
+
+        `options` are other parameters, such as `missing`. `fit` would start from these centres.
+        """
+        if fixed := [name for name in ("n_clusters", "init", "scale") if name in options]:
+            raise InputError(f"from_centers takes no {fixed[0]}: the centres are used as given.")
+        settings = cls(metric=metric, **options)._settings(None, 0)
+        init, names = given_centers(centers, settings)
+        model = engine.given_model(init, metric, names)
+        start = init if names is None else centers
+        estimator = cls(len(init), init=start, metric=metric, **options)
+        return estimator._adopt(given_result(model, replace(settings, init=init)), None)
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Cluster `X`. `sample_weight` is one weight per row, or the name of a column of them."""
@@ -194,7 +215,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
 
     def _html_repr(self) -> str:
         """What scikit-learn shows in a notebook."""
-        if not self.__sklearn_is_fitted__():
+        if not self.__sklearn_is_fitted__() or not self.result_.clusters.counts.any():
             return str(super()._html_repr())
         from dkm.report import notebook_html
 
@@ -267,6 +288,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             weights=settings.weights,
             feature_dim=settings.feature_dim if changed else None,
             nodata=settings.nodata,
+            match=settings.match,
             memory=settings.memory,
         )
         weights = _weight_array(sample_weight)

@@ -24,6 +24,7 @@ class Option:
     group: str
     kind: values.Kind
     help: str
+    recorded: bool = True  # in a result, if it is a Method or Data option
 
     @property
     def key(self) -> str:
@@ -48,8 +49,8 @@ def checked(kind: values.Kind, value: Any, called: str) -> Any:
         raise InputError(f"{called} {error}") from None
 
 
-def _option(default: Any, group: str, kind: values.Kind, help: str) -> Any:
-    return field(default=default, metadata={"group": group, "kind": kind, "help": help})
+def _option(default: Any, group: str, kind: values.Kind, help: str, **more: Any) -> Any:
+    return field(default=default, metadata={"group": group, "kind": kind, "help": help, **more})
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Settings(_Declared):
         "auto",
         METHOD,
         values.Start(),
-        f"the start: {', '.join(SEEDINGS)}, a .npy file of centres, or an earlier result",
+        f"the start: {', '.join(SEEDINGS)}, a .npy or CSV file of centres, or an earlier result",
     )
     metric: str = _option("euclidean", METHOD, values.Choice(METRICS), "the distance")
     scale: str | None = _option(
@@ -117,6 +118,20 @@ class Settings(_Declared):
     missing: str = _option(
         "skip", DATA, values.Choice(("skip", "error")), "what to do with rows that lack a value"
     )
+    max_skipped: int | float | None = _option(
+        None,
+        DATA,
+        values.Limit(),
+        "fail if more rows than this count, or a share such as 1%, are skipped as missing",
+        recorded=False,  # it stops a job, but changes no result
+    )
+    match: str = _option(
+        "name",
+        DATA,
+        values.Choice(("name", "position")),
+        "how features are paired with those of a model, or of given centres",
+        recorded=False,  # it shows in the features and the centres, which are
+    )
     memory: int | None = _option(
         None, RUNNING, values.Size(), "the budget per process, such as 2GB (default: detected)"
     )
@@ -135,6 +150,18 @@ class Settings(_Declared):
                 "centres after every row, and a median cannot be updated from one row. Use lloyd."
             )
 
+    def check_skipped(self, skipped: int, rows: int) -> None:
+        limit = self.max_skipped
+        if limit is None:
+            return
+        is_share = isinstance(limit, float)
+        if skipped > (limit * rows * (1 + 1e-15) if is_share else limit):  # 0.29 * 100 < 29
+            allowed = f"{100 * limit:g}%" if is_share else f"{limit:,}"
+            raise InputError(
+                f"{skipped:,} of {rows:,} rows ({100 * skipped / rows:.3g}%) would be skipped as "
+                f"missing, but --max-skipped allows {allowed}."
+            )
+
 
 @dataclass(frozen=True)
 class RunOptions(_Declared):
@@ -151,6 +178,15 @@ class RunOptions(_Declared):
     )
     distances: bool = _option(
         False, OUTPUT, values.Flag(), "also store each row's distance to its centre"
+    )
+    centers: str | None = _option(
+        None, OUTPUT, values.File(), "also write the centres to a .npy or .csv file"
+    )
+    labels: str | None = _option(
+        None,
+        OUTPUT,
+        values.File(),
+        "also write the labels to a .npy, .tif or .nc file, or to a folder, by input file",
     )
     table: str | None = _option(
         None, OUTPUT, values.File(), "also write the labels to a .parquet or .csv file"

@@ -140,6 +140,14 @@ class CountOrShare(Number):
         )
 
 
+class Limit(CountOrShare):
+    """It may be zero."""
+
+    def check(self, value: Any) -> int | float:
+        number = self.parse(value) if isinstance(value, str) else value
+        return 0 if _is_number(number) and number == 0 else super().check(value)
+
+
 class Size(Number):
     metavar = "SIZE"
 

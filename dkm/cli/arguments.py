@@ -50,12 +50,13 @@ def _output(metavar: str, help: str, required: bool = True) -> Argument:
     return Argument("output", metavar, help, ("-o", "--output"), required=required)
 
 
-def _group(group: str) -> tuple[str, ...]:
-    return tuple(name for name, option in OPTIONS.items() if option.group == group)
+def _group(group: str, but: str = "") -> tuple[str, ...]:
+    return tuple(name for name, option in OPTIONS.items() if option.group == group and name != but)
 
 
 _INPUT = Argument("input", "INPUT", "the data: a path or URL, which may point inside a Zarr group")
 _RESULT = Argument("result", "RESULT.zarr", "the result of a fit or a sweep")
+_MODEL = Argument("result", "MODEL", "the result of a fit or a sweep, or .npy or CSV centres")
 _WHICH_K = Argument(
     "k", "K", "which of a sweep's models (default: the best)", ("-k",), values.Count(), False
 )
@@ -78,9 +79,9 @@ COMMANDS = {
         _output("RESULT.zarr", "where the result goes"),
     ),
     "predict": Command(
-        "label new data with a fitted model",
-        (_RESULT, _INPUT, _output("LABELS.zarr", "where the labels go"), _WHICH_K),
-        (*_group(DATA), *_group(RUNNING), "overwrite", "distances", "table", "keep", "json"),
+        "label new data with a fitted model, or with centres",
+        (_MODEL, _INPUT, _output("LABELS.zarr", "where the labels go"), _WHICH_K),
+        ("metric", *_group(DATA), *_group(RUNNING, but="scratch"), *_group(OUTPUT, but="report")),
     ),
     "sweep": _clustering(
         "fit several values of k and recommend one",
@@ -246,4 +247,4 @@ def _option_arguments(option: Option, default: Any) -> dict[str, Any]:
         text += f": {', '.join(kind.choices)}"
     if default is not None:
         text += f" (default: {default})"
-    return {"type": kind.parse, "metavar": kind.metavar, "help": text}
+    return {"type": kind.parse, "metavar": kind.metavar, "help": text.replace("%", "%%")}

@@ -58,9 +58,9 @@ def _fit(asked: Invocation) -> None:
 def _predict(asked: Invocation) -> None:
     from dkm.jobs.predict import run_predict
 
-    job = asked.job()
+    job, given = asked.job(), asked.values
     with Display() as monitor:
-        summary = run_predict(job, asked.values["result"], asked.values.get("k"), monitor)
+        summary = run_predict(job, given["result"], given.get("k"), monitor, given.get("metric"))
     _show(job, summary, lambda: display.describe_labels(job, summary))
 
 

@@ -126,7 +126,8 @@ def _cost_facts(job: Job, summary: Summary) -> Iterator[tuple[str, str]]:
     if summary["resumed_from"] is not None:
         cost += f", resumed from iteration {summary['resumed_from']}"
     yield "Cost", cost
-    outputs = (job.output, job.options.table, job.options.report)
+    options = job.options
+    outputs = (job.output, options.centers, options.labels, options.table, options.report)
     yield "Output", ", ".join(redact(path) for path in outputs if path)
 
 
@@ -156,16 +157,23 @@ def _clusters(summary: Summary, centers: Any) -> str:
     names: list[str] = []
     if centers is not None and width <= MOST_COLUMNS:
         names = summary["features"] or [f"x{column}" for column in range(width)]
-    rows = [["cluster", "rows", "share", *names]]
+    areas, total = summary.get("areas", []), max(sum(counts), 1)
+    rows = [["cluster", "rows", "share", *(["km²"] if areas else []), *names]]
     for cluster, count in enumerate(counts[:MOST_CLUSTERS]):
         center = [f"{value:.5g}" for value in centers[cluster]] if names else []
-        rows.append([str(cluster), f"{count:,}", f"{count / max(sum(counts), 1):.1%}", *center])
+        area = [_square_kilometres(areas[cluster])] if areas else []
+        rows.append([str(cluster), f"{count:,}", f"{count / total:.1%}", *area, *center])
     if len(counts) <= MOST_CLUSTERS:
         return _format_table(rows)
     return (
         f"{_format_table(rows)}\n... and {len(counts) - MOST_CLUSTERS:,} more. Sizes run from "
         f"{min(counts):,} to {max(counts):,} rows."
     )
+
+
+def _square_kilometres(square_metres: float) -> str:
+    area = square_metres / 1e6
+    return f"{area:,.0f}" if area >= 1000 else f"{area:.4g}"
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -198,6 +206,9 @@ def describe_sweep(job: Job, summary: Summary) -> str:
     facts = [*input_facts(summary["results"][0])]
     if sampled := summary["indices"].get("silhouette"):
         facts.append(("Sample", f"{sampled['sample_size']:,} rows for the silhouette"))
+    best = next(result for result in summary["results"] if result["k"] == summary["best_k"])
+    if areas := best.get("areas"):
+        facts.append(("Areas", f"{_listed([*map(_square_kilometres, areas)])} km² at the best k"))
     facts += _cost_facts(job, summary)
     return "\n\n".join(
         [_index_table(summary), _choices(summary), format_facts(facts), _verdict(summary)]

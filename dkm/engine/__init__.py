@@ -2,7 +2,7 @@
 
 from dkm.engine.applying import Labelled, describe_with_labels, label, labeller, predict, transform
 from dkm.engine.describing import describe, sample
-from dkm.engine.fitting import fit, partial_fit
+from dkm.engine.fitting import fit, given_model, partial_fit
 from dkm.engine.opening import open_dataset, plan, scratch_room
 from dkm.kernels.base.jit import on_compile
 from dkm.passes.dataset import Dataset
@@ -17,6 +17,7 @@ __all__ = [
     "describe",
     "describe_with_labels",
     "fit",
+    "given_model",
     "label",
     "labeller",
     "on_compile",

@@ -54,6 +54,7 @@ def label(
         reading = reading_for(source, settings, model.space)
         totals = runner.run(reading, {0: Label(model.centers, sink, sink is not None)})[0]
     n_rows = int(totals.counts.sum())
+    settings.check_skipped(source.n_rows - n_rows, source.n_rows)
     return Labelled(
         n_rows,
         source.n_rows - n_rows,
@@ -89,7 +90,7 @@ def describe_with_labels(data: Dataset, model: Model) -> tuple[Clusters, Any]:
 
 def predict(source: Source, model: Model, settings: Settings) -> Any:
     """Each row's nearest centre, or -1 for a skipped row."""
-    reading = reading_for(source, settings, model.space)
+    reading = _checked_reading(source, model, settings)
     as_stored = model.space.metric == "euclidean" and model.space.offset is None
     if as_stored and source.in_memory and not source.sparse:
         # Checking the values first would take as long as labelling them, so that waits for a fault.
@@ -101,8 +102,14 @@ def predict(source: Source, model: Model, settings: Settings) -> Any:
 
 def transform(source: Source, model: Model, settings: Settings) -> Any:
     """Each row's distance to every centre: as float32, if that holds the rows' own type."""
-    reading = reading_for(source, settings, model.space)
+    reading = _checked_reading(source, model, settings)
     return _apply(source, model, settings, reading, distances_to(model, source.dtype))
+
+
+def _checked_reading(source: Source, model: Model, settings: Settings) -> Reading:
+    if settings.max_skipped is not None:  # lazy answers are never all counted, so it takes a read
+        label(source, replace(model, centers=model.centers[:1]), settings)
+    return reading_for(source, settings, model.space)
 
 
 def _apply(

@@ -107,13 +107,23 @@ def _into_space(centers: np.ndarray, seeding: Seeding) -> np.ndarray:
     space, shape = seeding.data.space, (seeding.k, seeding.data.source.n_features)
     if centers.shape != shape:
         raise InputError(f"The starting centres have shape {centers.shape}, but {shape} is needed.")
+    return _embedded(centers, space)
+
+
+def given_model(centers: np.ndarray, metric: str, names: tuple[str, ...] | None) -> Model:
+    space = Space(metric)
+    embedded = _embedded(np.ascontiguousarray(centers), space)
+    # Normalising unit vectors again would only round them, and so move a near-tie.
+    is_ready = np.abs(embedded - centers).max() < 1e-14
+    return Model(space, np.array(centers if is_ready else embedded, order="C"), names)
+
+
+def _embedded(centers: np.ndarray, space: Space) -> np.ndarray:
     if np.abs(centers).max() > LARGEST:
-        raise InputError(f"The starting centres hold a value over {LARGEST:g}.")
+        raise InputError(f"The given centres hold a value over {LARGEST:g}.")
     rows = as_rows(centers, None, Space(space.metric) if space.spherical else space)
     if space.spherical and not (flag_rows(rows) & NOT_ZERO).all():
-        raise InputError(
-            f"A starting centre has no direction, which the {space.metric} metric needs."
-        )
+        raise InputError(f"A given centre has no direction, which the {space.metric} metric needs.")
     return embed(rows)
 
 

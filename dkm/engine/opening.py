@@ -129,6 +129,7 @@ def open_dataset(
     runner = Runner(source, demand(pieces), settings.memory, _usable_scratch(settings, temporary))
     with closing(runner):
         reading, statistics = _survey(runner, settings, Survey(reading, drawn, with_fingerprint))
+        settings.check_skipped(source.n_rows - statistics.n_rows, source.n_rows)
         usable = statistics.n_rows / source.n_rows
         data = Dataset(runner, replace(reading, check=usable < 1, usable=usable), statistics)
         if len(data.rounders) > pieces:

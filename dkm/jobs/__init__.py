@@ -12,6 +12,7 @@ from dkm.settings import SEEDINGS, RunOptions, Settings
 if TYPE_CHECKING:
     from dkm.model import Progress
 
+CENTERS_SUFFIXES = (".npy", ".csv", ".tsv", ".txt")
 COMPILING = "Compiling kernels for this CPU, which takes up to a minute. Later runs reuse them."
 
 

@@ -14,6 +14,14 @@ def extras_of(job: Job) -> list[Extra]:
     """In the order in which they are written."""
     options = job.options
     extras: list[Extra] = []
+    if options.centers is not None:
+        from dkm.jobs.centers import CentersFile
+
+        extras.append(CentersFile(options.centers))
+    if options.labels is not None:
+        from dkm.jobs.label_files import labels_at
+
+        extras.append(labels_at(options.labels))
     if options.table is not None:
         from dkm.storage.label_table import LabelTable
 

@@ -24,7 +24,7 @@ _CONTENTS = {
 def settings_record(settings: Settings, groups: tuple[str, ...] = (METHOD, DATA)) -> dict[str, Any]:
     """The options that decide a result, as strict JSON."""
     options = (name for name in Settings.names() if OPTIONS[name].group in groups)
-    return {name: _plain(getattr(settings, name)) for name in options}
+    return {name: _plain(getattr(settings, name)) for name in options if OPTIONS[name].recorded}
 
 
 def restored(record: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Match features between data and centres: given ones to start from, or a fitted model's."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
@@ -10,12 +11,14 @@ import numpy as np
 from dkm.boxes import whole
 from dkm.errors import InputError, suggestion
 from dkm.jobs import names_a_file
+from dkm.jobs.centers import Names, checked_centers, read_centers
 from dkm.readers import open_source
 from dkm.readers.cf import as_names
 from dkm.readers.objects import is_instance
 from dkm.readers.options import FeatureError, ReadOptions, listing
 from dkm.settings import SEEDINGS, Settings
 from dkm.source import Source
+from dkm.storage.location import reaching
 from dkm.storage.paths import UNFINISHED, StoragePath
 from dkm.storage.result import Result, read_model
 
@@ -58,7 +61,8 @@ def _open(data: Any, settings: Settings, trained: Result, options: dict[str, Any
     # Bands are numbered from 1, and must not be taken for an array's positions.
     numbered = model.feature_names == tuple(str(n + 1) for n in range(model.centers.shape[1]))
     picked = bool(settings.columns or trained.settings["columns"]) or not numbered
-    source = open_source(data, settings, features=model.feature_names, picked=picked, **options)
+    features = model.feature_names if settings.match == "name" else None
+    source = open_source(data, settings, features=features, picked=picked, **options)
     expected = model.centers.shape[1]
     if source.n_features == expected:
         return source
@@ -79,8 +83,8 @@ def load_start(settings: Settings, source: Source, ks: Sequence[int]) -> Setting
     if names_a_file(settings.init):
         settings = dataclasses.replace(settings, init=_read_centers(settings, source, ks[0]))
     elif labelled := settings.init.dtype.metadata:
-        centers, names = _named_centers(labelled["labelled"], settings, source)
-        settings = dataclasses.replace(settings, init=_in_order(centers, names, source, "init"))
+        named = _named_centers(labelled["labelled"], settings, source.feature_names)
+        settings = dataclasses.replace(settings, init=_in_order(*named, settings, source, "init"))
     rows, columns = settings.init.shape
     if (rows, columns) != (ks[0], source.n_features):
         raise InputError(
@@ -90,21 +94,34 @@ def load_start(settings: Settings, source: Source, ks: Sequence[int]) -> Setting
     return settings
 
 
+def given_centers(given: Any, settings: Settings) -> tuple[np.ndarray, Names]:
+    """Centres from a file, an array or a labelled array, and their features' names."""
+    if isinstance(given, str | os.PathLike):
+        with reaching(f"Cannot read {given}"):
+            return read_centers(os.fspath(given))
+    centers = checked_centers(given, "centers")
+    if not (labelled := centers.dtype.metadata):
+        return centers, None
+    settings = dataclasses.replace(settings, init=centers)
+    centers, names = _named_centers(labelled["labelled"], settings, None)
+    return np.array(centers, float), tuple(names) if names else None
+
+
 def _read_centers(settings: Settings, source: Source, k: int) -> np.ndarray:
     stored = StoragePath.at(settings.init)
     if not stored.exists() and not stored.suffixed(UNFINISHED).exists():
         raise InputError(
-            f"init must be one of {', '.join(SEEDINGS)}, a .npy file or a result, but there is no "
-            f"file {stored}.{suggestion(stored.name, SEEDINGS)}"
+            f"init must be one of {', '.join(SEEDINGS)}, a file of centres or a result, but there "
+            f"is no file {stored}.{suggestion(stored.name, SEEDINGS)}"
         )
     if stored.is_file():
-        return _read_npy(stored)
+        return _in_order(*read_centers(settings.init), settings, source, str(stored))
     model = read_model(settings.init, k)
-    return _in_order(model.cluster_centers, model.feature_names, source, str(stored))
+    return _in_order(model.cluster_centers, model.feature_names, settings, source, str(stored))
 
 
-def _named_centers(init: Any, settings: Settings, source: Source) -> tuple[np.ndarray, Any]:
-    """The values and feature names of a frame or a DataArray."""
+def _named_centers(init: Any, settings: Settings, features: Names) -> tuple[np.ndarray, Any]:
+    """The values and feature names of a frame or a DataArray. `features` are the data's."""
     names: Any
     if hasattr(init, "columns"):
         columns = init.column_names if is_instance(init, "pyarrow", "Table") else init.columns
@@ -117,12 +134,16 @@ def _named_centers(init: Any, settings: Settings, source: Source) -> tuple[np.nd
         named = open_source(bare, Settings(feature_dim=along))
         centers, names = named.read(whole(named.shape)).rows, named.feature_names
     are_positions = list(names or ()) == [str(n) for n in range(centers.shape[1])]
-    unnamed = are_positions and set(names) != set(source.feature_names or ())
+    unnamed = are_positions and set(names) != set(features or ())
     return centers, None if unnamed else names
 
 
-def _in_order(centers: np.ndarray, names: Any, source: Source, called: str) -> np.ndarray:
+def _in_order(
+    centers: np.ndarray, names: Any, settings: Settings, source: Source, called: str
+) -> np.ndarray:
     """The centres' columns in the order of the data's features, matched as `predict` does."""
+    if settings.match == "position":
+        return centers
     advice = "It must have the same features as the data: choose them with --columns."
     try:
         order = ReadOptions(Settings(), source.feature_names, name=called).match(names)
@@ -133,11 +154,3 @@ def _in_order(centers: np.ndarray, names: Any, source: Source, called: str) -> n
     if extra := sorted(set(names) - set(source.feature_names or ())):
         raise InputError(f"{called} has {listing(extra)}, which the data lacks. {advice}")
     return centers[:, order]
-
-
-def _read_npy(stored: StoragePath) -> np.ndarray:
-    try:
-        with stored.open() as file:
-            return np.lib.format.read_array(file, allow_pickle=False)
-    except (ValueError, EOFError) as error:
-        raise InputError(f"{stored} is not a .npy file of centres: {error}") from error

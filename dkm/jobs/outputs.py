@@ -6,20 +6,20 @@ from typing import Any
 
 import zarr
 
-from dkm.errors import InputError, RunError
+from dkm.errors import InputError, RunError, TooFewRowsError
 from dkm.jobs import Job, names_a_file
 from dkm.jobs.extras import extras_of
 from dkm.jobs.identity import Identity, differences
+from dkm.model import Model
 from dkm.source import Source
 from dkm.storage.arrays import lacks_labels
 from dkm.storage.extras import RECEIPTS, Finished
 from dkm.storage.location import absolute, overlaps, redact
 from dkm.storage.paths import StoragePath
-from dkm.storage.result import read_result
+from dkm.storage.result import read_model, read_result
 from dkm.storage.workspace import Workspace
 
 RESULT_KINDS = ("fit", "sweep", "labels")
-_FROM_XARRAY = "Then in Python: xarray.open_zarr('result.zarr').labels"
 _ADVICE = {
     suffix: advice
     for suffixes, advice in {
@@ -27,9 +27,9 @@ _ADVICE = {
         ".parquet .parq .pq .arrow .feather": "For a table, add --table labels.parquet.",
         ".html .htm .pdf .png": "For a fit's or a sweep's report, add --report report.html.",
         ".json": "For the summary, add --json.",
-        ".tif .tiff": f"{_FROM_XARRAY}.rio.to_raster('labels.tif'), with rioxarray imported.",
-        ".nc .nc4": f"{_FROM_XARRAY}.to_netcdf('labels.nc')",
-        ".npy": "Then in Python: numpy.save('labels.npy', zarr.open('result.zarr')['labels'][:])",
+        ".tif .tiff": "For the labels as a GeoTIFF, add --labels labels.tif.",
+        ".nc .nc4": "For the labels as NetCDF, add --labels labels.nc.",
+        ".npy": "For an array, add --labels labels.npy or --centers centers.npy.",
     }.items()
     for suffix in suffixes.split()
 }
@@ -93,14 +93,14 @@ class JobOutputs:
 
     @contextmanager
     def begun(self, identity: Identity) -> Iterator[None]:
-        """Note the job, if no other is noted. A failure that leaves no work drops it again."""
+        """Note the job, if no other is noted. A failure drops it, unless it can resume."""
         workspace = self.workspace
         if workspace.unfinished() is None:
             self.adopt(identity)
         try:
             yield
-        except Exception:
-            if not workspace.checkpoint.exists():
+        except Exception as error:
+            if isinstance(error, TooFewRowsError) or not workspace.checkpoint.exists():
                 self._forget(identity)
             raise
 
@@ -120,13 +120,19 @@ class JobOutputs:
                 draft.open_group("r+").attrs[RECEIPTS] = receipts
         self.workspace.publish(draft, kind)
 
-    def finish(self, identity: Identity, source: Source) -> dict[str, Any]:
-        """Drop this job's checkpoint, write the extra outputs, and return the summary."""
+    def finish(
+        self, identity: Identity, source: Source, model: Model | None = None
+    ) -> dict[str, Any]:
+        """Drop this job's checkpoint, write the extra outputs, and return the summary.
+
+        `model` is needed where the result holds only labels.
+        """
         self._forget(identity)
         job, output = self.job, self.workspace.output
         group = output.open_group()
         for extra in self._extras:
-            extra.write(Finished(output, group, source, job.settings, job.options))
+            model = model or read_model(output.url)
+            extra.write(Finished(output, group, model, source, job.settings, job.options))
         summary: Any = group.attrs["summary"]
         return dict(summary)
 

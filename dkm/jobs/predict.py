@@ -5,14 +5,17 @@ from functools import partial
 from typing import Any
 
 from dkm import engine
+from dkm.errors import InputError
 from dkm.jobs import Job, Monitor
+from dkm.jobs.areas import area_adder
+from dkm.jobs.centers import names_centers, read_centers
 from dkm.jobs.fit import running
 from dkm.jobs.identity import Identity, identify, settings_record
 from dkm.jobs.matching import open_for_model
 from dkm.jobs.outputs import JobOutputs, check_written
-from dkm.jobs.results import describe_cost, describe_input
+from dkm.jobs.results import describe_cost, describe_input, given_result
 from dkm.model import Model
-from dkm.settings import DATA
+from dkm.settings import DATA, Settings
 from dkm.source import Source
 from dkm.storage.coordinates import digest
 from dkm.storage.location import absolute, reaching, redact
@@ -20,11 +23,13 @@ from dkm.storage.paths import StoragePath
 from dkm.storage.result import Result, create_sink, read_result, write_attributes, write_counts
 
 
-def run_predict(job: Job, model_path: str, k: int | None, monitor: Monitor) -> dict[str, Any]:
-    """Label the job's input with a stored model. Returns the summary."""
+def run_predict(
+    job: Job, model_path: str, k: int | None, monitor: Monitor, metric: str | None = None
+) -> dict[str, Any]:
+    """Label the job's input with a stored model, or a file of centres. Returns the summary."""
     started = time.perf_counter()
     with reaching(f"Cannot read {model_path}"):
-        trained = read_result(model_path, k)
+        trained = _read_trained(model_path, k, metric)
     model = trained.fit.model
     outputs = JobOutputs(job, model_path)
     with (
@@ -48,7 +53,7 @@ def run_predict(job: Job, model_path: str, k: int | None, monitor: Monitor) -> d
                 "kind": "labels",
                 "job": identity,
                 "settings": trained.settings | settings_record(job.settings, (DATA,)),
-                "summary": figures | {"model": redact(absolute(model_path))},
+                "summary": area_adder(source)(figures) | {"model": redact(absolute(model_path))},
             }
             write_attributes(group, attributes)
             outputs.publish(draft, "labels")
@@ -56,7 +61,23 @@ def run_predict(job: Job, model_path: str, k: int | None, monitor: Monitor) -> d
             outputs.workspace.attach(draft, ["distances"])
         else:
             monitor.say(f"{outputs.workspace.output} already holds these labels.")
-        return outputs.finish(identity, source)
+        return outputs.finish(identity, source, model)
+
+
+def _read_trained(path: str, k: int | None, metric: str | None) -> Result:
+    if names_centers(path):
+        centers, names = read_centers(path)
+        if k not in (None, len(centers)):
+            raise InputError(f"{redact(path)} has {len(centers):,} centres, not {k:,}.")
+        settings = Settings(metric=metric or Settings.metric)
+        return given_result(engine.given_model(centers, settings.metric, names), settings)
+    trained = read_result(path, k)
+    if metric not in (None, own := trained.fit.model.space.metric):
+        raise InputError(
+            f"{redact(path)} was fitted with the {own} metric, and predicts with no other. "
+            "Leave out --metric."
+        )
+    return trained
 
 
 def _label(

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dkm.jobs import names_a_file
+from dkm.jobs import CENTERS_SUFFIXES, names_a_file
+from dkm.jobs.areas import area_adder
 from dkm.jobs.identity import settings_record
 from dkm.model import Clusters, Fit, Model, Sample
 from dkm.selection.exact_indices import scatter_between
@@ -39,14 +40,39 @@ def build_results(
         time.perf_counter() - started, data.store_reads, data.scratch_reads, resumed_from
     )
     shared = describe_input(data.source) | cost
-    from_result = names_a_file(given.init) and not given.init.lower().endswith(".npy")
-    results = []
+    from_result = names_a_file(given.init) and not given.init.lower().endswith(CENTERS_SUFFIXES)
+    results, with_areas = [], area_adder(data.source)
     for fit, found in zip(fits, clusters, strict=True):
-        summary = _describe_fit(fit, found, data.n_skipped) | shared
+        summary = with_areas(_describe_fit(fit, found, data.n_skipped) | shared)
         if from_result and start is not None:
             summary["drift"] = _drift(start, fit.model)
         results.append(Result(fit, found, summary, settings_record(given), sample))
     return results
+
+
+def given_result(model: Model, settings: Settings) -> Result:
+    """That of centres from elsewhere, which have no rows."""
+    k, d = model.centers.shape
+    zeros, no_rows = np.zeros(k), np.empty((k, 0))
+    counts, scatter = np.zeros(k, np.int64), np.zeros((k, d))
+    clusters = Clusters(
+        0.0, counts, zeros, zeros, model.centers, scatter, no_rows.astype(np.int64), no_rows
+    )
+    fit, names = Fit(model, 0, "given", np.empty(0)), model.feature_names
+    summary = {
+        "k": k,
+        "n_rows": 0,
+        "n_skipped": 0,
+        "inertia": 0.0,
+        "n_iter": 0,
+        "converged": fit.converged,
+        "stop_reason": fit.stop_reason,
+        "counts": counts.tolist(),
+        "input": None,
+        "n_features": d,
+        "features": names and list(names),
+    }
+    return Result(fit, clusters, summary, settings_record(settings))
 
 
 def describe_input(source: Source) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import zarr
@@ -18,10 +18,16 @@ from dkm.errors import InputError
 from dkm.jobs.outputs import RESULT_KINDS, check_written
 from dkm.selection.plot_data import with_plot_data
 from dkm.source import Coordinate, InputDescription
-from dkm.storage.attributes import decode_fill
 from dkm.storage.location import overlaps, redact
 from dkm.storage.paths import StoragePath
-from dkm.storage.result import OWN_NAMES, Result, create_sink, stored_ids, write_result
+from dkm.storage.result import (
+    OWN_NAMES,
+    Result,
+    create_sink,
+    stored_description,
+    stored_ids,
+    write_result,
+)
 from dkm.storage.workspace import Workspace
 
 _CHUNK_BYTES = "4MiB"
@@ -107,7 +113,7 @@ def label_values(find: Callable[[], Any], result: Result) -> Any:
 def axes_of(result: Result, description: InputDescription | None) -> InputDescription:
     """The labels' dimensions, with the coordinates along them and the CRS, but none per row."""
     try:
-        description = description or _stored_description(result)
+        description = description or stored_description(cast(zarr.Group, result.group))
         coordinates = {
             name: Coordinate(one.dims, np.array(one.values[whole(one.values.shape)]), one.attrs)
             for name, one in description.coordinates.items()
@@ -117,17 +123,3 @@ def axes_of(result: Result, description: InputDescription | None) -> InputDescri
         logging.getLogger("dkm").warning("The pickle has no coordinates. %s", redact(str(error)))
         return InputDescription(dims=result.dims)
     return InputDescription(None, description.dims, coordinates, description.grid_mapping)
-
-
-def _stored_description(result: Result) -> InputDescription:
-    assert result.group is not None
-    coordinates, grid_mapping = {}, None
-    for name, array in result.group.arrays():
-        attrs: dict[str, Any] = array.attrs.asdict()
-        if name == "labels":
-            grid_mapping = attrs.get("grid_mapping")
-        elif name not in OWN_NAMES:
-            attrs["_FillValue"] = decode_fill(attrs.get("_FillValue"))
-            dims = getattr(array.metadata, "dimension_names", None) or ()
-            coordinates[name] = Coordinate(dims, array, attrs)
-    return InputDescription(None, result.dims, coordinates, grid_mapping)

@@ -14,8 +14,9 @@ from matplotlib.figure import Figure
 from dkm.errors import InputError, suggestion
 from dkm.report import data, fit_plots, sweep_plots
 from dkm.report.data import ReportData
-from dkm.report.drawing import STYLE, Panel, cluster_colours
+from dkm.report.drawing import STYLE, Panel
 from dkm.report.label_map import label_map
+from dkm.selection.colours import cluster_colours
 from dkm.selection.consensus import INDICES
 from dkm.storage.location import overlaps
 from dkm.storage.paths import StoragePath
@@ -46,12 +47,14 @@ _OPENING = b'<!doctype html>\n<html lang="en" data-generator="dkm">'
 def as_result(subject: Any, k: int | None = None) -> Result:
     """The result behind a path, a fitted `KMeans` or a `Sweep`; with `k`, that of one model."""
     if isinstance(subject, str | os.PathLike):
-        return read_result(subject, k)
+        subject = read_result(subject, k)
     if k is not None and hasattr(subject, "model"):
         subject = subject.model(k)
     result = getattr(subject, "result_", subject)
     if not isinstance(result, Result):
         raise InputError("Give a fitted KMeans, a sweep, or the path of a result.")
+    if not result.clusters.counts.any():
+        raise InputError("This model was made from given centres, so it has no rows to describe.")
     if k is not None and k != len(result.fit.model.centers):
         raise InputError(f"This model has {len(result.fit.model.centers)} clusters, not {k}.")
     return result
@@ -142,7 +145,7 @@ def _render(
     template: str, result: Result, listed: int, of_fit: Iterable[str], of_sweep: Iterable[str]
 ) -> str:
     report = ReportData(result)
-    colours = cluster_colours(report)
+    colours = cluster_colours(report.model.centers)
 
     def panels(plots: Plots, names: Iterable[str]) -> list[Panel]:
         with matplotlib.rc_context(STYLE):

@@ -7,17 +7,14 @@ from typing import Any
 from urllib.parse import quote
 
 import matplotlib
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from dkm.report.data import ReportData, shortened
-from dkm.selection.geometry import project
+from dkm.report.data import shortened
 
 INK, ACCENT, MUTED = "#1f4e79", "#c2410c", "#6b7280"
 HALF, FULL = 5.4, 11.2  # inches, for one column of the page and for both
-DISTINCT_COLOURS = 20
 MOST_MARKERS = 60
 
 STYLE: Any = {
@@ -80,17 +77,3 @@ def line_style(n_points: int) -> dict[str, Any]:
 def literal(name: str) -> str:
     """A user's text as a label: Matplotlib would typeset whatever stands between dollar signs."""
     return shortened(name, 28).replace("$", r"\$")
-
-
-def cluster_colours(report: ReportData) -> np.ndarray:
-    """(k, 3) distinct colours for a few clusters; for many, alike colours for nearby centres."""
-    if report.k <= DISTINCT_COLOURS:
-        paired = matplotlib.colormaps["tab20"](np.arange(20))[:, :3]
-        return np.concatenate([paired[::2], paired[1::2]])[: report.k]
-    (places,) = project(report.model.centers, count=3)
-    ranks = places.argsort(axis=0).argsort(axis=0) / (report.k - 1)
-    if ranks.shape[1] == 1:
-        return matplotlib.colormaps["viridis"](ranks[:, 0])[:, :3]
-    # The first axis sets the brightness, and the others the hue.
-    mixing = np.array([[0.5, 0.5, 0.5], [0.22, 0.0, -0.3], [-0.2, 0.25, -0.1]])
-    return np.clip(0.5 + (ranks - 0.5) @ (1.3 * mixing[: ranks.shape[1]]), 0.03, 0.92)

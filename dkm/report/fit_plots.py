@@ -11,6 +11,7 @@ from dkm.model import PlotData
 from dkm.report import drawing
 from dkm.report.data import ReportData, number
 from dkm.report.drawing import Panel
+from dkm.selection.colours import DISTINCT_COLOURS, cluster_colours
 
 MOST_CLUSTERS = 40
 MOST_FEATURES = 30
@@ -41,7 +42,7 @@ def sizes(report: ReportData) -> Panel:
     counts = report.clusters.counts
     if report.k <= MOST_CLUSTERS:
         figure, axes = drawing.chart("cluster", "rows")
-        axes.bar(range(report.k), counts, color=drawing.cluster_colours(report))
+        axes.bar(range(report.k), counts, color=cluster_colours(report.model.centers))
         axes.set_xticks(range(0, report.k, 1 if report.k <= 20 else 5))
     else:
         figure, axes = drawing.chart("clusters, from largest to smallest", "rows")
@@ -150,7 +151,7 @@ def projection(report: ReportData) -> Panel | None:
         return None
     view = {1: _along_the_feature, 2: _on_the_features}.get(report.n_features, _on_components)
     plane = view(report, drawn)
-    colours = drawing.cluster_colours(report)
+    colours = cluster_colours(report.model.centers)
     figure, axes = drawing.chart(*plane.axis_names, height=4.4)
     area = 18 if len(drawn.labels) < 500 else 7
     x, y = plane.points.T
@@ -158,7 +159,7 @@ def projection(report: ReportData) -> Panel | None:
     if report.n_features == 1:
         axes.locator_params(axis="y", integer=True)
     caption = f"{report.sample_wording(drawn).capitalize()}, {plane.wording}."
-    if report.k > drawing.DISTINCT_COLOURS:
+    if report.k > DISTINCT_COLOURS:
         caption += " Nearby centres have alike colours."
     if report.k <= MOST_NUMBERED:
         _number_centers(axes, plane.centers, colours)
@@ -204,7 +205,7 @@ def silhouette(report: ReportData) -> Panel | None:
     name = "simplified silhouette" if drawn.simplified else "silhouette"
     figure, axes = drawing.chart(name, "cluster", height=4.4)
     if report.k <= MOST_BANDS:
-        _stack_bands(axes, widths, drawn.labels, drawing.cluster_colours(report))
+        _stack_bands(axes, widths, drawn.labels, cluster_colours(report.model.centers))
     else:
         _stack_bands(axes, widths, np.zeros_like(drawn.labels), np.array([drawing.INK]))
         axes.set(ylabel="rows, best first", yticks=[])

@@ -11,14 +11,14 @@ from matplotlib.patches import Patch
 from dkm.report import drawing
 from dkm.report.data import ReportData
 from dkm.report.drawing import Panel
+from dkm.selection.colours import DISTINCT_COLOURS, cluster_colours
 from dkm.storage.arrays import get_array
+from dkm.storage.grids import map_axes
 from dkm.storage.result import Result
 
 # In all slices together, so that the report stays small. Many colours compress less well than few.
 MOST_CELLS, MOST_CELLS_IN_MANY_COLOURS = 600_000, 300_000
 MOST_SLICES = 6
-_UPWARDS = ("y", "lat", "latitude", "northing", "rlat")
-_ACROSS = ("x", "lon", "longitude", "easting", "rlon")
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,10 @@ def label_map(report: ReportData) -> Panel | None:
     if not report.is_cube:
         return None
     result = report.result
-    few_colours = report.k <= drawing.DISTINCT_COLOURS
+    few_colours = report.k <= DISTINCT_COLOURS
     slices = _choose_slices(result, MOST_CELLS if few_colours else MOST_CELLS_IN_MANY_COLOURS)
     planes = [slices.read(result.labels, position) for position in slices.positions]
-    colours = drawing.cluster_colours(report)
+    colours = cluster_colours(report.model.centers)
     palette = np.round(255 * np.vstack([colours, [1, 1, 1]])).astype(np.uint8)  # -1 is white
 
     shape = result.labels.shape
@@ -75,7 +75,7 @@ def _caption(slices: _Slices, planes: list[np.ndarray], few_colours: bool) -> st
 
 def _choose_slices(result: Result, most_cells: int) -> _Slices:
     shape = result.labels.shape
-    up, across = _map_axes(result)
+    up, across = map_axes(result.dims, shape)
     others = {axis: size for axis, size in enumerate(shape) if axis not in (up, across)}
     total = math.prod(others.values())
     positions = []
@@ -84,17 +84,6 @@ def _choose_slices(result: Result, most_cells: int) -> _Slices:
         positions.append(dict(zip(others, position, strict=True)))
     step = _stride(shape[up], shape[across], most_cells // len(positions))
     return _Slices(up, across, positions, total, step)
-
-
-def _map_axes(result: Result) -> tuple[int, int]:
-    """The axes that are named like a map's, or else the last two that have any length."""
-    names = [dim.lower() for dim in result.dims]
-    up = [axis for axis, name in enumerate(names) if name in _UPWARDS]
-    across = [axis for axis, name in enumerate(names) if name in _ACROSS]
-    if up and across:
-        return up[0], across[0]
-    axes = sorted(range(result.labels.ndim), key=lambda axis: result.labels.shape[axis] > 1)
-    return min(axes[-2:]), max(axes[-2:])
 
 
 def _stride(height: int, width: int, cells: int) -> int:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dkm.errors import InputError
+from dkm.errors import TooFewRowsError
 from dkm.passes.base import Run
 from dkm.passes.samples import Draw, DrawnRows, RandomPartition, first_distinct
 from dkm.seeding.base import Seeding
@@ -30,7 +30,7 @@ def distinct_rows(seeding: Seeding, *, by_weight: bool = False) -> Run[DrawnRows
         whole = data.reading.share == 1
         kind = "directions" if data.space.spherical else "rows"
         place = "data" if whole else "sample"
-        raise InputError(
+        raise TooFewRowsError(
             f"k={k} is more than the {found} distinct {kind} in the {place} "
             f"(n_samples={data.n_rows} usable rows). "
             + ("Ask for fewer clusters." if whole else "Raise sample, or leave it out.")

@@ -17,6 +17,7 @@ from typing import Any
 import zarr
 
 from dkm.errors import InputError
+from dkm.model import Model
 from dkm.settings import RunOptions, Settings
 from dkm.source import Source
 from dkm.storage.paths import MARKER_FILES, StoragePath
@@ -33,6 +34,7 @@ class Finished:
 
     path: StoragePath
     result: zarr.Group
+    model: Model
     source: Source
     settings: Settings
     options: RunOptions

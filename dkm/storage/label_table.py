@@ -14,6 +14,7 @@ import zarr
 
 from dkm.boxes import split_in_order, whole
 from dkm.errors import InputError
+from dkm.files import Files
 from dkm.source import Source
 from dkm.storage.arrays import get_array
 from dkm.storage.extras import Extra, Finished
@@ -38,13 +39,14 @@ class LabelTable(Extra):
         suffix = Path(self.path.name).suffix.lower()
         if suffix not in (".csv", ".parquet"):
             raise InputError(f"--table must end in .parquet or .csv, but is {self.path}.")
+        self._files: Files | None = None
         self._is_csv = suffix == ".csv"
 
     def fill(self, draft: StoragePath, job: Finished) -> None:
         import pyarrow.csv
         import pyarrow.parquet
 
-        tables = self._tables(job.result, job.options.distances, job.source.kept)
+        tables = self._tables(job.result, job.options.distances, job.source.kept, self._files)
         first = next(tables)
         writer_type = pyarrow.csv.CSVWriter if self._is_csv else pyarrow.parquet.ParquetWriter
         with draft.open("wb") as file, writer_type(file, first.schema) as writer:
@@ -52,9 +54,11 @@ class LabelTable(Extra):
                 writer.write_table(table)
 
     def recipe(self, job: Finished) -> Any:
-        return [job.options.distances, digest_of(job.source.kept, job.source.shape)]
+        files = self._files and [self._files.names, self._files.edges.tolist()]
+        return [job.options.distances, digest_of(job.source.kept, job.source.shape), files]
 
     def check_input(self, source: Source) -> None:
+        self._files = source.description.files
         for name, column in source.kept.items():
             if self._is_csv and (pa.types.is_nested(column.type) or "binary" in str(column.type)):
                 raise InputError(
@@ -65,15 +69,20 @@ class LabelTable(Extra):
     def recognises(self, result: zarr.Group | None) -> bool:
         """A table of version 0.1.0 has no receipt, but it has just the labels of its result."""
         with suppress(KeyError, ValueError, RuntimeError):  # a damaged result shows nothing
-            return result is not None and self._holds_distances(result) is not None
+            forms = (None, self._files) if self._files else (None,)
+            return result is not None and any(
+                self._holds_distances(result, files) is not None for files in forms
+            )
         return False
 
     def suffices(self, job: Finished) -> bool:
-        held = None if job.source.kept else self._holds_distances(job.result)
+        held = None if job.source.kept else self._holds_distances(job.result, self._files)
         return held is not None and (held or not job.options.distances)
 
-    def _tables(self, result: zarr.Group, distances: bool, kept: Kept) -> Iterator[pa.Table]:
-        columns = RowColumns(result, kept)
+    def _tables(
+        self, result: zarr.Group, distances: bool, kept: Kept, files: Files | None
+    ) -> Iterator[pa.Table]:
+        columns = RowColumns(result, kept, files)
         names = columns.names(*("label", "distance")[: 1 + distances])
         arrays = (get_array(result, name) for name in ("labels", "distances")[: 1 + distances])
         readers = [_RowReader(array, self._read_rows) for array in arrays]
@@ -82,16 +91,16 @@ class LabelTable(Extra):
             for batch in columns.batches(whole(columns.shape))
         )
         if self._is_csv:
-            names = _as_text(pa.array(names)).to_pylist()
-            batches = ([_as_text(column) for column in batch] for batch in batches)
+            names = as_text(pa.array(names)).to_pylist()
+            batches = ([as_text(column) for column in batch] for batch in batches)
         return regroup(pa.table(batch, names) for batch in batches)
 
-    def _holds_distances(self, result: zarr.Group) -> bool | None:
+    def _holds_distances(self, result: zarr.Group, files: Files | None) -> bool | None:
         """Whether the file is the result's table with distances, or without. None if neither."""
         holds = _csv_holds if self._is_csv else _parquet_holds
         for distances in (False, True) if "distances" in result else (False,):
             with self.path.open() as file:
-                if holds(file, self._tables(result, distances, {})):
+                if holds(file, self._tables(result, distances, {}, files)):
                     return distances
         return None
 
@@ -128,7 +137,7 @@ def _as_csv(table: pa.Table, header: bool) -> bytes:
     return text.getvalue()
 
 
-def _as_text(column: pa.Array) -> pa.Array:
+def as_text(column: pa.Array) -> pa.Array:
     """Put an apostrophe before text that a spreadsheet would take for a formula."""
     if not pa.types.is_string(column.type):
         return column

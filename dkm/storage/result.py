@@ -15,8 +15,9 @@ import zarr
 import dkm
 from dkm.errors import InputError
 from dkm.model import Clusters, Fit, Model, PlotData, Sample, Space
-from dkm.source import InputDescription
+from dkm.source import Coordinate, InputDescription
 from dkm.storage.arrays import LabelSink, create_array, get_array, read_array
+from dkm.storage.attributes import decode_fill
 from dkm.storage.coordinates import array_name, distinct_names, write_coordinates
 from dkm.storage.paths import UNFINISHED, StoragePath
 
@@ -107,8 +108,7 @@ def _with_labels(result: Result, stored: zarr.Array) -> Result:
 
     # Named afresh, or Dask would take a replaced result's labels for the old ones.
     labels = dask.array.from_array(stored, stored.chunks, name=False)
-    dims = getattr(stored.metadata, "dimension_names", None) or ()
-    return replace(result, labels=labels, dims=tuple(dims))
+    return replace(result, labels=labels, dims=_dims(stored))
 
 
 def _array_fields(record: Any) -> list[str]:
@@ -259,6 +259,23 @@ def stored_ids(group: zarr.Group, rows: np.ndarray) -> np.ndarray | None:
         here = chunk_of == chunk
         ids[here] = [str(value) for value in np.asarray(stored.oindex[rows[here]])]
     return ids
+
+
+def stored_description(group: zarr.Group) -> InputDescription:
+    """The labels' dimensions and coordinates, under the names that the result gave them."""
+    coordinates = {}
+    for name, array in group.arrays():
+        if name not in OWN_NAMES:
+            attrs: dict[str, Any] = array.attrs.asdict()
+            attrs["_FillValue"] = decode_fill(attrs.get("_FillValue"))
+            coordinates[name] = Coordinate(_dims(array), array, attrs)
+    labels = get_array(group, "labels")
+    grid_mapping: Any = labels.attrs.get("grid_mapping")
+    return InputDescription(None, _dims(labels), coordinates, grid_mapping)
+
+
+def _dims(array: zarr.Array) -> tuple[str, ...]:
+    return tuple(getattr(array.metadata, "dimension_names", None) or ())
 
 
 def _spread(model: Model, clusters: Clusters) -> np.ndarray:

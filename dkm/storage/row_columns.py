@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 import zarr
 
 from dkm.boxes import Box, extent, split_box, whole
+from dkm.files import Files
 from dkm.source import Column
 from dkm.storage.arrays import get_array, is_text
 from dkm.storage.attributes import decode_times
@@ -23,9 +25,9 @@ Kept = Mapping[str, Column]
 
 
 class RowColumns:
-    """The IDs or coordinates that a result stores, then the input's kept columns."""
+    """The IDs or coordinates that a result stores, each row's file, then the kept columns."""
 
-    def __init__(self, result: zarr.Group, kept: Kept) -> None:
+    def __init__(self, result: zarr.Group, kept: Kept, files: Files | None = None) -> None:
         stored: Any = result.attrs["row_keys"]
         self.shape = get_array(result, "labels").shape
         self.keys: dict[str, zarr.Array | None] = {}
@@ -33,7 +35,12 @@ class RowColumns:
             while not array and name in kept:  # a position, and not the input's own column
                 name = f"input_{name}"
             self.keys[name] = array and get_array(result, array)
-        self.kept = {name: column for name, column in kept.items() if name not in self.keys}
+        self.kept: dict[str, Any] = {}
+        for name, column in _file_columns(files).items():
+            while name in kept or name in self.keys:
+                name = f"input_{name}"
+            self.kept[name] = column
+        self.kept |= {name: column for name, column in kept.items() if name not in self.keys}
 
     def names(self, *own: str) -> list[str]:
         """With those of further columns, which give way to the input's."""
@@ -69,6 +76,33 @@ class RowColumns:
             for start in range(0, count, step):
                 at = np.unravel_index(np.arange(start, min(count, start + step)), extent(part))
                 yield [key.take(positions) for key, positions in zip(along, at, strict=True)]
+
+
+@dataclass(frozen=True)
+class _FileColumn:
+    """The name of each row's file, or without `names` its number in that file."""
+
+    files: Files
+    names: pa.Array | None = None
+
+    @property
+    def type(self) -> pa.DataType:
+        return pa.int64() if self.names is None else pa.string()
+
+    def batches(self, box: Box) -> Iterator[pa.Array]:
+        shape = self.files.shape
+        for part in split_box(box, tuple(map(range, shape)), BATCH_ROWS):
+            places: Any = np.ix_(*(np.arange(axis.start, axis.stop) for axis in part))
+            numbers, rows = self.files.locate(np.ravel_multi_index(places, shape).ravel())
+            yield pa.array(rows) if self.names is None else self.names.take(numbers)
+
+
+def _file_columns(files: Files | None) -> dict[str, _FileColumn]:
+    if files is None:
+        return {}
+    names = pa.array([name.encode(errors="replace") for name in files.names], pa.string())
+    files = replace(files, describe=None)  # which cannot be sent to a worker
+    return {"file": _FileColumn(files, names), "row_in_file": _FileColumn(files)}
 
 
 def _key(coordinate: zarr.Array | None, axis: slice) -> pa.Array:

@@ -192,9 +192,9 @@ def test_a_marked_table_is_replaced_without_its_result(name):
         ("c.csv", "--table labels.csv"),
         ("c.parquet", "--table labels.parquet"),
         ("c.html", "--report"),
-        ("c.TIF", "to_raster"),
-        ("c.npy", "numpy.save"),
-        ("c.nc", "to_netcdf"),
+        ("c.TIF", "--labels labels.tif"),
+        ("c.npy", "--labels labels.npy"),
+        ("c.nc", "--labels labels.nc"),
     ],
 )
 def test_a_name_that_promises_another_format_is_refused(name, advice):
@@ -225,7 +225,7 @@ def labels_with_ids(ids, chunk):
 
 def write_table(name, group, memory=None):
     source = open_source(np.zeros((1, 1)))
-    job = Finished(StoragePath.at("result.zarr"), group, source, Settings(), RunOptions())
+    job = Finished(StoragePath.at("result.zarr"), group, None, source, Settings(), RunOptions())
     label_table.LabelTable(name, memory).write(job)
 
 

@@ -13,7 +13,7 @@ from synthetic import three_groups
 from dkm import InputError, KMeans, sweep
 from dkm.report import plot, report_html
 from dkm.report.data import ReportData, number, percent
-from dkm.report.drawing import cluster_colours
+from dkm.selection.colours import cluster_colours
 
 
 def test_only_a_report_is_replaced_and_only_when_asked(tmp_path):
@@ -46,7 +46,7 @@ def test_a_map_has_north_up_and_the_labels_colours(tmp_path, rising):
     (image,) = axes.images
     assert image.get_extent()[3] == (39.5 if rising else 49.5)  # the edge of its first row
     labels = xarray.open_zarr(tmp_path / "fit")["labels"].transpose("lat", "lon").values
-    colours = np.vstack([cluster_colours(ReportData(KMeans(2).fit(np.eye(2)).result_)), [1, 1, 1]])
+    colours = np.vstack([cluster_colours(np.eye(2)), [1, 1, 1]])
     np.testing.assert_allclose(image.get_array() / 255, colours[labels], atol=0.01)
 
 
