@@ -191,6 +191,15 @@ class RunOptions(_Declared):
     table: str | None = _option(
         None, OUTPUT, values.File(), "also write the labels to a .parquet or .csv file"
     )
+    grouped: str | None = _option(
+        None,
+        OUTPUT,
+        values.File(),
+        "also write the rows to a folder of Parquet files, by cluster and distance",
+    )
+    per_cluster: int | None = _option(
+        None, OUTPUT, values.Count(), "limit --grouped to the rows nearest each centre"
+    )
     keep: tuple[str, ...] | None = _option(
         None, OUTPUT, values.Names(), "input columns to carry into --table and --grouped"
     )
@@ -201,7 +210,9 @@ class RunOptions(_Declared):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.keep and not self.table:
+        if self.per_cluster and not self.grouped:
+            raise InputError("--per-cluster limits the rows of --grouped. Give that too.")
+        if self.keep and not (self.table or self.grouped):
             raise InputError("--keep adds columns to --table or --grouped. Give one of them.")
 
 

@@ -127,8 +127,8 @@ def _cost_facts(job: Job, summary: Summary) -> Iterator[tuple[str, str]]:
         cost += f", resumed from iteration {summary['resumed_from']}"
     yield "Cost", cost
     options = job.options
-    outputs = (job.output, options.centers, options.labels, options.table, options.report)
-    yield "Output", ", ".join(redact(path) for path in outputs if path)
+    outputs = (job.output, options.centers, options.labels, options.table, options.grouped)
+    yield "Output", ", ".join(redact(path) for path in (*outputs, options.report) if path)
 
 
 def format_facts(facts: Sequence[tuple[str, str]]) -> str:

@@ -26,6 +26,10 @@ def extras_of(job: Job) -> list[Extra]:
         from dkm.storage.label_table import LabelTable
 
         extras.append(LabelTable(options.table, job.settings.memory))
+    if options.grouped is not None:
+        from dkm.jobs.grouped import GroupedRows
+
+        extras.append(GroupedRows(options.grouped))
     if options.report is not None:
         extras.append(Report(options.report))
     return extras

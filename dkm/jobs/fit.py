@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -42,24 +42,17 @@ def run_fit(job: Job, monitor: Monitor, command: str = "fit") -> dict[str, Any]:
     with (
         outputs.claimed() as temporary,
         open_source(job.input, job.settings, temporary=temporary, keep=job.options.keep) as source,
+        ExitStack() as workers,
     ):
         settings, identity = _prepare(outputs, source, command)
-        with (
-            outputs.begun(identity),
-            running(job, monitor),
-            engine.open_dataset(
+        with outputs.begun(identity):
+            workers.enter_context(running(job, monitor))
+            with engine.open_dataset(
                 source, settings, job.ks, with_fingerprint=True, temporary=temporary
-            ) as data,
-        ):
-            identity = identity | {"values": data.fingerprint}
-            stored = StoredFit(outputs, data, settings, identity, monitor)
-            if not outputs.is_done(identity):
-                outputs.check_extras(done=False)
-                stored.publish(started)
-            elif outputs.lacks_distances():
-                stored.add_distances()
-            else:
-                monitor.say(f"{outputs.workspace.output} already holds this job's result.")
+            ) as data:
+                identity = identity | {"values": data.fingerprint}
+                StoredFit(outputs, data, settings, identity, monitor).complete(started)
+        release_unless_grouping(workers, job, monitor)
         return outputs.finish(identity, source)
 
 
@@ -109,6 +102,14 @@ def running(job: Job, monitor: Monitor) -> Iterator[None]:
         yield
 
 
+def release_unless_grouping(workers: ExitStack, job: Job, monitor: Monitor) -> None:
+    """The other extra outputs are written by this process alone."""
+    if job.options.grouped:
+        monitor.say("Grouping the rows.")
+    else:
+        workers.close()
+
+
 def _prepare(outputs: JobOutputs, source: Source, command: str) -> tuple[Settings, Identity]:
     job = outputs.job
     settings = load_start(job.settings, source, job.ks)
@@ -129,6 +130,17 @@ class StoredFit:
     settings: Settings
     identity: Identity
     monitor: Monitor
+
+    def complete(self, started: float) -> None:
+        """Do what the output still lacks."""
+        outputs = self.outputs
+        if not outputs.is_done(self.identity):
+            outputs.check_extras(done=False)
+            self.publish(started)
+        elif outputs.lacks_distances():
+            self.add_distances()
+        else:
+            self.monitor.say(f"{outputs.workspace.output} already holds this job's result.")
 
     def publish(self, started: float) -> None:
         data, job, command = self.data, self.outputs.job, self.identity["command"]

@@ -1,6 +1,7 @@
 """Stored labels for new data, from a fitted model, in one read."""
 
 import time
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from dkm.errors import InputError
 from dkm.jobs import Job, Monitor
 from dkm.jobs.areas import area_adder
 from dkm.jobs.centers import names_centers, read_centers
-from dkm.jobs.fit import running
+from dkm.jobs.fit import release_unless_grouping, running
 from dkm.jobs.identity import Identity, identify, settings_record
 from dkm.jobs.matching import open_for_model
 from dkm.jobs.outputs import JobOutputs, check_written
@@ -37,11 +38,13 @@ def run_predict(
         open_for_model(
             job.input, job.settings, trained, temporary=temporary, keep=job.options.keep
         ) as source,
+        ExitStack() as workers,
     ):
         identity = _identify(job, model, source)
         outputs.check(identity, source)
         # Only the labelling pass tells whether the values are those of a finished result.
         draft = outputs.workspace.new_path("draft")
+        workers.enter_context(running(job, monitor))
         labelled = _label(job, source, model, draft, identity["coordinates"], monitor)
         identity |= {"values": labelled.fingerprint}
         if not outputs.is_done(identity):
@@ -61,6 +64,7 @@ def run_predict(
             outputs.workspace.attach(draft, ["distances"])
         else:
             monitor.say(f"{outputs.workspace.output} already holds these labels.")
+        release_unless_grouping(workers, job, monitor)
         return outputs.finish(identity, source, model)
 
 
@@ -86,9 +90,8 @@ def _label(
     group = draft.open_group("w-")
     make_sink = partial(create_sink, group, source.description, source.shape)
     make_sink = partial(make_sink, distances=job.options.distances, expected=coordinates)
-    with running(job, monitor):
-        monitor.say(f"Labelling {source.n_rows:,} rows.")
-        labelled = engine.label(source, model, job.settings, make_sink)
+    monitor.say(f"Labelling {source.n_rows:,} rows.")
+    labelled = engine.label(source, model, job.settings, make_sink)
     check_written(draft, group)
     return labelled
 
