@@ -1,10 +1,11 @@
 """Arrow's files and streams, Feather, and the folders of them that Hugging Face saves."""
 
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -12,6 +13,7 @@ import pyarrow.compute as pc
 
 from dkm.errors import InputError
 from dkm.readers import arrow, table
+from dkm.readers.arrays import open_seekable
 from dkm.readers.options import ReadOptions, listing
 from dkm.readers.parquet import Footer, RowGroup, footer_of, open_footers
 from dkm.readers.refusals import HEAD_BYTES, recognise
@@ -26,28 +28,30 @@ _MAPPED_BATCHES = 64  # touched pages count against a memory limit, until their 
 class Span(NamedTuple):
     """Consecutive record batches, or some rows of one."""
 
-    at: int  # the first batch's number in a file, or its position in a stream
-    skipped: int
-    size: int
+    at: int  # the first batch's number in a file, or its position in a stream; 0 is the start
+    skipped: int = 0
+    size: int = 0
+    replays: bool = False  # a stream has changed a dictionary, so earlier batches bear on these
 
 
 @dataclass(frozen=True)
 class IpcFile:
-    """A file, or a stream from `start` on. A local one is mapped, to spare its unused columns."""
+    """A file, or a stream from `start` on."""
 
     location: str
     start: int = 0
     folder: TemporaryFolder | None = None  # kept for as long as a copy in it is needed
+    is_mapped: bool = False  # any rows and columns can then be read alone, with no copy
 
     @contextmanager
-    def __call__(self) -> Iterator["_Reader"]:
+    def reader(self) -> Iterator["_Reader"]:
         filesystem, path = open_filesystem(self.location)
         name = redact(self.location)
+        if self.folder and not self.folder.file.exists():
+            raise InputError(f"{name} is not there. {SpilledArray.missing_advice}")
         try:
-            if self.folder and not self.folder.file.exists():
-                raise InputError(f"{name} is not there. {SpilledArray.missing_advice}")
-            remote = is_url(self.location)
-            with filesystem.open(path, "rb") if remote else pa.memory_map(path) as raw:
+            new = pa.memory_map if self.is_mapped else pa.OSFile
+            with open_seekable(self.location) if is_url(self.location) else new(path) as raw:
                 yield _Reader(raw, self.start)
         except (pa.ArrowException, OSError) as error:
             if isinstance(error, FileNotFoundError) and not is_transient(error):
@@ -60,89 +64,99 @@ class IpcFile:
             problem = f"{name} is not a sound Arrow file: {error}"
             raise InputError(known if known and "Arrow" not in known else problem) from None
 
+    def iter_batches(
+        self, size: int, spans: list[Span], columns: list[str], use_threads: bool
+    ) -> Iterator[pa.RecordBatch]:
+        """As a Parquet file gives a row group."""
+        (span,), left = spans, spans[0].size
+        with self.reader() as reader:
+            for _, batch in reader.batches(span, columns):
+                batch = batch[span.skipped : span.skipped + left]
+                yield from (batch[n : n + size] for n in range(0, len(batch), size))
+                if not (left := left - len(batch)):
+                    return
+            raise pa.ArrowInvalid("it has fewer rows than when it was opened")
+
 
 class _Reader:
     def __init__(self, raw: Any, start: int) -> None:
         self.raw, self.start = raw, start
         self.is_stream = bool(start) or raw.read(6) != b"ARROW1"
         self.schema = self._open([]).schema
-        self.stream: tuple[list[str], Any] = ([], None)
 
     def _open(self, columns: list[str]) -> Any:
         self.raw.seek(self.start)
-        fields = [n for name in columns for n in self.schema.get_all_field_indices(name)]
+        fields = list(map(self.schema.get_field_index, columns)) if columns else []
         options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
-        return (pa.ipc.open_stream if self.is_stream else pa.ipc.open_file)(
-            self.raw, options=options
-        )
+        new = pa.ipc.open_stream if self.is_stream else pa.ipc.open_file
+        return new(self.raw, options=options, memory_pool=pa.system_memory_pool())  # it hoards less
 
-    def batches(self, at: int, columns: list[str]) -> Iterator[tuple[int, pa.RecordBatch]]:
-        """From a place on, each with its own place. 0 is the start."""
+    def batches(self, span: Span, columns: list[str]) -> Iterator[tuple[Span, pa.RecordBatch]]:
+        """From a span's first batch on, each with its own place."""
+        at, replays = span.at, span.replays
         columns = columns or self.schema.names[:1]
-        # One reader serves a column from start to end, since a stream may change its dictionary.
-        if self.stream[0] != columns or not at:
-            self.stream = columns, self._open(columns)
-            if at and self.is_stream and _has_dictionary(self.schema):
-                self.stream[1].read_next_batch()  # the first dictionaries come before it
-        reader = self.stream[1]
+        # Asked for some columns of a file, PyArrow copies them, even from a map.
+        is_whole = isinstance(self.raw, pa.MemoryMappedFile) and not self.is_stream
+        reader = self._open([] if is_whole else columns)
         if not self.is_stream:
-            yield from ((n, reader.get_batch(n)) for n in range(at, reader.num_record_batches))
+            for n in range(at, reader.num_record_batches):
+                yield Span(n), reader.get_batch(n).select(columns)
             return
+        if at and _has_dictionary(self.schema):
+            reader.read_next_batch()  # the first dictionaries come before it
+            while replays and _has_dictionary(reader.schema) and self.raw.tell() < at:
+                reader.read_next_batch()
         if at:
             self.raw.seek(at)
         for batch in reader:
-            yield at, batch
+            replays |= bool(reader.stats.num_replaced_dictionaries)
+            replays |= bool(reader.stats.num_dictionary_deltas)
+            yield Span(at, replays=replays), batch
             at = self.raw.tell()
-
-    def iter_batches(
-        self, size: int, spans: list[Span], columns: list[str], use_threads: bool
-    ) -> Iterator[pa.RecordBatch]:
-        """As a Parquet file gives a row group."""
-        ((at, skipped, left),) = spans
-        for _, batch in self.batches(at, columns):
-            batch = batch[skipped : skipped + left]
-            yield from (batch[n : n + size] for n in range(0, len(batch), size))
-            if not (left := left - len(batch)):
-                return
-        raise pa.ArrowInvalid("it has fewer rows than when it was opened")
 
 
 def _has_dictionary(fields: Iterable[pa.Field]) -> bool:
     return any("dictionary<" in str(getattr(f.type, "storage_type", f.type)) for f in fields)
 
 
-def _scan(file: IpcFile, columns: list[str]) -> Iterator[tuple[int, pa.RecordBatch, bool]]:
-    """Each batch with its place, and whether any of its rows can be read alone."""
-    at, seen = 0, 0
+def _scan(file: IpcFile, columns: list[str]) -> Iterator[tuple[Span, pa.RecordBatch]]:
+    start, seen = Span(0), 0
     while True:
-        with file() as reader:
-            is_mapped = isinstance(reader.raw, pa.MemoryMappedFile)
-            for count, (place, batch) in enumerate(reader.batches(at, columns)):
+        with file.reader() as reader:
+            for count, (place, batch) in enumerate(reader.batches(start, columns)):
                 if count >= seen:
-                    yield place, batch, is_mapped and not _was_compressed(batch)
-                if count == _MAPPED_BATCHES:
-                    at, seen = place, 1
+                    yield place, batch
+                if file.is_mapped and count == _MAPPED_BATCHES:
+                    start, seen = place, 1
                     break
             else:
                 return
 
 
-def _was_compressed(batch: pa.RecordBatch) -> bool:
-    return any(buffer.is_mutable for c in batch.columns for buffer in c.buffers() if buffer)
+def _mapped_if_plain(file: IpcFile) -> IpcFile:
+    """A batch that is compressed, or remote, is read whole."""
+    if is_url(file.location):
+        return file
+    with (mapped := replace(file, is_mapped=True)).reader() as reader:
+        batches = (batch for _, batch in reader.batches(Span(0), reader.schema.names) if len(batch))
+        buffers = (b for batch in islice(batches, 1) for c in batch.columns for b in c.buffers())
+        return file if any(buffer.is_mutable for buffer in buffers if buffer) else mapped
 
 
 def read_footer(file: IpcFile, name: str) -> Footer:
     """Arrow lists neither the sizes of its batches nor their nulls, so this visits each."""
-    with file() as reader:
+    with file.reader() as reader:
         schema = reader.schema
     if len(set(schema.names)) < len(schema):
         repeated = max(schema.names, key=schema.names.count)
         raise InputError(f"{name} has more than one column called {repeated!r}.")
+    file = _mapped_if_plain(file)
     numbers = [f.name for f in schema if arrow.kind_of(f.type) != table.OTHER]
     whole = [key for key in numbers if arrow.dtype_of(schema.field(key).type).kind != "f"]
-    footer = Footer(name, file, [], {}, set(), {}, [], {})
+    opener = partial(nullcontext, file)  # each group has a map of its own
+    footer = Footer(name, opener, [], {}, set(), {}, [], {})
     groups, first, room = footer.groups, 0, 0
-    for at, batch, can_split in _scan(file, numbers) if schema.names else ():
+    for place, batch in _scan(file, numbers) if schema.names else ():
         footer.nullable.update(key for key in whole if _has_gaps(batch.column(key)))
         count, size = len(batch), batch.get_total_buffer_size()
         if count and size < room:
@@ -150,10 +164,10 @@ def read_footer(file: IpcFile, name: str) -> Footer:
             groups[-1] = last._replace(number=last.number._replace(size=total), size=total)
             room -= size
         elif count:
-            step = max(1, _GROUP_BYTES * count // max(1, size)) if can_split else count
+            step = max(1, _GROUP_BYTES * count // max(1, size)) if file.is_mapped else count
             for n in range(0, count, step):
-                span = Span(at, n, rows := min(step, count - n))
-                groups.append(RowGroup(name, file, span, first + n, rows, 0, footer.implied))
+                span = place._replace(skipped=n, size=(rows := min(step, count - n)))
+                groups.append(RowGroup(name, opener, span, first + n, rows, 0, footer.implied))
             room = _GROUP_BYTES - size
         first += count
     footer = footer_of(footer, schema)
@@ -188,7 +202,7 @@ class TemporaryTable:
         """Parts may differ in their columns and types."""
         if not len(part):
             return
-        stream = pa.BufferOutputStream()
+        stream = pa.BufferOutputStream(pa.system_memory_pool())
         with pa.ipc.new_stream(stream, part.schema) as writer:
             writer.write_table(part)
         self.folder.write(self.end, data := stream.getvalue())
@@ -209,8 +223,10 @@ class TemporaryTable:
         return open_footers([(footer, {}) for footer in self.footers], self.options, copied=names)
 
 
-def open_batches(batches: Iterable[Any], options: ReadOptions) -> DenseSource:
-    """Arrow tables or record batches, read once."""
+def open_batches(
+    batches: Iterable[Any], options: ReadOptions, keys: Collection[str] = ()
+) -> DenseSource:
+    """Arrow tables or record batches, read once. `keys` are features only if asked for."""
     copy, held, size = TemporaryTable(options), [], 0
     for batch in chain(batches, [None]):
         if batch is not None:
@@ -219,6 +235,8 @@ def open_batches(batches: Iterable[Any], options: ReadOptions) -> DenseSource:
         if held and (batch is None or size > _GROUP_BYTES):
             copy.append(pa.concat_tables(held), options.name)
             held, size = [], 0
+    for footer in copy.footers:
+        footer.pandas_types.update(dict.fromkeys(keys, "category"))
     return copy.finish()
 
 

@@ -77,9 +77,8 @@ def _parse(block: bytes, line: int, name: str) -> pa.Table:
 
 def _read(block: bytes, known: pa.Schema | None = None) -> pa.Table:
     read = pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
-    return pyarrow.json.read_json(
-        pa.BufferReader(block), read, pyarrow.json.ParseOptions(explicit_schema=known)
-    )
+    parse = pyarrow.json.ParseOptions(explicit_schema=known)
+    return pyarrow.json.read_json(pa.BufferReader(block), read, parse, pa.system_memory_pool())
 
 
 def _parse_slowly(block: bytes, first: int, name: str) -> pa.Table:

@@ -72,6 +72,14 @@ def test_one_large_batch_is_read_in_parts(tmp_path):
 def test_a_stream_whose_dictionary_changes(tmp_path):
     batches = [b.set_column(0, "id", b["id"].dictionary_encode()) for b in TABLE.to_batches(7)]
     assert_table(open_source(write_arrow(tmp_path / "a.arrows", batches), NAMED))
+    # One dictionary for many batches, then another.
+    halves = [TABLE[:150], TABLE[150:]]
+    halves = [half.set_column(0, "id", half["id"].dictionary_encode()) for half in halves]
+    batches = [batch for half in halves for batch in half.to_batches(7)]
+    source = open_source(write_arrow(tmp_path / "b.arrows", batches), NAMED, keep=["id"])
+    assert_table(source)
+    kept = pa.chunked_array(source.kept["id"].batches((slice(250, 300),)))
+    assert kept.to_pylist() == IDS[250:]
 
 
 def test_feather_from_pandas_and_polars(tmp_path):
