@@ -61,10 +61,11 @@ def test_satellite_cube(random):
     assert filled[0, 5, 5] == ndvi[1, 5, 5]
     classes = rioxarray.open_rasterio("classes.tif")
     assert (classes.rio.crs, classes.rio.transform()) == (cube.rio.crs, cube.rio.transform())
-    assert np.argwhere(classes.values[0] == -1).tolist() == [[2, 3]]
+    assert np.argwhere(classes.values[0] == classes.rio.nodata).tolist() == [[2, 3]]
     labels = xr.open_zarr("cover.zarr").labels
     assert labels.dims == ("time", "y", "x")
     assert labels.equals(xr.open_zarr("next-cover.zarr").labels)
+    assert labels.equals(xr.load_dataset("next-cover.nc", mask_and_scale=False).labels)
 
 
 def test_anndata(random):
@@ -95,6 +96,7 @@ def test_embeddings(random):
     assert variables["texts"].label.nunique() == 20
     labels = xr.open_zarr("vectors-labels.zarr").labels
     assert variables["topics"].label.tolist() == labels.values.tolist()
+    assert np.load("labels.npy").tolist() == labels.values.tolist()
     assert pd.read_parquet("finer.parquet").id.tolist() == ids
 
 

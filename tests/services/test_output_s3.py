@@ -69,6 +69,20 @@ def test_a_job_on_a_failing_store_matches_a_local_one_and_keeps_no_secret(bucket
     assert not any(".partial" in key or SECRET_KEY.encode() in stored[key] for key in stored)
 
 
+@pytest.mark.parametrize("name", ["L.npy", "folder"])
+def test_labels_in_a_bucket_are_known_by_the_receipt_in_their_result(bucket, tmp_path, name):
+    data, labels = store(tmp_path / "data.zarr", three_groups()), f"{bucket.url}/{name}"
+    words = ("fit", data, "-o", f"{bucket.url}/out.zarr", "--labels", labels, "--overwrite", "-k")
+    file = StoragePath.at(labels) / ("data.npy" if name == "folder" else "")
+    for k in (3, 2, 2):
+        dkm(*words, k)
+        with file.open() as stored:
+            np.testing.assert_array_equal(np.load(stored), xr.open_zarr(words[3]).labels)
+    assert not any(".partial" in key for key in objects(bucket))
+    file.write(b"mine")
+    assert all("never replaced" in refusal(*words, k) for k in (2, 3)) and file.read() == b"mine"
+
+
 def test_kills_while_labelling_and_publishing_are_resumed(bucket, tmp_path):
     output = f"{bucket.url}/out.zarr"
     words = (
