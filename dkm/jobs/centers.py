@@ -44,16 +44,19 @@ class CentersFile(Extra):
 def _write_csv(file: Any, centers: np.ndarray, names: Names) -> None:
     """Every name is in quotes and no number is, so that a band's number shows to be a name."""
     import pyarrow as pa
-    import pyarrow.csv
+    import pyarrow.compute as pc
 
     from dkm.storage.label_table import as_text
 
     d = centers.shape[1]
     header = as_text(pa.array(names or _unnamed(d), pa.string())).to_pylist()
+    quoted = ('"' + name.replace('"', '""') + '"' for name in header)
+    file.write(f"{','.join(quoted)}\n".encode())
     step = max(1, _BATCH_VALUES // d)
-    for start in range(0, len(centers), step):
-        table = pa.table(list(centers[start : start + step].T.copy()), header)
-        pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=not start))
+    for start in range(0, len(centers), step):  # as one column: a CSV writer is slow on thousands
+        cells = pa.array(centers[start : start + step].ravel()).cast(pa.string())
+        rows = pa.ListArray.from_arrays(np.arange(0, len(cells) + 1, d), cells)
+        file.write("\n".join([*pc.binary_join(rows, ",").to_pylist(), ""]).encode())
 
 
 def _unnamed(d: int) -> tuple[str, ...]:

@@ -115,7 +115,7 @@ def test_what_a_user_adds_to_a_folder_is_kept(fit):
 def die_before_moving(name):
     for method in ("rename", "replace"):
 
-        def dying(self, target, move=getattr(Path, method)):  # noqa: B008, B009
+        def dying(self, target, move=getattr(Path, method)):  # noqa: B008
             if Path(target).name == name:
                 os.kill(os.getpid(), signal.SIGKILL)
             return move(self, target)
