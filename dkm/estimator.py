@@ -29,7 +29,7 @@ from dkm.jobs.matching import given_centers, load_start, open_for_model
 from dkm.jobs.results import build_results, given_result
 from dkm.jobs.saving import axes_of, label_values, save_result
 from dkm.model import Fit
-from dkm.readers import open_source
+from dkm.readers import as_paths, open_source
 from dkm.selection import plot_rows
 from dkm.selection.plot_data import with_plot_data
 from dkm.settings import SEEDINGS, Settings, checked
@@ -44,8 +44,8 @@ _PARAMETERS = [name for name in Settings.names() if name not in ("seed", "weight
 class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
     """Exact, repeatable k-means for data of any size.
 
-    `X` may be a NumPy, Dask, Zarr or xarray array, a data frame, a sparse matrix, or a path or
-    URL. With a `distributed.Client` active the work runs on its cluster.
+    `X` may be a NumPy, Dask, Zarr or xarray array, a data frame, a sparse matrix, or paths or
+    URLs. With a `distributed.Client` active the work runs on its cluster.
 
     Parameters
     ----------
@@ -65,7 +65,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     memory : int, str or None. The budget per process, such as "2GB".
     scratch : a local folder for rows that do not fit the budget, "none", or None for the default.
     sample : int, float or None. Train on this many rows, or this share of them, and label all.
-    columns, id_column, feature_dim, nodata : how to read `X`, as on the command line.
+    columns, exclude, stack, id_column, feature_dim, nodata : as on the command line
+    metadata : paths or a frame: a table with a row for each row of `X`, for IDs and weights
 
     Attributes
     ----------
@@ -96,6 +97,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         scratch: str | os.PathLike[str] | None = None,
         sample: int | float | None = None,
         columns: Any = None,
+        exclude: Any = None,
+        stack: bool = False,
+        metadata: Any = None,
         id_column: str | None = None,
         feature_dim: str | int | None = None,
         nodata: float | None = None,
@@ -116,6 +120,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self.scratch = scratch
         self.sample = sample
         self.columns = columns
+        self.exclude = exclude
+        self.stack = stack
+        self.metadata = metadata
         self.id_column = id_column
         self.feature_dim = feature_dim
         self.nodata = nodata
@@ -228,6 +235,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             state["init"] = redact(self.init)
         if not self.__sklearn_is_fitted__():
             return state
+        paths = as_paths(self.metadata)
+        state["metadata"] = paths and list(map(redact, paths))
         (result,) = with_plot_data(self.result_)
         self.result_ = state["result_"] = result
         # Users delete labels_ to get a small pickle, or put values of their own there.
@@ -247,7 +256,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_labels" in state:
             state["result_"] = replace(state["result_"], labels=state.pop("_labels"))
-        super().__setstate__(state)
+        super().__setstate__(KMeans().get_params() | state)  # an older pickle lacks newer ones
 
     def __copy__(self) -> Self:
         """Unlike a pickle, a copy stays in this process, and keeps its input."""
@@ -287,6 +296,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         reading = Settings(
             weights=settings.weights,
             feature_dim=settings.feature_dim if changed else None,
+            exclude=None if result.settings.get("exclude") else settings.exclude,
+            stack=settings.stack and not result.settings.get("stack"),
+            metadata=settings.metadata if settings.weights else None,
             nodata=settings.nodata,
             match=settings.match,
             memory=settings.memory,
@@ -369,7 +381,7 @@ def _as_data(X: Any) -> Any:
         # An xarray Dataset has no shape, nor has a column of Arrow's.
         ready = hasattr(X, "shape") or isinstance(X, Mapping) or hasattr(X, "null_count")
     else:
-        ready = not isinstance(X, list | tuple)
+        ready = not isinstance(X, list | tuple) or as_paths(X) is not None
     return X if ready else check_array(X, ensure_all_finite=False, allow_nd=True)
 
 

@@ -29,6 +29,7 @@ class Files:
     axis: int = 0
     # File n's own `InputDescription`, while the input is open.
     describe: Callable[[int], Any] | None = field(default=None, compare=False)
+    grids: str = ""  # a digest of where the tiles lie
 
     @cached_property
     def names(self) -> list[str]:

@@ -105,6 +105,19 @@ class Settings(_Declared):
     columns: tuple[str, ...] | None = _option(
         None, DATA, values.Names(), "the columns or variables to use as features"
     )
+    exclude: tuple[str, ...] | None = _option(
+        None, DATA, values.Names(), "the columns, variables or bands to leave out of the features"
+    )
+    stack: bool = _option(
+        False, DATA, values.Flag(), "the files are the bands of one image, not further rows"
+    )
+    metadata: Any = _option(  # noqa: RUF009
+        None,
+        DATA,
+        values.Table(),
+        "a table with a row for each input row, for IDs and weights",
+        recorded=False,
+    )
     id_column: str | None = _option(
         None, DATA, values.Text(), "the column that names each row, carried to the output"
     )

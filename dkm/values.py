@@ -52,6 +52,23 @@ class File(Kind):
     metavar = "PATH"
 
 
+class Paths(File):
+    """One path, or a tuple of several."""
+
+    def check(self, value: Any) -> Any:
+        paths = tuple(map(super().check, value if isinstance(value, list | tuple) else [value]))
+        if not paths:
+            raise InputError("must name at least one file.")
+        return paths if len(paths) > 1 else paths[0]
+
+
+class Table(Paths):
+    """In Python, also a frame."""
+
+    def check(self, value: Any) -> Any:
+        return value if hasattr(value, "columns") else super().check(value)
+
+
 class FolderOrNone(File):
     metavar = "FOLDER|none"
 

@@ -54,7 +54,9 @@ def _group(group: str, but: str = "") -> tuple[str, ...]:
     return tuple(name for name, option in OPTIONS.items() if option.group == group and name != but)
 
 
-_INPUT = Argument("input", "INPUT", "the data: a path or URL, which may point inside a Zarr group")
+_INPUT = Argument(
+    "input", "INPUT", "the data: paths, URLs, folders or patterns", kind=values.Paths()
+)
 _RESULT = Argument("result", "RESULT.zarr", "the result of a fit or a sweep")
 _MODEL = Argument("result", "MODEL", "the result of a fit or a sweep, or .npy or CSV centres")
 _WHICH_K = Argument(
@@ -98,7 +100,10 @@ COMMANDS = {
     "convert": Command(
         "write any input as well-chunked Zarr",
         (_INPUT, _output("DATA.zarr", "where the data goes")),
-        ("weights", "columns", "id_column", "feature_dim", "nodata", "memory", "overwrite", "json"),
+        (
+            *("weights", "columns", "exclude", "stack", "metadata", "id_column", "feature_dim"),
+            *("nodata", "memory", "overwrite", "json"),
+        ),
     ),
 }
 
@@ -234,6 +239,7 @@ def _declare_argument(parser: argparse.ArgumentParser, argument: Argument) -> No
     if argument.flags:
         parser.add_argument(*argument.flags, dest=argument.name, type=argument.kind.parse, **shown)
     else:
+        shown |= {"nargs": "+"} if isinstance(argument.kind, values.Paths) else {}
         # A config file may give it. `nargs="?"` would lose it when it is typed after an option.
         parser.add_argument(argument.name, **shown).required = False
 

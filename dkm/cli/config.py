@@ -51,7 +51,7 @@ class TomlTable(values.Kind):
 
 
 JOB_KEYS: dict[str, values.Kind] = {
-    "input": values.File(),
+    "input": values.Paths(),
     "output": values.File(),
     "k": values.Counts(),
     **{option.key: option.kind for option in OPTIONS.values()},
@@ -141,5 +141,7 @@ def _names_a_file(name: str, folder: Path) -> bool:
     return bool(suffixes & {".npy", ".zarr"}) or os.path.lexists(_beside(name, folder))
 
 
-def _beside(path: str, folder: Path) -> str:
+def _beside(path: Any, folder: Path) -> Any:
+    if isinstance(path, tuple):
+        return tuple(_beside(each, folder) for each in path)
     return path if is_url(path) else str(folder / os.path.expanduser(path))  # noqa: PTH111 (Path raises on "~name.csv")

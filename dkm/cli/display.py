@@ -111,6 +111,8 @@ def input_facts(summary: Summary) -> Iterator[tuple[str, str]]:
     rows = f"{summary['n_rows']:,}"
     if summary.get("n_skipped"):
         rows += f" used; {summary['n_skipped']:,} skipped as missing, and labelled -1"
+    if "n_files" in summary:
+        yield "Files", f"{summary['n_files']:,}"
     yield "Rows", rows
     names = f": {_listed(summary['features'])}" if summary.get("features") else ""
     yield "Features", f"{summary['n_features']:,}{names}"

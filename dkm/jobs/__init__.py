@@ -18,12 +18,16 @@ COMPILING = "Compiling kernels for this CPU, which takes up to a minute. Later r
 
 @dataclass(frozen=True)
 class Job:
-    input: str
+    input: str | tuple[str, ...]
     output: str
     ks: tuple[int, ...] = ()  # one value for a fit, several for a sweep
     settings: Settings = field(default_factory=Settings)
     options: RunOptions = field(default_factory=RunOptions)
     cluster: ClusterSpec | None = None
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.input if isinstance(self.input, tuple) else (self.input,)
 
 
 def names_a_file(init: object) -> TypeGuard[str]:

@@ -12,10 +12,13 @@ from dkm.storage.location import redact
 
 Identity = dict[str, Any]
 
+# Options that are younger than some stored jobs, whose records must stay as they are.
+_WHEN_SET = ("stack", "exclude")
 _CONTENTS = {
     "model": "the model differs",
     "features": "the input has other features",
     "coordinates": "the input has other IDs or coordinates",
+    "files": "the input has other files",
     "values": "the input has other values",
     "chunks": "the input has other values, or --memory gives other chunks",
 }
@@ -24,7 +27,8 @@ _CONTENTS = {
 def settings_record(settings: Settings, groups: tuple[str, ...] = (METHOD, DATA)) -> dict[str, Any]:
     """The options that decide a result, as strict JSON."""
     options = (name for name in Settings.names() if OPTIONS[name].group in groups)
-    return {name: _plain(getattr(settings, name)) for name in options if OPTIONS[name].recorded}
+    record = {name: _plain(getattr(settings, name)) for name in options if OPTIONS[name].recorded}
+    return {name: value for name, value in record.items() if value or name not in _WHEN_SET}
 
 
 def restored(record: dict[str, Any]) -> dict[str, Any]:
@@ -34,7 +38,10 @@ def restored(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def identify(command: str, record: dict[str, Any], source: Source) -> Identity:
-    """All but "values", which takes a read. Paths are left out: data may move."""
+    """All but "values", which takes a read. Folders are left out: data may move."""
+    if files := source.description.files:
+        names = np.array([*files.names, files.grids], dtype=object)
+        record = record | {"files": digest(names, files.edges)}
     return record | {
         "command": command,
         "weights": source.weighted,

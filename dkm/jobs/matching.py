@@ -26,7 +26,7 @@ from dkm.storage.result import Result, read_model
 def open_for_model(data: Any, settings: Settings, trained: Result, **options: Any) -> Source:
     """The fit's nodata value holds, unless `settings` has one.
 
-    Its feature dimension, ID column and variable hold too, where the new data has them.
+    Its stacking, feature dimension, ID column and variables hold too, where the new data has them.
     """
     earlier = trained.settings
     if settings.nodata is None and earlier["nodata"] is not None:
@@ -36,6 +36,10 @@ def open_for_model(data: Any, settings: Settings, trained: Result, **options: An
     if columns and len(columns) == 1 and earlier["feature_dim"] is not None and features:
         names += [] if columns[0] in features else ["columns"]  # one variable held the features
     names = [n for n in names if getattr(settings, n) is None and earlier[n] is not None]
+    # The model's names pick its features, unless they are steps of what --exclude left.
+    by_exclusion = earlier["feature_dim"] is not None or settings.match != "name"
+    later = ["stack", "exclude"] if by_exclusion else ["stack"]
+    names += [n for n in later if earlier.get(n) and not getattr(settings, n)]
     subsets = [some for size in range(len(names), -1, -1) for some in combinations(names, size)]
     by_number = isinstance(earlier["feature_dim"], int)
     mismatch: InputError | None = None
@@ -60,7 +64,8 @@ def _open(data: Any, settings: Settings, trained: Result, options: dict[str, Any
     model = trained.fit.model
     # Bands are numbered from 1, and must not be taken for an array's positions.
     numbered = model.feature_names == tuple(str(n + 1) for n in range(model.centers.shape[1]))
-    picked = bool(settings.columns or trained.settings["columns"]) or not numbered
+    chosen = settings.columns or trained.settings["columns"] or trained.settings.get("exclude")
+    picked = bool(chosen) or not numbered
     features = model.feature_names if settings.match == "name" else None
     source = open_source(data, settings, features=features, picked=picked, **options)
     expected = model.centers.shape[1]

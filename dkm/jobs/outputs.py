@@ -11,6 +11,7 @@ from dkm.jobs import Job, names_a_file
 from dkm.jobs.extras import extras_of
 from dkm.jobs.identity import Identity, differences
 from dkm.model import Model
+from dkm.readers import as_paths
 from dkm.source import Source
 from dkm.storage.arrays import lacks_labels
 from dkm.storage.extras import RECEIPTS, Finished
@@ -106,7 +107,9 @@ class JobOutputs:
 
     def adopt(self, identity: Identity) -> None:
         """Make the workspace this job's. It keeps a checkpoint only of this very job."""
-        if self.workspace.unfinished() != identity:
+        # Earlier versions did not note a job's files.
+        unlisted = {key: value for key, value in identity.items() if key != "files"}
+        if self.workspace.unfinished() not in (identity, unlisted):
             self.workspace.forget()
             self.workspace.record(identity)
 
@@ -158,21 +161,21 @@ class JobOutputs:
 
 def _check_overlaps(read: list[str], written: list[str]) -> None:
     for number, target in enumerate(written):
-        for other in (*read, *written[:number]):
-            if overlaps(target, other):
-                raise InputError(
-                    f"Writing {redact(target)} would change {redact(other)}, which this job "
-                    "needs. Choose another path."
-                )
+        if overlaps(target, *(others := (*read, *written[:number]))):
+            other = next(other for other in others if overlaps(target, other))
+            raise InputError(
+                f"Writing {redact(target)} would change {redact(other)}, which this job needs. "
+                "Choose another path."
+            )
 
 
 def _inputs(job: Job) -> list[str]:
     """Every path that a job may read."""
-    paths = [job.input]
+    paths = [*job.inputs, *map(str, as_paths(job.settings.metadata) or ())]
     if names_a_file(init := job.settings.init):
         paths.append(init)
     if weights := job.settings.weights:  # they may also lie beside the input
-        paths += [weights, f"{absolute(job.input).rpartition('/')[0]}/{weights}"]
+        paths += [weights, f"{absolute(job.inputs[0]).rpartition('/')[0]}/{weights}"]
     return paths
 
 

@@ -78,6 +78,7 @@ def given_result(model: Model, settings: Settings) -> Result:
 def describe_input(source: Source) -> dict[str, Any]:
     return {
         "input": source.description.location,
+        **({"n_files": len(files.paths)} if (files := source.description.files) else {}),
         "n_features": source.n_features,
         "features": None if source.feature_names is None else list(source.feature_names),
         "left_out": list(source.description.left_out),

@@ -18,6 +18,7 @@ from dkm.errors import InputError
 from dkm.jobs.outputs import RESULT_KINDS, check_written
 from dkm.selection.plot_data import with_plot_data
 from dkm.source import Coordinate, InputDescription
+from dkm.storage.file_list import FILES
 from dkm.storage.location import overlaps, redact
 from dkm.storage.paths import StoragePath
 from dkm.storage.result import (
@@ -85,6 +86,7 @@ def _copy_labels(result: Result, draft: StoragePath, group: zarr.Group) -> None:
     for name in result.group.array_keys():
         if name in ("labels", "distances") or name not in OWN_NAMES:
             (result.path / name).copy(draft / name)
+    (result.path / FILES).copy(draft / FILES)
     if not (draft / "labels").exists():
         raise InputError(f"The labels of this model were in {result.path}, which is gone.")
     group.attrs["row_keys"] = result.group.attrs["row_keys"]

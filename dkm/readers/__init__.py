@@ -6,6 +6,8 @@ A reader has three parts, from the bottom up:
 - `rows` and `sparse` read one or more arrays as rows of features, with weights and missing values.
 - `cube` (N-D arrays and datasets) and `table` decide what the features, IDs and weights are. The
   other modules open one format each for these two.
+
+Above the readers, `files` lists many files, and `many` and `stacked` make one input of them.
 """
 
 import os
@@ -14,11 +16,12 @@ from dataclasses import replace
 from typing import Any
 
 from dkm.errors import InputError
+from dkm.files import common_folder
 from dkm.readers import cube
 from dkm.readers.arrays import open_hdf5, open_npy
+from dkm.readers.files import ARROW, NETCDF, PARQUET, ZARR, find_files, is_pattern, list_files
 from dkm.readers.objects import as_array, given_weights, is_instance, named_weights
 from dkm.readers.options import ReadOptions, can_match_by
-from dkm.readers.parquet_files import find_files
 from dkm.readers.rows import ArraySource, DenseSource
 from dkm.readers.table_objects import open_table
 from dkm.settings import Settings
@@ -54,7 +57,7 @@ def open_source(
     temporary: Location | None = None,
     keep: tuple[str, ...] | None = None,
 ) -> Source:
-    """Open a path, a URL or an object.
+    """Open a path, a URL, a list of them, or an object.
 
     `weights` is an array with one value per row, and takes the place of `settings.weights`.
     `features` are a model's feature names, to be found by name if the input has names.
@@ -66,20 +69,19 @@ def open_source(
         settings = replace(settings, weights=None)
     ignores_declared = settings.nodata == "none"
     options = ReadOptions(
-        replace(settings, nodata=None) if ignores_declared else settings,
+        replace(settings, nodata=None if ignores_declared else settings.nodata, metadata=None),
         tuple(features) if features and can_match_by(features) else None,
         absolute(temporary) if temporary else None,
         ignores_declared=ignores_declared,
         picked=picked,
         keep=keep or (),
+        needs_ids=settings.metadata is None,
     )
-    if isinstance(data, str | os.PathLike):
-        if not os.fspath(data):
-            raise InputError("The input's path is empty.")
-        source = _open_location(absolute(data), replace(options, name=redact(data)))
-        source.description = replace(source.description, location=redact(absolute(data)))
-    else:
-        source = _open_object(data, options)
+    source = _excluding(_open_data(data, options), options)
+    if settings.metadata is not None:
+        from dkm.readers.metadata import add_metadata, metadata_options
+
+        add_metadata(source, _open_data(settings.metadata, metadata_options(options)), options)
     if weights is not None:
         source.set_weights(given_weights(weights, source, options))
     elif settings.weights is not None and not source.weighted:
@@ -91,10 +93,80 @@ def open_source(
         from dkm.readers.kept import in_order
 
         source.kept = in_order(source, options)
-    if isinstance(source, DenseSource) and not source.in_memory:
+    return _decoded(source, options)
+
+
+def as_paths(data: Any) -> list[Location] | None:
+    """The paths that `data` is, or None for an object."""
+    paths = data if isinstance(data, list | tuple) else [data]
+    return list(paths) if paths and all(isinstance(p, str | os.PathLike) for p in paths) else None
+
+
+def _open_data(data: Any, options: ReadOptions) -> ArraySource:
+    if (paths := as_paths(data)) is None:
+        if options.settings.stack:
+            raise InputError("stack takes the paths of files, which become the bands.")
+        return _open_object(data, options)
+    if not all(map(os.fspath, paths)):
+        raise InputError("The input's path is empty.")
+    locations = list(map(absolute, paths))
+    more = f" and {len(paths) - 1:,} more" if paths[1:] else ""
+    options = replace(options, name=redact(paths[0]) + more)
+    if more or options.settings.stack or is_pattern(locations[0]):
+        root = common_folder([f"{each}/" for each in locations])[:-1] if more else locations[0]
+        with reaching(f"Cannot read {options.name}"):
+            source = _open_files(root, *find_files(locations), options)
+    else:
+        source = _open_location(locations[0], options)
+    source.description = replace(source.description, location=redact(locations[0]) + more)
+    return source
+
+
+def _open_files(root: str, files: list[str], kind: str | None, options: ReadOptions) -> ArraySource:
+    """The columns of Parquet and Arrow files are typed by all of them together."""
+    if kind == PARQUET and not options.settings.stack:
+        from dkm.readers.parquet import open_parquet
+
+        return open_parquet(root, files, options)
+    if kind == ARROW and files[1:] and not options.settings.stack:
+        from dkm.readers.arrow_files import open_arrow
+
+        return open_arrow(files, options)
+    from dkm.readers import many, stacked
+
+    if options.settings.stack:
+        return stacked.stack_bands(files, _open_location, options)
+    if kind in (NETCDF, ZARR) and stacked.joins_in_time(files, _open_location, options):
+        return stacked.stack_times(files, _open_location, options)
+    return many.join_rows(files, _open_rows, options)
+
+
+def _open_rows(location: str, options: ReadOptions) -> ArraySource:
+    return _decoded(_excluding(_open_location(location, options), options), options)
+
+
+def _decoded(source: ArraySource, options: ReadOptions) -> ArraySource:
+    if isinstance(source, DenseSource) and not source.in_memory and source.n_features:
         from dkm.readers.spill import decode_once
 
         return decode_once(source, options)
+    return source
+
+
+def _excluding(source: ArraySource, options: ReadOptions) -> ArraySource:
+    """Tables and datasets have left out whole columns already, so that they are never read."""
+    if not (asked := options.settings.exclude):
+        return source
+    names = source.feature_names or tuple(map(str, range(source.n_features)))
+    described = source.description
+    known = [*names, *described.left_out, *described.coordinates, *options.weights_and_ids]
+    excluded = {replace(options, any_case=True).spelling(name, known) for name in asked}
+    if not options.one_of_many and not options.features:  # only some files need have a column
+        options.find(sorted(excluded), list(dict.fromkeys(known)), "feature")
+    if not (chosen := [j for j, name in enumerate(names) if name not in excluded]):
+        raise InputError(f"--exclude leaves no feature of {options.name}.")
+    if len(chosen) < len(names):
+        source.select(chosen)
     return source
 
 
@@ -123,8 +195,7 @@ def _open_location(location: str, options: ReadOptions) -> ArraySource:
         except FileNotFoundError as error:
             if is_transient(error):  # to fsspec, a web server that is down has no such file
                 raise
-            hint = " Only Parquet files can be named by a pattern." if "*" in options.name else ""
-            raise InputError(f"{options.name} does not exist.{hint}") from None
+            raise InputError(f"{options.name} does not exist.") from None
         except ModuleNotFoundError as error:
             if (extra := _EXTRAS.get(error.name or "")) is None:
                 raise
@@ -138,9 +209,7 @@ def _open(location: str, options: ReadOptions) -> ArraySource:
 
         return open_text(location, options)
     if name.endswith((".parquet", ".parq", ".pq")):
-        from dkm.readers.parquet import open_parquet
-
-        return open_parquet(location, find_files(location), options)
+        return _open_listed(location, options, is_parquet=True)
     if _JSON.search(name) and not is_folder(location):
         from dkm.readers.json_lines import open_json_lines
 
@@ -187,9 +256,18 @@ def _open_folder(location: str, options: ReadOptions) -> ArraySource:
 
     if (saved := saved_dataset_files(location, options.name)) is not None:
         return open_arrow(saved, options)
-    has_parts = "*" in location or is_folder(location)
-    if ".zarr" not in location and has_parts and (files := find_files(location)):
-        from dkm.readers.parquet import open_parquet
-
-        return open_parquet(location, files, options)
+    if ".zarr" not in location and is_folder(location):
+        return _open_listed(location, options)
     raise InputError(why_not_zarr(location))
+
+
+def _open_listed(location: str, options: ReadOptions, is_parquet: bool = False) -> ArraySource:
+    files, kind = list_files(location)
+    if kind is None and is_parquet:
+        raise InputError(f"{options.name} holds no Parquet files.")
+    if kind is None:
+        from dkm.readers.zarr_store import why_not_zarr
+
+        raise InputError(why_not_zarr(location))
+    settings = replace(options.settings, stack=False)  # it may be one of the stacked
+    return _open_files(location, files, kind, replace(options, settings=settings))

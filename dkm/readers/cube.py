@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from dkm.boxes import touched
-from dkm.errors import InputError
+from dkm.errors import EmptyError, InputError
 from dkm.readers import cf
 from dkm.readers.arrays import Array, widened
 from dkm.readers.options import FeatureError, ReadOptions, listing
@@ -62,6 +62,10 @@ def open_array(
     """
     coordinates = coordinates or {}
     check_numeric(array.data.dtype, options.name)
+    if options.as_band and _is_one_band(array, options):
+        return open_stack({"1": array}, options, coordinates, beside)
+    if array.data.shape == (0,):  # as NumPy makes an empty list
+        raise EmptyError(f"{options.name} is empty.")
     if len(array.data.shape) < 2:
         raise InputError(
             f"{options.name} has shape {array.data.shape}, but a 2D array of rows and features is "
@@ -99,6 +103,12 @@ def open_array(
     return source
 
 
+def _is_one_band(array: Variable, options: ReadOptions) -> bool:
+    named = array.dims and _FEATURE_DIMS.intersection(map(str.lower, array.dims))
+    has_features = named or options.settings.feature_dim is not None or "feature_dim" in array.attrs
+    return not (has_features or array.data.sparse)
+
+
 def _check_aligned(name: str, array: Variable, sizes: dict[str, int]) -> None:
     if not array.sizes.items() <= sizes.items():
         raise InputError(
@@ -112,6 +122,8 @@ def feature_dim(array: Variable, options: ReadOptions) -> str:
     if given is None and array.attrs.get("feature_dim") in axes:  # as `dkm convert` writes
         return array.attrs["feature_dim"]
     if given in axes:
+        if not array.sizes[str(given)]:
+            raise EmptyError(f"{options.name} is empty: it has no steps along {given!r}.")
         return str(given)
     if isinstance(given, int) and -len(axes) <= given < len(axes):
         return axes[given]
@@ -143,6 +155,13 @@ def names_along(dim: str, coordinates: Variables, options: ReadOptions) -> list[
         if level.is_level or name in known
     ]
     return [" ".join(parts) for parts in zip(*levels, strict=True)] or None
+
+
+def band_names(descriptions: Sequence[str], options: ReadOptions) -> list[str] | None:
+    """The bands' descriptions, unless bands are asked for in another way, such as by number."""
+    usable = all(descriptions) and len(set(descriptions)) > 1
+    asked = options.wanted or options.settings.exclude or ()
+    return list(descriptions) if usable and set(asked) <= set(descriptions) else None
 
 
 def _as_group(array: Variable, row_dims: tuple[str, ...], options: ReadOptions) -> ColumnGroup:
@@ -243,6 +262,9 @@ def open_dataset(members: Variables, declared: set[str], options: ReadOptions) -
     ]
     describing = {n for m in members.values() for n in _named_by(m, cf.DESCRIBING)}
     usable = [name for name in numbers if name not in describing] or numbers
+    rest = [name for name in usable if name not in (options.settings.exclude or ())]
+    if options.settings.columns is None and 0 < len(rest) < len(usable):
+        options = replace(options, settings=replace(options.settings, columns=tuple(rest)))
     wanted = _wanted(members, usable, options)
     source: ArraySource
     if len(wanted) == 1 and _holds_features(members[wanted[0]], wanted[0], options):
@@ -300,6 +322,8 @@ def _holds_features(array: Variable, name: str, options: ReadOptions) -> bool:
         return False
     if options.settings.feature_dim is not None or dims & _FEATURE_DIMS:
         return True
+    if options.as_band:
+        return False
     return options.settings.columns != (name,) and len(dims) > 1 and not dims <= _MAP_DIMS
 
 

@@ -141,7 +141,7 @@ class JoinedColumn(Column):
     def __init__(self, parts: Sequence[Part], name: str) -> None:
         self.parts = [part for part in parts if math.prod(part[0])]
         self.starts = list(accumulate((math.prod(shape) for shape, _ in self.parts), initial=0))
-        self.type = _common_type([column.type for _, column in self.parts if column], name)
+        self.type = common_type([column.type for _, column in self.parts if column], name)
 
     def batches(self, box: Box) -> Iterator[pa.Array]:
         for (n,), part in pieces(box, (self.starts,)):
@@ -174,7 +174,7 @@ def joined(parts: Sequence[tuple[tuple[int, ...], dict[str, Column]]]) -> dict[s
     }
 
 
-def _common_type(types: list[pa.DataType], name: str) -> pa.DataType:
+def common_type(types: list[pa.DataType], name: str) -> pa.DataType:
     types = list(dict.fromkeys(types)) or [pa.null()]
     try:
         schemas = [pa.schema({name: each}) for each in types]

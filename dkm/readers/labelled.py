@@ -21,7 +21,6 @@ from dkm.readers.options import ReadOptions
 from dkm.readers.rows import ArraySource, storable
 from dkm.storage.attributes import unpack
 
-_GDAL_CACHE_BYTES = 2**22  # its default is a twentieth of the machine's memory
 _NETCDF_SETTINGS = threading.Lock()  # the library reads on one thread at a time in any case
 _FROM_FILE = {"dtype", "source", "rasterio_dtype"}  # keys of an encoding
 _UNLIKELY = 999  # arithmetic does not hit a nodata value of this size by chance
@@ -38,6 +37,8 @@ class XarrayVariable(SlicedArray):
         self.name = name
         self.small_cache: Any = nullcontext
         if "rasterio_dtype" in variable.encoding:
+            from dkm.readers.raster import small_gdal_cache
+
             self.small_cache = small_gdal_cache
         elif variable.encoding.get("chunksizes"):
             self.small_cache = _no_netcdf_cache
@@ -48,12 +49,6 @@ class XarrayVariable(SlicedArray):
                 return super().read(box)
         except (OSError, RuntimeError) as error:
             raise InputError(f"Cannot read {self.name}: {error.__cause__ or error}") from None
-
-
-def small_gdal_cache() -> Any:
-    import rasterio
-
-    return rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE_BYTES)
 
 
 @contextmanager
@@ -78,7 +73,7 @@ def open_xarray(
 ) -> ArraySource:
     coordinates = coordinates_of(data, options)
     if isinstance(data, xarray.DataArray):
-        if names := band_names(_descriptions(data), options):
+        if names := cube.band_names(_descriptions(data), options):
             coordinates["band"] = Variable(MemoryArray(np.array(names, object)), ("band",))
         return cube.open_array(_data_variable(data, options), options, coordinates, beside=beside)
     variables = {str(name): _data_variable(array, options) for name, array in data.items()}
@@ -122,12 +117,6 @@ def coordinates_of(data: xarray.DataArray | xarray.Dataset, options: ReadOptions
         for name, c in data.coords.items()
         if name not in indexes
     }
-
-
-def band_names(descriptions: Sequence[str], options: ReadOptions) -> list[str] | None:
-    """The bands' descriptions, unless bands are asked for in another way, such as by number."""
-    usable = all(descriptions) and len(set(descriptions)) > 1
-    return list(descriptions) if usable and set(options.wanted or ()) <= set(descriptions) else None
 
 
 def _descriptions(image: xarray.DataArray) -> Sequence[str]:

@@ -9,7 +9,7 @@ from dkm.errors import InputError, suggestion
 from dkm.settings import Settings
 
 _MOST_LISTED = 20
-_DATE = re.compile(r"(^|[:=])(\d{4}-\d\d-\d\d|\S+ \w+ since )")
+DATE = re.compile(r"(^|[:=])(\d{4}-\d\d-\d\d|\S+ \w+ since )")
 
 
 class FeatureError(InputError):
@@ -30,6 +30,10 @@ class ReadOptions:
     ignores_declared: bool = False  # --nodata none
     picked: bool = True  # numbers among the model's names may be positions that --columns picked
     keep: tuple[str, ...] = ()  # columns for the outputs. An input need not have them all.
+    needs_ids: bool = True  # or else --id-column may be in another table
+    is_metadata: bool = False  # the table gives no features
+    one_of_many: bool = False  # files
+    as_band: bool = False  # an array that names no feature axis is one feature
 
     @property
     def wanted(self) -> tuple[str, ...] | None:
@@ -76,7 +80,7 @@ class ReadOptions:
         wanted = [self.spelling(name, positions) for name in wanted]
         if missing := [name for name in wanted if name not in positions]:
             problem = f"{self.name} has no {kind} {listing(missing)}."
-            if self.features and _DATE.search(missing[0]):
+            if self.features and DATE.search(missing[0]):
                 problem = f"The dates differ from the model's. {problem}"
             else:
                 problem += suggestion(missing[0], names)

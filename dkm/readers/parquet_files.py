@@ -1,7 +1,5 @@
 """The files that make up a Parquet table, and what their paths say about them."""
 
-import glob
-import os
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,61 +8,18 @@ from typing import Any
 from urllib.parse import unquote
 
 from dkm.errors import InputError
-from dkm.readers.options import listing
-from dkm.storage.location import is_folder, is_url, open_filesystem, redact
+from dkm.storage.location import is_url, open_filesystem, pattern_root, redact
 
 _PARQUET = re.compile(r"(?i)\.(parquet|parq|pq)$")
 # Hive, Trino and Spark give their parts no extension, or only a codec's.
 _MAYBE_PARQUET = re.compile(r"(?i)(/[^./]*|\.(\d[^./]*|c\d+|snappy|gz|gzip|zstd?|lz4))$")
-_ARRAY = re.compile(r"(?i)\.(np[yz]|safetensors|pt|fvecs|fbin|h5|hdf5|h5ad|nc)$|\.zarr/")
 _LOG = re.compile(r"(.*?)/(_delta_log/|\.hoodie/|metadata/[^/]*\.metadata\.json)")
 _PARTITIONS = re.compile(r"(/[^/]+=[^/]*)+$")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _PLAIN_DELTA_FEATURES = {"timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"}
 
 
-def find_files(location: str) -> list[str]:
-    """The Parquet files in a folder or matching a pattern, with part.2 before part.10."""
-    filesystem, path = open_filesystem(location)
-    is_pattern = "*" in path and not filesystem.exists(path)
-    if not is_pattern and not is_folder(location):
-        return [location]
-    root = _root(path) if is_pattern else path
-    if is_url(location):
-        found = filesystem.glob(path) if is_pattern else filesystem.find(path)
-    else:  # fsspec does not follow links to folders
-        found = glob.glob(path, recursive=True) if is_pattern else list(_walk(path))  # noqa: PTH207
-    visible = [file for file in found if not re.search("/[._]", file[len(root) :])]
-    visible.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(30), file))
-    files = _parts(filesystem, visible) or (visible if _PARQUET.search(path) else [])
-    if files and (arrays := [file for file in visible if _ARRAY.search(file)]):
-        first, second = ([file[len(root) + 1 :] for file in some[:3]] for some in (arrays, files))
-        raise InputError(
-            f"{redact(location)} holds both arrays ({listing(first)}) and Parquet files "
-            f"({listing(second)}). Name one array, or the Parquet files by a pattern with *."
-        )
-    if files:
-        files = _live(location, files, {*found, *_logs_above(filesystem, root, files)})
-    return [filesystem.unstrip_protocol(file) if is_url(location) else file for file in files]
-
-
-def _root(pattern: str) -> str:
-    return pattern.partition("*")[0].rpartition("/")[0]
-
-
-def _walk(root: str) -> Iterator[str]:
-    def fail(error: OSError) -> None:
-        if not re.search("/[._]", error.filename[len(root) :]):
-            raise error
-
-    seen: dict[str, str] = {}
-    for folder, _, names in os.walk(root, onerror=fail, followlinks=True):
-        if (first := seen.setdefault(os.path.realpath(folder), folder)) != folder:
-            raise InputError(f"{first} and {folder} are the same folder, which would count twice.")
-        yield from (f"{folder}/{name}" for name in names)
-
-
-def _parts(filesystem: Any, files: list[str]) -> list[str]:
+def parquet_parts(filesystem: Any, files: list[str]) -> list[str]:
     def has_magic(file: str) -> bool:
         return not filesystem.isdir(file) and filesystem.cat_file(file, 0, 4) == b"PAR1"
 
@@ -87,9 +42,10 @@ def _logs_above(filesystem: Any, root: str, files: list[str]) -> Iterator[str]:
                 yield from filesystem.glob(f"{folder[:-5]}/metadata/*.metadata.json")
 
 
-def _live(location: str, files: list[str], found: set[str]) -> list[str]:
+def live_files(location: str, root: str, files: list[str], listed: list[str]) -> list[str]:
     """A table with a log keeps the files of deleted rows, and only the log tells which they are."""
     filesystem, _ = open_filesystem(location)
+    found = {*listed, *_logs_above(filesystem, root, files)}
     for folder, log in sorted({match.groups() for match in map(_LOG.match, found) if match}):
         url = filesystem.unstrip_protocol(folder) if is_url(location) else folder
         if log != "_delta_log/":
@@ -131,9 +87,9 @@ def _delta_files(url: str) -> set[str]:
     return set(map(unquote, paths))
 
 
-def partition_keys(location: str, files: list[str]) -> list[dict[str, Any]]:
+def partition_keys(root: str, files: list[str]) -> list[dict[str, Any]]:
     """Each file's `key=value` folders. As in PyArrow, a key is of integers or else of text."""
-    depth = open_filesystem(_root(location) if "*" in location else location)[1].count("/")
+    depth = open_filesystem(pattern_root(root) or root)[1].count("/")
     keys: list[dict[str, Any]] = []
     for file in files:
         folders = open_filesystem(file)[1].split("/")[depth + 1 : -1] if "=" in file else []

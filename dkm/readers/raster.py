@@ -3,24 +3,31 @@
 import threading
 import warnings
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 import rasterio
-import rioxarray
 from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.windows import Window
 
 from dkm.boxes import Box, regular_starts
 from dkm.errors import InputError
-from dkm.readers import cf, cube, labelled
-from dkm.readers.arrays import Array
+from dkm.readers import cf, cube
+from dkm.readers.arrays import Array, MemoryArray
 from dkm.readers.cube import Variable
 from dkm.readers.options import ReadOptions
 from dkm.readers.rows import ArraySource, storable
 from dkm.readers.spill import TemporaryFolder
 from dkm.storage.location import is_url, open_filesystem
+
+_GDAL_CACHE_BYTES = 2**22  # its default is a twentieth of the machine's memory
+
+
+def small_gdal_cache() -> Any:
+    # GDAL would list the folder for each file that it opens, to find the files beside it.
+    return rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE_BYTES, GDAL_DISABLE_READDIR_ON_OPEN=True)
 
 
 class RasterArray(Array):
@@ -58,7 +65,7 @@ class RasterArray(Array):
 
     def read(self, box: Box) -> np.ndarray:
         try:
-            with labelled.small_gdal_cache():
+            with small_gdal_cache():
                 if not hasattr(self.local, "file"):
                     self.local.file = _open(self.path)
                 bands = range(box[0].start, box[0].stop)
@@ -98,7 +105,7 @@ def open_raster(location: str, options: ReadOptions) -> ArraySource:
     # Closing a file that GDAL reads through a Python opener can crash the process.
     download = TemporaryFolder(options.temporary) if is_url(location) else None
     path = _download(location, download) if download else location
-    with _open(path) as file:
+    with small_gdal_cache(), _open(path) as file:
         if file.subdatasets:
             raise InputError(
                 f"{options.name} has {len(file.subdatasets)} pages, and dkm reads a TIFF of one. "
@@ -107,11 +114,12 @@ def open_raster(location: str, options: ReadOptions) -> ArraySource:
         array = RasterArray(file, options, download)
         labels = [text or "alpha" * (n in array.alpha) for n, text in enumerate(file.descriptions)]
         attrs = {"scales": file.scales, "offsets": file.offsets, "_FillValue": array.fill}
-    along, coordinates = _coordinates(path, options)
+        is_tile = options.one_of_many and not download and "NETCDF_DIM_EXTRA" not in file.tags()
+        along, coordinates = ("band", _place(file)) if is_tile else _coordinates(path, options)
     numbers = [str(n + 1) for n in range(len(labels))]
     names = cube.names_along(along, coordinates, options) or numbers
     if along == "band" and len(labels) > len(array.alpha) + 1:
-        names = labelled.band_names(labels, options) or names
+        names = cube.band_names(labels, options) or names
     image = Variable(
         array, (along, "y", "x"), attrs | {"feature_dim": along}, "the raster's nodata"
     )
@@ -137,8 +145,25 @@ def _download(location: str, download: TemporaryFolder) -> str:
     return str(download.path / name.name)
 
 
+def _place(file: Any) -> cube.Variables:
+    """Where a raster lies, which is far quicker to find than its coordinates."""
+    transform = " ".join(f"{number:.12g}" for number in file.transform.to_gdal())
+    attrs = {"crs_wkt": file.crs and _crs_name(file.crs.wkt), "GeoTransform": transform}
+    return {"spatial_ref": Variable(MemoryArray(np.array(0)), (), attrs)}
+
+
+@lru_cache(256)
+def _crs_name(wkt: str) -> str:
+    """Programs spell one CRS in several ways."""
+    return str(rasterio.crs.CRS.from_wkt(wkt))
+
+
 def _coordinates(path: str, options: ReadOptions) -> tuple[str, cube.Variables]:
     """The dimension of the bands, which GDAL keeps from NetCDF, and the coordinates."""
+    import rioxarray
+
+    from dkm.readers import labelled
+
     keywords: Any = {"cache": False, "lock": False, "decode_times": False}
     image: Any
     with warnings.catch_warnings(action="ignore"):  # about values, which rioxarray does not read

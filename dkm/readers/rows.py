@@ -9,9 +9,9 @@ from typing import Any, Self
 import numpy as np
 
 from dkm.boxes import Box, Starts, chunk_sizes, extent, split_box, split_in_order, within
-from dkm.errors import InputError
+from dkm.errors import EmptyError, InputError
 from dkm.readers.arrays import Array, copy_with
-from dkm.source import InputDescription, Source, Values
+from dkm.source import InputDescription, Readable, Source, Values
 
 _PART_BYTES = 2**22  # of stored values held at once beside the result
 _PEEKED_VALUES = 2**20
@@ -49,13 +49,14 @@ class ColumnGroup:
         return np.dtype(np.float64) if stored.itemsize > 8 else stored.newbyteorder("=")
 
     def narrowed(self, columns: list[int]) -> "ColumnGroup":
-        """Some of the features of a group that has them all."""
-        first, last = min(columns), max(columns)
-        is_stretch = columns == list(range(first, last + 1))
+        """Some of the group's features."""
+        stored = [self.span.start + (self.take[j] if self.take else j) for j in columns]
+        first, last = min(stored), max(stored)
+        is_stretch = stored == list(range(first, last + 1))
         return replace(
             self,
             span=slice(first, last + 1),
-            take=None if is_stretch else tuple(column - first for column in columns),
+            take=None if is_stretch else tuple(column - first for column in stored),
             scale=None if self.scale is None else self.scale[columns],
             offset=None if self.offset is None else self.offset[columns],
         )
@@ -130,6 +131,19 @@ class ArraySource(Source):
     groups: list[ColumnGroup]
     weights: ColumnGroup | None = None
     known_notes: tuple[str, ...] = ()
+    owned: tuple[Readable, ...] = ()  # closed with it
+
+    def select(self, chosen: list[int]) -> None:
+        """Keep only these features, in this order. Those with no names get their positions."""
+        names = self.feature_names or tuple(map(str, range(self.n_features)))
+        self._select(chosen)
+        self.feature_names, self.n_features = tuple(names[j] for j in chosen), len(chosen)
+        used = set(self.feature_names)
+        left_out = (*self.description.left_out, *(name for name in names if name not in used))
+        self.description = replace(self.description, left_out=tuple(dict.fromkeys(left_out)))
+
+    def _select(self, chosen: list[int]) -> None:
+        raise NotImplementedError
 
     def set_weights(self, weights: ColumnGroup) -> None:
         self.weights, self.weighted = weights, True
@@ -166,6 +180,7 @@ class ArraySource(Source):
             groups=[group.restrict(box) for group in self.groups],
             weights=self.weights and self.weights.restrict(box),
             kept={name: column.restrict(box) for name, column in self.kept.items()},
+            owned=(),
             chunks=None,
             feature_names=None,
             description=InputDescription(),
@@ -190,8 +205,8 @@ class ArraySource(Source):
     def close(self) -> None:
         for group in self._all_groups():
             group.data.close()
-        for column in self.kept.values():
-            column.close()
+        for each in (*self.kept.values(), *self.owned):
+            each.close()
         if self.description.ids is not None:
             self.description.ids.close()
 
@@ -203,7 +218,7 @@ def check_size(shape: tuple[int, ...], n_features: int, name: str) -> None:
     """In the words that scikit-learn's users, and its checks, expect."""
     for count, unit in ((math.prod(shape), "row(s)"), (n_features, "feature(s)")):
         if not count:
-            raise InputError(
+            raise (InputError if math.prod(shape) else EmptyError)(
                 f"{name} is empty: 0 {unit} (shape={(*shape, n_features)}) while a minimum of 1 "
                 "is required."
             )
@@ -230,6 +245,19 @@ class DenseSource(ArraySource):
             values, missing = self._read_in_parts(box)
         rows = values.reshape(-1, self.n_features)
         return Values(rows, self.read_weights(box), None if missing is None else missing.ravel())
+
+    def _select(self, chosen: list[int]) -> None:
+        places = [self.order[j] for j in chosen] if self.order else chosen
+        stored = np.sort(places)
+        ends = np.cumsum([group.width for group in self.groups])
+        parts = zip(
+            self.groups, ends, np.split(stored, np.searchsorted(stored, ends[:-1])), strict=True
+        )
+        self.groups = [
+            g.narrowed((own - end + g.width).tolist()) for g, end, own in parts if len(own)
+        ]
+        self.order = None if places == sorted(places) else np.searchsorted(stored, places).tolist()
+        vars(self).pop("chunks", None)
 
     def _only_nodata_value(self) -> int | None:
         has_more = (each.data.masked or each.valid != (None, None) for each in self.groups)
@@ -264,22 +292,25 @@ class DenseSource(ArraySource):
         return out, nodata
 
     def notes(self) -> list[str]:
-        """Also flags features that look like an ID."""
-        notes = super().notes()
-        count = min(self.n_rows, 10_000, max(10, _PEEKED_VALUES // self.n_features))
-        if len(self.shape) > 1 or count < 5:
-            return notes
-        for size in (5, count):  # a few rows rule most inputs out, and spare their other chunks
-            rows = self.read((slice(0, size),)).rows
-            counting = (rows[1:] > rows[:-1]).all(axis=0) & (rows == np.round(rows)).all(axis=0)
-            if not counting.any():
-                return notes
-        scope = "" if count == self.n_rows else f" in the first {count:,} rows"
-        return notes + [
-            f"Feature {repr(self.feature_names[j]) if self.feature_names else j} is unique and "
-            f"counts up{scope}. If it is an ID, leave it out with --id-column or --columns."
-            for j in np.flatnonzero(counting)[:5]
-        ]
+        return super().notes() + counting_notes(self)
+
+
+def counting_notes(source: Source) -> list[str]:
+    """Flags features that look like an ID."""
+    count = min(source.n_rows, 10_000, max(10, _PEEKED_VALUES // source.n_features))
+    if len(source.shape) > 1 or count < 5:
+        return []
+    for size in (5, count):  # a few rows rule most inputs out, and spare their other chunks
+        rows = source.read((slice(0, size),)).rows
+        counting = (rows[1:] > rows[:-1]).all(axis=0) & (rows == np.round(rows)).all(axis=0)
+        if not counting.any():
+            return []
+    scope = "" if count == source.n_rows else f" in the first {count:,} rows"
+    return [
+        f"Feature {repr(source.feature_names[j]) if source.feature_names else j} is unique and "
+        f"counts up{scope}. If it is an ID, leave it out with --id-column or --exclude."
+        for j in np.flatnonzero(counting)[:5]
+    ]
 
 
 def gather_columns(

@@ -32,6 +32,9 @@ class SparseSource(ArraySource):
     def row_bytes(self) -> float:
         return self.per_row * (self.dtype.itemsize + 4) + 8 + 8 * self.weighted
 
+    def _select(self, chosen: list[int]) -> None:
+        self.chosen = [self.chosen[j] for j in chosen] if self.chosen else chosen
+
     def read(self, box: Box) -> Values:
         group = self.groups[0]
         rows: Any = group.data.read(group.data_box(box))

@@ -33,6 +33,7 @@ _ADVICE = (
     "the input into Zarr with `dkm convert`."
 )
 _WORTH_SPLITTING = 2**25  # bytes
+_HELD_OF_A_FILE = 2**22
 
 
 class TemporaryFolder:
@@ -105,6 +106,8 @@ class Spill:
         """`row` is the shape of a row. `share` is how many spills divide the memory allowed."""
         self.dtype, self.row = np.dtype(dtype), row
         self.temporary, self.limit = options.temporary, options.buffer_bytes // share
+        if options.one_of_many:  # each read of such a file loads all that it holds
+            self.limit = min(self.limit, _HELD_OF_A_FILE)
         self.count = self.written = 0
         self.held = bytearray()
         self.folder: TemporaryFolder | None = None
@@ -250,7 +253,7 @@ def decode_once(source: DenseSource, options: ReadOptions) -> DenseSource:
     is_seen = options.temporary is not None or get_scheduler() is None
     too_few = math.prod(map(len, source.chunks)) < CPU_COUNT and row_chunk > _WORTH_SPLITTING
     if options.fits_in_block(int(row_chunk)) and not (
-        too_few and is_seen and not source.dependencies()
+        too_few and is_seen and not source.dependencies() and not options.one_of_many
     ):
         return source
     threads = CPU_COUNT if options.fits_in_block(stored_chunk * CPU_COUNT) else 1

@@ -124,16 +124,21 @@ def assign_roles(
     `is_id` gives the `IdCheck` of a whole column, and is asked only if its start would pass.
     """
     settings = options.settings
-    id_column = options.find([settings.id_column], names)[0] if settings.id_column else None
-    weights = None
+    id_column = weights = None
+    if (name := settings.id_column) and (
+        options.needs_ids or options.spelling(name, names) in names
+    ):
+        id_column = options.find([name], names)[0]
     if settings.weights and options.spelling(settings.weights, names) in names:
         weights = options.find([settings.weights], names)[0]
-    features = _wanted(names, options)
+    features = [] if options.is_metadata else _wanted(names, options)
     chosen = features is not None
     ids: list[int] = []
     notes: tuple[str, ...] = ()
     if features is None:
-        free = sorted(set(range(len(names))) - {id_column, weights, *index, *keys})
+        excluded = {options.spelling(name, names) for name in settings.exclude or ()}
+        taken = {id_column, weights, *index, *keys}
+        free = [n for n, name in enumerate(names) if n not in taken and name not in excluded]
         features = _default_features(names, kinds, free, options, head)
         ids, notes = _likely_ids(names, [n for n in features if kinds[n] == NUMBER], head, is_id)
         features = [n for n in features if n not in ids]
@@ -235,7 +240,7 @@ def check_left_out(name: str, cells: Sequence[str | None], options: ReadOptions)
 
     survey = CellSample(strings(cell or "" for cell in cells), 1)
     odd = survey.word[0] if survey.word.any() else survey.where("[.,]")[0]
-    if survey.numeric()[0] and odd.any():
+    if survey.numeric()[0] and odd.any() and name not in (options.settings.exclude or ()):
         raise InputError(
             f"{options.name} has numbers stored as text in column {name!r}: row {odd.argmax()} "
             f"(from 0) is {cells[odd.argmax()]!r}. Convert the column, or pick the features with "
@@ -254,7 +259,7 @@ def table_source(
     """`arrays` lie side by side, and `weights` is one column. `lengths` are the list columns'."""
     shape = arrays[0].shape[:1]
     nodata = options.settings.nodata
-    check_size(shape, arrays[0].shape[1], options.name)
+    check_size(shape, arrays[0].shape[1] or options.is_metadata, options.name)
     missing = storable([nodata], arrays[0].dtype)
     groups = [ColumnGroup(a, (0, None), slice(0, a.shape[1]), nodata=missing) for a in arrays]
     source = DenseSource(shape, groups)

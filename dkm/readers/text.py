@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from dkm.errors import InputError
+from dkm.errors import EmptyError, InputError
 from dkm.readers import table
 from dkm.readers.arrow import present_values, strings
 from dkm.readers.kept import TextColumn
@@ -248,7 +248,7 @@ def open_text(location: str, options: ReadOptions) -> DenseSource:
 def _parse(file: TextFile, options: ReadOptions) -> DenseSource:
     with closing(file.batches()) as batches:
         if (first := next(batches, None)) is None:
-            raise InputError(f"{options.name} has a header and no rows.")
+            raise EmptyError(f"{options.name} has a header and no rows.")
         count = max(100, 2**17 // first[0].num_columns)
         survey = CellSample(pa.concat_arrays(first[0][:count].columns), first[0].num_columns)
         numeric = file.late.union(np.flatnonzero(survey.numeric()).tolist())

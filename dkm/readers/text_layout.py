@@ -10,7 +10,7 @@ from itertools import islice, pairwise
 import clevercsv
 import numpy as np
 
-from dkm.errors import InputError
+from dkm.errors import EmptyError, InputError
 from dkm.readers.arrow import strings
 from dkm.readers.numerals import CellSample
 from dkm.readers.options import ReadOptions
@@ -44,7 +44,7 @@ class TextLayout:
         reader = csv.reader(io.StringIO(self.clean(head)), delimiter=self.separator)
         records = ((reader.line_num, row) for row in reader if "".join(row).strip())
         if not (found := list(islice(records, max(50, 2**15 // max(1, *widths))))):
-            raise InputError(f"{options.name} is empty, but for any separators and comments.")
+            raise EmptyError(f"{options.name} is empty, but for any separators and comments.")
         ends, rows = zip(*found, strict=True)
         width = Counter(map(len, rows)).most_common(1)[0][0]
         asked = {*options.weights_and_ids, *(options.wanted or ())}

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl
@@ -26,6 +27,8 @@ _SECRET_VARIABLES = (
     *("AZURE_STORAGE_CONNECTION_STRING", "AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_SAS_TOKEN"),
     "AZURE_STORAGE_CLIENT_SECRET",
 )
+_WILD_STEP = re.compile(r"/[^/]*[*?\[][^/]*")
+_INSIDE = re.compile(r"(?i)(.*[*?\]][^/]*\.(?:h5ad|nc4?|cdf|h5|hdf5?|he5|zarr|zip))(/[^*?\[]*)")
 _SHORTEST_SECRET = 12  # local servers take keys such as "test", which also occur in paths
 
 # By their schemes: the extra that each needs, and what to do in place of credentials in a URL.
@@ -66,7 +69,7 @@ def absolute(location: Location) -> str:
     text = os.fspath(location)
     if is_url(text):
         return text.rstrip("/")
-    return os.path.abspath(Path(text.removeprefix("file://")).expanduser())  # noqa: PTH100
+    return os.path.abspath(os.path.expanduser(text.removeprefix("file://")))  # noqa: PTH100, PTH111
 
 
 def split_query(location: str) -> tuple[str, str]:
@@ -84,22 +87,47 @@ def redact(text: Location) -> str:
     return text
 
 
-def overlaps(target: Location, other: Location) -> bool:
-    """Whether writing `target` would change what `other` names: a file, a folder or a pattern."""
+def pattern_root(location: str) -> str | None:
+    """The folder above a pattern's first wildcard, or None if the location is no pattern."""
+    if is_url(location):  # where ? begins a query
+        before, star, _ = location.partition("?")[0].partition("*")
+        return before.rpartition("/")[0] if star else None
+    steps = _WILD_STEP.finditer(location) if glob.has_magic(location) else ()
+    return next(
+        (location[: s.start()] for s in steps if not os.path.lexists(location[: s.end()])), None
+    )
+
+
+def local_matches(pattern: str) -> list[str]:
+    """What a pattern matches. Wildcards in the name of a folder that exists are only text."""
+    if (root := pattern_root(pattern)) is None:
+        return [pattern]
+    return glob.glob(glob.escape(root) + pattern[len(root) :], recursive=True)  # noqa: PTH207
+
+
+def split_container(pattern: str) -> tuple[str, str]:
+    """A pattern of files, and the path that goes on inside each of them."""
+    found = _INSIDE.fullmatch(pattern)
+    return (found[1], found[2]) if found else (pattern, "")
+
+
+def overlaps(target: Location, *others: Location) -> bool:
+    """Whether writing `target` would change what `others` name: files, folders or patterns."""
     paths = {_resolved(target)}
     if not is_url(target):  # a link lies in one folder, and its content in another
         folder, name = os.path.split(absolute(target))
         paths.add(f"{_resolved(folder)}/{name}")
-    named = _resolved(other)
-    if is_url(other):
-        return any(_nested(path, named) or _matches(path, named) for path in paths)
-    matches, patterns = [named], []
-    if "*" in named and not os.path.lexists(named):
-        folder, name = os.path.split(named)
-        matches += glob.glob(named, recursive=True)  # noqa: PTH207
-        folders = glob.glob(folder, recursive=True)  # noqa: PTH207
-        patterns = [named, *(f"{glob.escape(_resolved(each))}/{name}" for each in folders)]
-    reached = _with_links(matches)
+    urls, matches, patterns = [], [], []
+    for other in map(absolute, others):
+        (urls if is_url(other) else matches).append(other)
+        if pattern_root(other) is None:
+            continue
+        patterns.append(named := split_container(_resolved(other))[0])
+        if not is_url(other):
+            folder, name = os.path.split(named)
+            matches += local_matches(named)
+            patterns += [f"{glob.escape(_resolved(each))}/{name}" for each in local_matches(folder)]
+    reached = {*map(_resolved, urls), *_with_links(matches)}
     return any(_nested(path, each) for path in paths for each in reached) or any(
         _matches(path, pattern) for path in paths for pattern in patterns
     )
@@ -121,14 +149,20 @@ def _matches(path: str, pattern: str) -> bool:
     steps = path.split("/")
     above = ("/".join(steps[: count + 1]) for count in range(len(steps)))
     pattern = re.sub(r"(?<=[^/])\*\*+|\*\*+(?=[^/])", "*", pattern)  # ** must be a whole step
-    return "*" in pattern and any(map(re.compile(glob_translate(pattern)).match, above))
+    return any(map(re.compile(glob_translate(pattern)).match, above))
 
 
 def _with_links(paths: list[str]) -> set[str]:
     """Where local paths lead, and where the links below them do."""
     found: set[str] = set()
+    resolved = cache(_resolved)
     while paths:
-        if (path := _resolved(paths.pop())) in found:
+        path = paths.pop()
+        if os.path.isfile(path) and not os.path.islink(path):  # noqa: PTH113, PTH114 (there may be very many)
+            folder, _, name = path.rpartition("/")
+            found.add(f"{resolved(folder or '/')}/{name}")
+            continue
+        if (path := _resolved(path)) in found:
             continue
         found.add(path)
         for folder, folders, files in os.walk(path):

@@ -19,6 +19,7 @@ from dkm.source import Coordinate, InputDescription
 from dkm.storage.arrays import LabelSink, create_array, get_array, read_array
 from dkm.storage.attributes import decode_fill
 from dkm.storage.coordinates import array_name, distinct_names, write_coordinates
+from dkm.storage.file_list import FILES, write_files
 from dkm.storage.paths import UNFINISHED, StoragePath
 
 FORMAT_VERSION = 1
@@ -39,7 +40,7 @@ _PLOT_DIMS = {
 }
 OWN_NAMES = {
     *("labels", "distances", "centers", "counts", "wcss", "spread", "exemplars", "exemplar_ids"),
-    *("cluster", "feature", "rank", DETAILS),
+    *("cluster", "feature", "rank", DETAILS, FILES),
 }
 
 
@@ -211,6 +212,8 @@ def create_sink(
     arrays = [array_name(n) if n in stored.coordinates else None for n in _key_names(stored)]
     keys = dict(zip(_key_names(description), arrays, strict=True))
     group.attrs["row_keys"] = {"ids": stored.id_name is not None, "columns": list(keys.items())}
+    if description.files:
+        write_files(group, description.files)
     links = write_coordinates(group, description, OWN_NAMES, expected)
     return LabelSink.create(group, shape, block_shape, stored.dims, links, distances)
 

@@ -246,7 +246,7 @@ def test_vectors_as_text_are_refused_far_down_a_text_file(tmp_path):
 def test_a_pattern_may_name_parts_with_no_extension(tmp_path):
     pd.DataFrame(X).rename(columns=str).to_parquet(tmp_path / "part-0")
     assert_reads(open_source(tmp_path / "part-*"), X)
-    with pytest.raises(InputError, match="Only Parquet files can be named by a pattern"):
+    with pytest.raises(InputError, match="No file matches"):
         open_source(tmp_path / "*.csv")
     zarr.save_array(tmp_path / "vectors.zarr", X)
     with pytest.raises(InputError, match="holds both arrays"):

@@ -1,0 +1,167 @@
+"""The coordinates of many files: whether they agree, and those that join."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dkm.boxes import Box
+from dkm.errors import InputError
+from dkm.readers import cf
+from dkm.readers.arrays import Array
+from dkm.readers.joined import Parts, Pickles
+from dkm.readers.options import ReadOptions
+from dkm.source import Coordinate, InputDescription, Source
+from dkm.storage.arrays import is_text
+from dkm.storage.attributes import decode_times, has_times, unpack
+from dkm.storage.coordinates import digest, digest_coordinates
+
+_MEANING = ("units", "calendar", *cf.PACKING)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Where a file's rows lie."""
+
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+    digests: tuple[tuple[str, tuple[str, ...], str], ...]  # each coordinate's name, dims and digest
+    time_axis: int | None
+
+    @classmethod
+    def of(cls, source: Source) -> "Grid":
+        described = source.description
+        coordinates, dims = described.coordinates, described.dims
+        digests = [
+            (name, each.dims, digest_coordinates(InputDescription(coordinates={name: each})))
+            for name, each in sorted(coordinates.items())
+            if each.dims
+        ]
+        if described.grid_mapping:
+            attrs = coordinates[described.grid_mapping].attrs
+            digests.append(("CRS", (), digest(np.array(str(attrs.get("crs_wkt"))))))
+            if not any(each.dims for each in coordinates.values()):
+                digests.append(("origin or pixel size", (), str(attrs.get("GeoTransform"))))
+        timed = (n for n, dim in enumerate(dims) if is_time(dim, coordinates.get(dim)))
+        return cls(dims, source.shape, tuple(digests), next(timed, None))
+
+    def apart_from_time(self) -> tuple["Grid", str | None]:
+        """The grid of one time step, and what tells its times from another file's."""
+        if (axis := self.time_axis) is None:
+            return self, None
+        dim, shape = self.dims[axis], (*self.shape[:axis], 1, *self.shape[axis + 1 :])
+        steady = tuple(each for each in self.digests if dim not in each[1])
+        times = "".join(text for name, _, text in self.digests if name == dim)
+        return replace(self, shape=shape, digests=steady), times
+
+    def check(self, other: "Grid", name: str, other_name: str, purpose: str) -> None:
+        """Refuse another file's grid, unless it agrees in all that both have."""
+        ours = {key: text for key, _, text in self.digests}
+        differing = [key for key, _, text in other.digests if ours.get(key, text) != text]
+        if (self.dims, self.shape) != (other.dims, other.shape):
+            problem = f"{other_name} has rows of shape {other}, but {name} has {self}"
+        elif differing:
+            problem = f"{other_name} differs from {name} in its {' and '.join(differing)}"
+        else:
+            return
+        raise InputError(f"{problem}, so they cannot {purpose}.")
+
+    def __str__(self) -> str:
+        sizes = zip(self.dims, self.shape, strict=True)
+        shown = (
+            dim if (n, size) == (self.time_axis, 1) else f"{dim}: {size}"
+            for n, (dim, size) in enumerate(sizes)
+        )
+        return f"({', '.join(shown)})"
+
+
+def is_time(dim: object, coordinate: Coordinate | None = None) -> bool:
+    named = str(dim).lower() in ("time", "date", "year")
+    return named or (coordinate is not None and has_times(coordinate.attrs))
+
+
+class JoinedCoordinates:
+    """Gathers the files' descriptions, and gives that of their join."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self.descriptions = Pickles(options)
+        self.first: InputDescription | None = None
+        self.types: dict[str, set[np.dtype]] = {}  # of the coordinates that all files have
+        self.converted: set[str] = set()  # those whose units or packing differ between files
+
+    def add(self, description: InputDescription) -> None:
+        if self.first is None:
+            self.first, self.types = description, {name: set() for name in description.coordinates}
+        for name in list(self.types):
+            ours, theirs = self.first.coordinates[name], description.coordinates.get(name)
+            if theirs is None or theirs.dims != ours.dims:
+                del self.types[name]
+                continue
+            self.types[name].add(theirs.values.dtype)
+            if any(str(ours.attrs.get(key)) != str(theirs.attrs.get(key)) for key in _MEANING):
+                self.converted.add(name)
+        self.descriptions.append(description if description.coordinates else None)
+
+    def finish(self, starts: list[int], length: int, axis: int | None) -> InputDescription:
+        """With no `axis`, the files share no grid."""
+        self.descriptions.finish()
+        first = self.first
+        if first is None or axis is None:
+            return InputDescription()
+        dim, coordinates = first.dims[axis], {}
+        for name, types in self.types.items():
+            each = first.coordinates[name]
+            if dim in each.dims:
+                parts = Parts(self.descriptions, starts, each.dims.index(dim))
+                target = each.attrs if name in self.converted else None
+                values = _JoinedValues(parts, name, each.values.shape, length, types, target)
+                attrs = (
+                    each.attrs if target is None else cf.without(target, *cf.PACKING, *cf.NODATA)
+                )
+                coordinates[name] = Coordinate(each.dims, values, attrs)
+            elif each.dims or name == first.grid_mapping:  # a scalar may be the first file's own
+                coordinates[name] = each
+        links = {key: getattr(first, key) for key in ("grid_mapping", "id_name")}
+        kept: Any = {key: name for key, name in links.items() if name in coordinates}
+        return InputDescription(dims=first.dims, coordinates=coordinates, **kept)
+
+
+class _JoinedValues(Array):
+    """One coordinate of each file. `target` are the attributes to convert their values to."""
+
+    def __init__(
+        self,
+        parts: Parts,
+        name: str,
+        shape: tuple[int, ...],
+        length: int,
+        types: set[np.dtype],
+        target: dict[str, Any] | None,
+    ) -> None:
+        self.parts, self.name, self.target = parts, name, target
+        self.shape = (*shape[: parts.axis], length, *shape[parts.axis + 1 :])
+        self.dtype = np.dtype(object) if any(map(is_text, types)) else np.result_type(*types)
+        if self.dtype.kind == "f" and all(each.kind in "iu" for each in types):
+            self.dtype = np.dtype(object)  # signed beside unsigned IDs, which a float would round
+        elif target is not None and self.dtype.kind != "O":
+            self.dtype = np.dtype(np.float64)
+
+    def read(self, box: Box) -> np.ndarray:
+        parts = (self._read(d.coordinates[self.name], own) for d, own in self.parts.within(box))
+        return np.concatenate([part.astype(self.dtype) for part in parts], self.parts.axis)
+
+    def _read(self, coordinate: Coordinate, box: Box) -> np.ndarray:
+        values = coordinate.values[box]
+        if self.target is None:
+            return values
+        units, own = self.target.get("units"), coordinate.attrs
+        dates = decode_times(values, own)
+        if has_times(self.target) and dates.dtype.kind in "MO":
+            from xarray.coding.times import encode_cf_datetime
+
+            return encode_cf_datetime(dates, units, self.target.get("calendar"), self.dtype)[0]
+        if own.get("units") != units:
+            raise InputError(
+                f"Some files have {self.name!r} in {units!r}, and some in {own.get('units')!r}."
+            )
+        return unpack(values, own)

@@ -1,0 +1,245 @@
+"""Open many files of one kind as one input: as further rows, or side by side as features."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from dkm.boxes import whole
+from dkm.errors import EmptyError, InputError
+from dkm.files import Files
+from dkm.readers.grids import Grid, JoinedCoordinates
+from dkm.readers.joined import JoinedKept, JoinedSource, Parts, Pickles
+from dkm.readers.options import ReadOptions, can_match_by, listing
+from dkm.readers.rows import ArraySource
+from dkm.source import InputDescription
+from dkm.storage.location import is_url, redact
+
+# Opens one file.
+Opener = Callable[[str, ReadOptions], ArraySource]
+
+_REQUESTS = 16  # at once, to an object store
+_CHUNK_BYTES = 2**20  # smaller files and chunks are read together
+_MOST_NOTES = 20
+
+
+@dataclass(frozen=True)
+class File:
+    name: str  # for messages
+    source: ArraySource
+
+
+def each_file(paths: list[str], opener: Opener, options: ReadOptions) -> Iterator[File | None]:
+    """The files in order, a few at a time, with None for one that has no rows."""
+
+    def opened(path: str) -> File | None:
+        name = redact(path) if "://" in path else path
+        try:
+            return File(name, opener(path, replace(options, name=name, one_of_many=True)))
+        except EmptyError:
+            return None
+
+    if not is_url(paths[0]):
+        yield from map(opened, paths)
+        return
+    with ThreadPoolExecutor(_REQUESTS) as pool:
+        for start in range(0, len(paths), 4 * _REQUESTS):
+            yield from pool.map(opened, paths[start : start + 4 * _REQUESTS])
+
+
+def join_rows(paths: list[str], opener: Opener, options: ReadOptions) -> ArraySource:
+    joining = _Joining(options)
+    for path, file in zip(paths, each_file(paths, opener, options), strict=True):
+        if file and joining.first:
+            file = _like(joining.first, file, partial(opener, path), options)
+        joining.add(file)
+    source = joining.finish()
+    filled = [n for n, shape in enumerate(joining.shapes) if shape != (0,)]
+    own = dict(zip(filled, range(len(filled)), strict=True))
+    descriptions = joining.coordinates.descriptions
+
+    def describe(n: int) -> InputDescription:
+        if len(joining.shapes[n]) > 1 and not is_url(paths[n]):  # a tile was opened without them
+            return opener(paths[n], replace(options, name=paths[n])).description
+        return (n in own and descriptions[own[n]]) or InputDescription()
+
+    if len(filled) == 1 and len(source.shape) > 1:
+        source.description = describe(filled[0])
+    shown = list(map(redact, paths)) if is_url(paths[0]) else paths
+    grids = joining.grids_digest.hexdigest()
+    files = Files(shown, joining.shapes, source.shape, source.parts.axis, describe, grids)
+    source.description = replace(source.description, files=files)
+    return source
+
+
+def _like(
+    first: File, file: File, reopen: Callable[[ReadOptions], ArraySource], options: ReadOptions
+) -> File:
+    """The file with the first one's features, in their order."""
+    names, own = first.source.feature_names, file.source.feature_names
+    if names != own and names and own and can_match_by(names) and can_match_by(own):
+        extra, absent = _lacking(own, names), _lacking(names, own)
+        # A column of gaps alone, or of a few rows that look like IDs, is left out by default.
+        absent = _lacking(absent, file.source.description.left_out)
+        if extra or absent:
+            found = [f"{verb} {listing(x)}" for verb, x in (("lacks", absent), ("has", extra)) if x]
+            raise InputError(
+                f"{file.name} {' and '.join(found)} as features, unlike {first.name}. Choose the "
+                "features with --columns or --exclude."
+            )
+        again = replace(options, name=file.name, one_of_many=True, features=names)
+        file = File(file.name, reopen(again))
+    ours, theirs = first.source, file.source
+    if theirs.n_features != ours.n_features:
+        raise InputError(
+            f"{file.name} has {theirs.n_features:,} features, but {first.name} has "
+            f"{ours.n_features:,}."
+        )
+    if len(theirs.shape) != len(ours.shape):
+        raise InputError(
+            f"{file.name} has {len(theirs.shape) + 1} dimensions, but {first.name} has "
+            f"{len(ours.shape) + 1}."
+        )
+    if theirs.sparse != ours.sparse:
+        sparse, dense = (file, first) if theirs.sparse else (first, file)
+        raise InputError(f"{sparse.name} is sparse, but {dense.name} is dense.")
+    if theirs.weighted != ours.weighted:
+        lacking = first if theirs.weighted else file
+        raise InputError(f"{lacking.name} lacks the weights {options.settings.weights!r}.")
+    ids = [each.description.id_name for each in (ours, theirs)]
+    if options.settings.id_column and ids.count(None) == 1:
+        lacking = file if ids[0] else first
+        raise InputError(f"{lacking.name} lacks the IDs {options.settings.id_column!r}.")
+    return file
+
+
+def _lacking(names: tuple[str, ...], among: tuple[str, ...]) -> tuple[str, ...]:
+    known = set(among)
+    return tuple(name for name in names if name not in known)
+
+
+class _Joining:
+    """What is kept of each file as it goes by."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self.options = options
+        self.first: File | None = None
+        self.objects, self.coordinates = Pickles(options), JoinedCoordinates(options)
+        self.shapes: list[tuple[int, ...]] = []
+        self.grids: dict[Grid, str] = {}  # with the first file that has it
+        self.grid_counts: Counter[Grid] = Counter()
+        self.grids_digest = hashlib.sha256()
+        self.times: set[str | None] = set()
+        self.types: set[tuple[np.dtype, int | None]] = set()  # with the value that marks nodata
+        self.notes: dict[str, None] = {}
+        self.left_out: dict[str, None] = {}
+        self.kept: dict[str, dict[Any, None]] = {}  # the types of each
+        self.edges = [0]  # of the chunks, if the files lie in one dimension
+        self.n_rows, self.bytes, self.is_chunked, self.declares_nodata = 0, 0.0, False, False
+
+    def add(self, file: File | None) -> None:
+        self.shapes.append(file.source.shape if file else (0,))
+        if file is None:
+            return
+        self.first, source = self.first or file, file.source
+        if len(source.shape) > 1:
+            grid, time = Grid.of(source).apart_from_time()
+            self.grids.setdefault(grid, file.name)
+            self.grid_counts[grid] += 1
+            self.times.add(time)
+            self.grids_digest.update(repr((grid, time)).encode())
+        self.types.add((source.dtype, source.nodata_value))
+        self.declares_nodata |= source.declares_nodata
+        if len(self.notes) < _MOST_NOTES:
+            self.notes |= dict.fromkeys(ArraySource.notes(source))
+        self.left_out |= dict.fromkeys(source.description.left_out)
+        for name, column in source.kept.items():
+            self.kept.setdefault(name, {})[column.type] = None
+        self._add_chunks(source)
+        self.coordinates.add(source.description)
+        self.objects.append(source.restrict(whole(source.shape)))
+
+    def _add_chunks(self, source: ArraySource) -> None:
+        least = max(1, int(_CHUNK_BYTES / max(1, source.row_bytes)))
+        self.is_chunked |= source.chunks is not None
+        for stop in _chunk_ends(source, least, self.options):
+            if len(self.edges) > 1 and self.n_rows + stop - self.edges[-2] <= least:
+                self.edges.pop()
+            self.edges.append(self.n_rows + stop)
+        self.n_rows += source.n_rows
+        self.bytes += source.n_rows * (source.row_bytes - 8 * source.weighted)
+
+    def finish(self) -> JoinedSource:
+        if self.first is None:
+            raise EmptyError(
+                f"None of the {len(self.shapes):,} files of {self.options.name} has rows."
+            )
+        first, shapes = self.first.source, [shape for shape in self.shapes if shape != (0,)]
+        axis = self._joining_axis(len(shapes))
+        sizes = [math.prod(shape) if axis is None else shape[axis] for shape in shapes]
+        *starts, length = accumulate(sizes, initial=0)
+        shape = (
+            (length,) if axis is None else (*first.shape[:axis], length, *first.shape[axis + 1 :])
+        )
+        dtype = np.result_type(*(dtype for dtype, _ in self.types))
+        row_bytes = self.bytes / self.n_rows if first.sparse else first.n_features * dtype.itemsize
+        source = JoinedSource(Parts(self.objects.finish(), starts, axis or 0), shape, row_bytes)
+        source.dtype, source.nodata_value = (
+            dtype,
+            first.nodata_value if len(self.types) == 1 else None,
+        )
+        for name in ("n_features", "feature_names", "sparse", "weighted", "library_bytes"):
+            setattr(source, name, getattr(first, name))
+        source.declares_nodata, source.known_notes = self.declares_nodata, tuple(self.notes)
+        if len(shape) > 1:
+            unit = first.chunks and map(max, first.chunks)
+            source.chunks = unit and tuple(map(_regular, shape, unit))  # type: ignore[assignment]
+        else:
+            sizes = [stop - start for start, stop in pairwise(self.edges)]
+            source.chunks = (tuple(sizes),) if self.is_chunked else None
+        described = self.coordinates.finish(starts, length, axis)
+        source.description = replace(described, left_out=tuple(self.left_out))
+        source.kept = {
+            n: JoinedKept(source.parts, n, list(types)) for n, types in self.kept.items()
+        }
+        source.owned = (self.coordinates.descriptions,)
+        return source
+
+    def _joining_axis(self, count: int) -> int | None:
+        """None for files that share no grid, whose rows then lie in one dimension."""
+        if count == 1 or not self.grids:
+            return 0
+        (usual, most), *others = self.grid_counts.most_common()
+        if not others:
+            return usual.time_axis if len(self.times) > 1 or self.times == {""} else None
+        # Tiles have the same times, or each grid is one of many.
+        if len(self.times) > 1 and (2 * most > count or count == 2):
+            usual.check(
+                others[0][0], self.grids[usual], self.grids[others[0][0]], "join along time"
+            )
+        return None
+
+
+def _regular(size: int, step: int) -> tuple[int, ...]:
+    return (step,) * (size // step) + (size % step,) * bool(size % step)
+
+
+def _chunk_ends(source: ArraySource, least: int, options: ReadOptions) -> Iterator[int]:
+    """Where runs of whole chunks end among a file's rows. In a tile, a run spans its width."""
+    n, chunks = source.n_rows, source.chunks
+    sizes = _regular(n, least)
+    if chunks and n > least:
+        axis = next((a for a, each in enumerate(chunks) if max(each) > 1), len(chunks) - 1)
+        inner = math.prod(source.shape[axis + 1 :])
+        sizes = tuple(size * inner for size in chunks[axis]) * math.prod(source.shape[:axis])
+        if inner > 1 and not options.fits_in_block(int(max(sizes) * source.row_bytes)):
+            step = max(1, int(2 * options.buffer_bytes / source.row_bytes))  # decoded repeatedly
+            sizes = tuple(part for size in sizes for part in _regular(size, step))
+    return accumulate(sizes)
