@@ -17,7 +17,7 @@ from typing import Any
 
 from dkm.errors import InputError
 from dkm.files import common_folder
-from dkm.readers import cube
+from dkm.readers import cube, delta
 from dkm.readers.arrays import open_hdf5, open_npy
 from dkm.readers.files import ARROW, NETCDF, PARQUET, ZARR, find_files, is_pattern, list_files
 from dkm.readers.objects import as_array, given_weights, is_instance, named_weights
@@ -262,6 +262,8 @@ def _open_folder(location: str, options: ReadOptions) -> ArraySource:
 
 
 def _open_listed(location: str, options: ReadOptions, is_parquet: bool = False) -> ArraySource:
+    if (scanned := delta.scan_if_needed(location, options)) is not None:
+        return scanned
     files, kind = list_files(location)
     if kind is None and is_parquet:
         raise InputError(f"{options.name} holds no Parquet files.")

@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from dkm.errors import InputError
+from dkm.readers import delta
 from dkm.storage.location import is_url, open_filesystem, pattern_root, redact
 
 _PARQUET = re.compile(r"(?i)\.(parquet|parq|pq)$")
@@ -16,7 +17,6 @@ _MAYBE_PARQUET = re.compile(r"(?i)(/[^./]*|\.(\d[^./]*|c\d+|snappy|gz|gzip|zstd?
 _LOG = re.compile(r"(.*?)/(_delta_log/|\.hoodie/|metadata/[^/]*\.metadata\.json)")
 _PARTITIONS = re.compile(r"(/[^/]+=[^/]*)+$")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
-_PLAIN_DELTA_FEATURES = {"timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"}
 
 
 def parquet_parts(filesystem: Any, files: list[str]) -> list[str]:
@@ -53,7 +53,7 @@ def live_files(location: str, root: str, files: list[str], listed: list[str]) ->
                 f"{redact(url)} is an Apache {'Hudi' if log == '.hoodie/' else 'Iceberg'} table, "
                 "whose files may hold deleted rows. Export it to plain Parquet."
             )
-        live = _delta_files(url)
+        live = delta.live_paths(url)
         files = [f for f in files if not f.startswith(f"{folder}/") or f[len(folder) + 1 :] in live]
         if not files:
             raise InputError(f"{redact(location)} has no rows that its Delta Lake log still lists.")
@@ -61,30 +61,6 @@ def live_files(location: str, root: str, files: list[str], listed: list[str]) ->
         if lost and f"{url}/".startswith(f"{location}/"):
             raise InputError(f"The Delta Lake table {redact(url)} lacks its file {min(lost)}.")
     return files
-
-
-def _delta_files(url: str) -> set[str]:
-    """Paths within the table."""
-    try:
-        import deltalake
-    except ImportError:
-        raise InputError(
-            f"To read the Delta Lake table {redact(url)}, install dkm[delta]."
-        ) from None
-
-    try:
-        table = deltalake.DeltaTable(url)
-        protocol = table.protocol()
-        paths = table.get_add_actions().column("path").to_pylist()
-    except deltalake.exceptions.DeltaError as error:
-        raise InputError(redact(f"Cannot read the Delta Lake table {url}: {error}")) from None
-    features = set(protocol.reader_features or ()) - _PLAIN_DELTA_FEATURES
-    if features or protocol.min_reader_version == 2:
-        raise InputError(
-            f"The Delta Lake table {redact(url)} uses {min(features, default='columnMapping')}, so "
-            "its files alone do not give its rows. Export it to plain Parquet."
-        )
-    return set(map(unquote, paths))
 
 
 def partition_keys(root: str, files: list[str]) -> list[dict[str, Any]]:

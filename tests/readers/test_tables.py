@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 import threading
@@ -365,6 +366,34 @@ def test_arrays_beside_their_metadata_are_refused(tmp_path):
         open_source(tmp_path)
 
 
+def test_a_delta_table_with_deletion_vectors(tmp_path):
+    from deltalake import write_deltalake
+
+    vectors = {"delta.enableDeletionVectors": "true"}
+    table = pa.table({"x": [1.0, 2.0, 3.0], "year": [2020] * 3})
+    write_deltalake(tmp_path, table, configuration=vectors, partition_by="year")
+    # deltalake writes no such vector. This is a roaring bitmap of row 1, in Z85.
+    bitmap = "^Bg9^0rr910000000000iXQKl0rr91000005c8Xg0rr91"
+    vector = {"storageType": "i", "pathOrInlineDv": bitmap, "sizeInBytes": 34, "cardinality": 1}
+    (log,) = tmp_path.glob("_delta_log/*.json")
+    actions = [json.loads(line) for line in log.read_text().splitlines()]
+    next(action["add"] for action in actions if "add" in action)["deletionVector"] = vector
+    log.write_text("\n".join(map(json.dumps, actions)))
+    assert_reads(open_source(tmp_path), [[1], [3]])
+    with pytest.raises(InputError, match="uses deletionVectors"):
+        open_source(tmp_path / "*/*.parquet")
+
+
+def test_a_delta_table_with_column_mapping(tmp_path):
+    from deltalake import write_deltalake
+
+    mapping = {"delta.columnMapping.mode": "name"}
+    write_deltalake(tmp_path, pa.table({"x y": [1.5, 2.0]}), configuration=mapping)
+    source = open_source(tmp_path)
+    assert source.feature_names == ("x y",)
+    assert_reads(source, [[1.5], [2]])
+
+
 def test_only_the_live_rows_of_a_delta_table(tmp_path, monkeypatch):
     from deltalake import write_deltalake
 
@@ -377,10 +406,6 @@ def test_only_the_live_rows_of_a_delta_table(tmp_path, monkeypatch):
     next(root.glob("site=c/*")).unlink()
     with pytest.raises(InputError, match="lacks its file site=c/"):
         open_source(root)
-    vectors = {"delta.enableDeletionVectors": "true"}
-    write_deltalake(tmp_path / "v", pa.table({"x": [1.0]}), configuration=vectors)
-    with pytest.raises(InputError, match="uses deletionVectors"):
-        open_source(tmp_path / "v")
     monkeypatch.setitem(sys.modules, "deltalake", None)
     with pytest.raises(InputError, match=r"Delta Lake table .* install dkm\[delta\]"):
         open_source(root)
