@@ -225,6 +225,7 @@ class Start(Kind):
         import numpy as np
 
         try:
+            value = value.detach().double() if hasattr(value, "detach") else value  # a tensor
             centers = np.asarray(value.toarray() if hasattr(value, "toarray") else value)
             centers = centers.astype(np.float64, casting="same_kind")
         except (TypeError, ValueError):

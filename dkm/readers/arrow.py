@@ -28,7 +28,7 @@ def kind_of(column: pa.DataType) -> str:
 
 
 def is_text(column: pa.DataType) -> bool:
-    return pa.types.is_string(column) or pa.types.is_large_string(column)
+    return column in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def may_hold_numbers(column: pa.DataType) -> bool:
@@ -111,7 +111,7 @@ def as_text(column: pa.Array, pandas_type: str) -> pa.Array:
         ordinals = getattr(column, "storage", column).fill_null(pd.NaT.value).to_numpy()
         periods = pd.arrays.PeriodArray(ordinals, pd.api.types.pandas_dtype(pandas_type))
         return strings("" if period is pd.NaT else str(period) for period in periods)
-    if is_text(column.type) and not column.null_count:
+    if column.type in (pa.string(), pa.large_string()) and not column.null_count:
         return column.cast(pa.string())
     return strings("" if value is None else str(value) for value in column.to_pylist())
 

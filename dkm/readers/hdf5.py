@@ -35,12 +35,12 @@ def open_file(location: str, inside: str, options: ReadOptions) -> ArraySource:
         raise InputError(f"{options.name} does not exist. The file has {choices}.")
     if isinstance(node, h5py.Group):
         if all(isinstance(node.get(name), h5py.Dataset) for name in options.wanted or ["/"]):
-            names = [*(options.wanted or ()), *options.weights_and_ids]
+            names = [*(options.wanted or ()), *options.named]
             return cube.open_dataset(_members(node, names, location), set(), options)
         node = _only_matrix(node, options.name)
     array = _variable(node, location)
     rows = array.axes[:1] if array.dims or node.ndim == 2 else None
-    beside = _members(node.parent, options.weights_and_ids, location, rows)
+    beside = _members(node.parent, options.named, location, rows)
     return cube.open_array(array, options, beside=beside)
 
 

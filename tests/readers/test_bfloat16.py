@@ -12,6 +12,7 @@ from reading import assert_reads
 
 from dkm.errors import InputError
 from dkm.readers import open_source
+from dkm.values import Start
 
 NARROW = (np.random.default_rng(0).normal(size=(60, 5)) * 1e20).astype(ml_dtypes.bfloat16)
 X = NARROW.astype(np.float64)
@@ -45,6 +46,12 @@ def test_every_value_is_widened_exactly(tmp_path):
     source = open_source(tmp_path / "a.npy")
     assert_reads(source, every.astype(np.float32))
     assert any("read as bfloat16" in note for note in source.notes())
+
+
+def test_many_files(tmp_path):
+    for n in range(3):
+        np.save(tmp_path / f"{n}.npy", NARROW[20 * n :][:20])
+    assert_reads(open_source(tmp_path), X)
 
 
 def test_float8():
@@ -94,6 +101,11 @@ def test_tensors(torch):
         assert source.in_memory
         assert_reads(source, X, abs(X[:, 0]))
     assert np.shares_memory(open_source(tensor).read((slice(0, 9),)).rows, tensor.numpy())
+
+
+def test_a_tensor_as_init(torch):
+    start = torch.tensor(X[:3]).bfloat16().requires_grad_()
+    assert np.array_equal(Start().check(start), X[:3])
 
 
 def test_a_tensor_on_another_device_is_refused(torch):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from itertools import pairwise
 
 import dask
 import dask.dataframe as dd
@@ -91,6 +92,9 @@ def test_feather_from_pandas_and_polars(tmp_path):
     assert list(source.description.ids[:]) == IDS
     pl.from_arrow(TABLE).write_ipc(tmp_path / "a.ipc")
     assert_table(open_source(tmp_path / "a.ipc", NAMED))
+    pl.DataFrame({"x": [0.5, 1.0], "y": ["1.5", "2.5"]}).write_ipc(tmp_path / "b.ipc")
+    with pytest.raises(InputError, match="numbers stored as text"):
+        open_source(tmp_path / "b.ipc")
 
 
 @pytest.mark.parametrize("gap", [None, [], [1, None]])
@@ -211,6 +215,37 @@ def test_a_dataset_inside_hdf5(tmp_path):
         open_source(path)
     with pytest.raises(InputError, match=r"does not exist. The file has .*'train/x'"):
         open_source(f"{path}/x")
+
+
+def write_hdf5(path, part):
+    with h5py.File(path, "w") as file:
+        file["x"] = part["embedding"].combine_chunks().flatten().to_numpy().reshape(-1, 4)
+        file["id"], file["w"] = np.array(part["id"].to_pylist(), "S9"), part["w"].to_numpy()
+
+
+def write_saved(folder, part):
+    folder.mkdir()
+    write_arrow(folder / "data.arrow", [part])
+    (folder / "state.json").write_text('{"_data_files": [{"filename": "data.arrow"}]}')
+
+
+@pytest.mark.parametrize(
+    ("suffix", "write", "patterns"),
+    [
+        (".arrow", lambda path, part: write_arrow(path, [part]), ["", "*.arrow"]),
+        (".jsonl", lambda path, part: write_lines(path, part.to_pylist()), ["", "*.jsonl"]),
+        (".h5", write_hdf5, ["", "*.h5", "*.h5/x"]),
+        ("", write_saved, ["", "part*"]),
+    ],
+)
+def test_many_files(tmp_path, suffix, write, patterns):
+    for n, (start, stop) in enumerate(pairwise([0, 0, 1, 120, 120, 300])):
+        write(tmp_path / f"part{4 * n}{suffix}", TABLE[start:stop])
+    for pattern in patterns:
+        source = open_source(tmp_path / pattern, NAMED, keep=("w",))
+        assert_table(source)
+        kept = pa.chunked_array(source.kept["w"].batches((slice(100, 200),)))
+        assert kept.to_pylist() == WEIGHTS[100:200].tolist()
 
 
 def test_a_link_to_another_hdf5_file(tmp_path):
