@@ -78,35 +78,42 @@ class MemoryArray(Array):
         return copy_with(self, array=self.cut(box), held=box)
 
 
-class Widened(Array):
+class Wrapped(Array):
+    """Another array, whose values a subclass changes as they are read."""
+
+    def __init__(self, inner: Array) -> None:
+        self.inner, self.shape, self.starts = inner, inner.shape, inner.starts
+        self.in_memory, self.library_bytes = inner.in_memory, inner.library_bytes
+        self.masked |= inner.masked
+
+    def restrict(self, box: Box) -> Self:
+        return copy_with(self, inner=self.inner.restrict(box))
+
+    def dependencies(self) -> dict[Any, Any]:
+        return self.inner.dependencies()
+
+    def resolve(self, results: dict[Any, Any]) -> Self:
+        return copy_with(self, inner=self.inner.resolve(results))
+
+    def notes(self) -> list[str]:
+        return self.inner.notes()
+
+    def close(self) -> None:
+        self.inner.close()
+
+
+class Widened(Wrapped):
     """bfloat16, or another of ml_dtypes' types, as float32, which holds each value exactly."""
 
     dtype = np.dtype(np.float32)
 
-    def __init__(self, narrow: Array) -> None:
-        self.narrow, self.shape, self.starts = narrow, narrow.shape, narrow.starts
-        self.in_memory, self.masked = narrow.in_memory, narrow.masked
-        self.library_bytes = narrow.library_bytes
-
     def read(self, box: Box) -> np.ndarray:
-        return as_float32(self.narrow.read(box))
-
-    def restrict(self, box: Box) -> Self:
-        return copy_with(self, narrow=self.narrow.restrict(box))
-
-    def dependencies(self) -> dict[Any, Any]:
-        return self.narrow.dependencies()
-
-    def resolve(self, results: dict[Any, Any]) -> Self:
-        return copy_with(self, narrow=self.narrow.resolve(results))
+        return as_float32(self.inner.read(box))
 
     def notes(self) -> list[str]:
-        is_bare = self.narrow.dtype == BFLOAT16 and not self.narrow.dtype.metadata
+        is_bare = self.inner.dtype == BFLOAT16 and not self.inner.dtype.metadata
         note = "Values of two bytes and no type are read as bfloat16, which NumPy saves that way."
-        return self.narrow.notes() + [note] * is_bare
-
-    def close(self) -> None:
-        self.narrow.close()
+        return super().notes() + [note] * is_bare
 
 
 def is_narrow_float(dtype: np.dtype) -> bool:

@@ -18,12 +18,18 @@ from dkm.readers.arrays import Array, MemoryArray, SlicedArray, open_seekable
 from dkm.readers.cube import Variable, Variables
 from dkm.readers.objects import as_array
 from dkm.readers.options import ReadOptions
+from dkm.readers.raster_masks import file_mask, with_file_mask
 from dkm.readers.rows import ArraySource, storable
 from dkm.storage.attributes import unpack
 
 _NETCDF_SETTINGS = threading.Lock()  # the library reads on one thread at a time in any case
 _FROM_FILE = {"dtype", "source", "rasterio_dtype"}  # keys of an encoding
 _UNLIKELY = 999  # arithmetic does not hit a nodata value of this size by chance
+_MOST_FEATURES = 2**20
+_NO_BAND_NUMBERS = (
+    "The array has lost its band coordinate, so which of the file's bands it holds is unknown. "
+    "Keep the coordinate, or give the bands' numbers with assign_coords(band=...)."
+)
 
 
 class XarrayVariable(SlicedArray):
@@ -71,11 +77,19 @@ def _no_netcdf_cache() -> Iterator[None]:
 def open_xarray(
     data: xarray.DataArray | xarray.Dataset, options: ReadOptions, beside: Variables | None = None
 ) -> ArraySource:
-    coordinates = coordinates_of(data, options)
+    coordinates = coordinates_of(data, options, is_object=options.file is None)
     if isinstance(data, xarray.DataArray):
-        if names := cube.band_names(_descriptions(data), options):
+        mask = file_mask(data) if "band" in data.indexes else None
+        alpha = np.flatnonzero(data["band"].isin(mask.alpha)).tolist() if mask else []
+        labels = [t or "alpha" * (n in alpha) for n, t in enumerate(_descriptions(data, options))]
+        if names := cube.band_names(labels, options):
             coordinates["band"] = Variable(MemoryArray(np.array(names, object)), ("band",))
-        return cube.open_array(_data_variable(data, options), options, coordinates, beside=beside)
+        array = _data_variable(data, options)
+        if alpha and (
+            len(alpha) == data.sizes["band"] or cube.feature_dim(array, options) != "band"
+        ):
+            alpha = []
+        return cube.open_array(array, options, coordinates, beside=beside, optional=alpha)
     variables = {str(name): _data_variable(array, options) for name, array in data.items()}
     return cube.open_dataset(variables | coordinates, set(coordinates), options)
 
@@ -83,6 +97,7 @@ def open_xarray(
 def open_netcdf(location: str, options: ReadOptions, inside: str = "") -> ArraySource:
     """`inside` is a variable or a group."""
     group, _, name = inside.rpartition("/")
+    options = replace(options, file=location)
     # Values are unpacked a block at a time, and times stay as they are stored.
     keywords: Any = {"mask_and_scale": False, "decode_times": False, "decode_timedelta": False}
 
@@ -109,9 +124,13 @@ def open_netcdf(location: str, options: ReadOptions, inside: str = "") -> ArrayS
     return open_xarray(data[name], options, beside)
 
 
-def coordinates_of(data: xarray.DataArray | xarray.Dataset, options: ReadOptions) -> Variables:
+def coordinates_of(
+    data: xarray.DataArray | xarray.Dataset, options: ReadOptions, is_object: bool = False
+) -> Variables:
     indexes = {dim: i for dim, i in data.indexes.items() if i.nlevels > 1 and dim in data.dims}
     levels = {level for index in indexes.values() for level in index.names}
+    if is_object and not options.features:  # a model's names say which are levels
+        levels.update(*(_former_levels(data, dim) for dim in data.dims if dim not in data.coords))
     return {
         str(name): replace(_variable(_encoded(c.variable), options), is_level=name in levels)
         for name, c in data.coords.items()
@@ -119,12 +138,23 @@ def coordinates_of(data: xarray.DataArray | xarray.Dataset, options: ReadOptions
     }
 
 
-def _descriptions(image: xarray.DataArray) -> Sequence[str]:
+def _former_levels(data: xarray.DataArray | xarray.Dataset, dim: Any) -> list[Any]:
+    """After `reset_index`: several coordinates that together tell a dimension's steps apart."""
+    along = [c for c in data.coords.values() if c.dims == (dim,) and c.size <= _MOST_FEATURES]
+    steps = set(zip(*(c.values.tolist() for c in along), strict=True)) if along[1:] else ()
+    return [c.name for c in along] if len(steps) == data.sizes[dim] else []
+
+
+def _descriptions(image: xarray.DataArray, options: ReadOptions) -> Sequence[str]:
     """rioxarray keeps those of the whole file, whichever of its bands were selected."""
     names = image.attrs.get("long_name")
     if not isinstance(names, tuple) or "band" not in image.dims:
         return ()
     if image["band"].dtype.kind in "OSTU":  # the caller's own names
+        return ()
+    if "band" not in image.coords and _was_read(image) and not _were_rewritten(names, image):
+        if options.features and set(options.features) <= set(names):
+            raise InputError(_NO_BAND_NUMBERS)
         return ()
     numbers = image["band"].values.tolist()
     in_order = names if len(names) == len(numbers) else ()
@@ -157,7 +187,9 @@ def _data_variable(array: xarray.DataArray, options: ReadOptions) -> Variable:
         for key in {"scales", "offsets"} & attrs.keys():
             if "band" in array.coords and array["band"].isin(range(1, len(attrs[key]) + 1)).all():
                 attrs[key] = np.array(attrs[key])[array["band"].values.astype(int) - 1]
-        return replace(variable, attrs=attrs)
+            elif "band" not in array.coords and len(set(attrs[key])) > 1:
+                raise InputError(_NO_BAND_NUMBERS)
+        return replace(variable, data=with_file_mask(variable.data, array), attrs=attrs)
     has_fill = array.attrs.get("_FillValue", encoding.get("_FillValue")) is not None
     is_netcdf = "original_shape" in encoding and find_spec("netCDF4")
     if is_netcdf and not has_fill and stored.kind in "iuf" and stored.itemsize > 1:
@@ -186,11 +218,22 @@ def _unpacked_attrs(
     return kept | {key: unpacked([limit]) for key, limit in limits if limit is not None}
 
 
+def _was_read(array: xarray.DataArray) -> bool:
+    """Whether it has marks of a file that outlast arithmetic."""
+    # A file's variable has a name, and its attributes are of NumPy's types.
+    is_variable = array.name is not None and isinstance(array.attrs.get("nodata"), np.generic)
+    return (
+        is_variable
+        or "AREA_OR_POINT" in array.attrs
+        or any(
+            c.encoding.keys() & _FROM_FILE or "crs_wkt" in c.attrs for c in array.coords.values()
+        )
+    )
+
+
 def _not_from_file(variable: Variable, array: xarray.DataArray) -> Variable:
     """Arithmetic keeps an array's attributes, which no longer hold, but drops its encoding."""
-    was_read = not array.encoding and any(
-        c.encoding.keys() & _FROM_FILE or "crs_wkt" in c.attrs for c in array.coords.values()
-    )
+    was_read = not array.encoding and _was_read(array)
     if array.dtype.kind in "iu" and not was_read:  # the caller has described raw counts
         return variable
     declared = [value for value in cf.declared(variable.attrs) if not np.isnan(value)]

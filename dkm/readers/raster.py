@@ -43,12 +43,9 @@ class RasterArray(Array):
         self.shape = (file.count, file.height, file.width)
         self.starts = regular_starts(self.shape, (1, *file.block_shapes[0]))
         self.local = threading.local()  # a GDAL handle serves one thread
-        alpha = [n for n, color in enumerate(file.colorinterp) if color == ColorInterp.alpha]
-        self.alpha = alpha if len(alpha) < file.count else []
         # GDAL's mask of a band is only the first there is of: a mask, nodata, an alpha band.
-        flags = [set(band) for band in file.mask_flag_enums]
-        self.shared_mask = MaskFlags.per_dataset in flags[0] and MaskFlags.alpha not in flags[0]
-        self.own_masks = {n for n, band in enumerate(flags) if not band}
+        self.alpha, self.shared_mask = alpha_bands(file), has_shared_mask(file)
+        self.own_masks = {n for n, flags in enumerate(file.mask_flag_enums) if not flags}
         self.nodata = [None if options.ignores_declared else value for value in file.nodatavals]
         stored = np.result_type(*(name.replace("complex_int16", "c8") for name in file.dtypes))
         self.fill: float | None = self.nodata[0]
@@ -67,7 +64,7 @@ class RasterArray(Array):
         try:
             with small_gdal_cache():
                 if not hasattr(self.local, "file"):
-                    self.local.file = _open(self.path)
+                    self.local.file = open_quietly(self.path)
                 bands = range(box[0].start, box[0].stop)
                 return self._read(self.local.file, bands, Window.from_slices(*box[1:]))
         except OSError as error:
@@ -101,11 +98,21 @@ class RasterArray(Array):
             self.download.close()
 
 
+def alpha_bands(file: Any) -> list[int]:
+    alpha = [n for n, color in enumerate(file.colorinterp) if color == ColorInterp.alpha]
+    return alpha if len(alpha) < file.count else []
+
+
+def has_shared_mask(file: Any) -> bool:
+    flags = file.mask_flag_enums[0]
+    return MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags
+
+
 def open_raster(location: str, options: ReadOptions) -> ArraySource:
     # Closing a file that GDAL reads through a Python opener can crash the process.
     download = TemporaryFolder(options.temporary) if is_url(location) else None
     path = _download(location, download) if download else location
-    with small_gdal_cache(), _open(path) as file:
+    with small_gdal_cache(), open_quietly(path) as file:
         if file.subdatasets:
             raise InputError(
                 f"{options.name} has {len(file.subdatasets)} pages, and dkm reads a TIFF of one. "
@@ -126,7 +133,7 @@ def open_raster(location: str, options: ReadOptions) -> ArraySource:
     return cube.open_array(image, options, coordinates, names=names, optional=array.alpha)
 
 
-def _open(path: str) -> Any:
+def open_quietly(path: str) -> Any:
     with warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning):
         return rasterio.open(path)
 

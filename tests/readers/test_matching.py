@@ -61,6 +61,9 @@ def test_stacked_features_match_by_coordinate():
     model = fit(field.stack(cell=("lat", "lon")))
     assert_same_labels(model, field[::-1].stack(cell=("lat", "lon")))
     assert_same_labels(model, field.stack(cell=("lon", "lat")).reset_index("cell"))
+    plain = fit(field.stack(cell=("lat", "lon")).reset_index("cell"))
+    assert_same_labels(plain, field.stack(cell=("lon", "lat")).reset_index("cell"))
+    assert_same_labels(plain, field[::-1].stack(cell=("lat", "lon")))
     with pytest.raises(InputError, match=r"no feature 'lat=10\.0 lon=0'"):
         model.predict(field.assign_coords(lat=[20.0, 30.0, 40.0]).stack(cell=("lat", "lon")))
 
@@ -74,6 +77,16 @@ def test_selected_bands_keep_their_descriptions(scene):
     subset = fit(image.sel(band=[3, 1]))
     assert subset.feature_names_in_.tolist() == ["blue", "red"]
     assert_same_labels(subset, scene)
+
+
+def test_bands_that_have_lost_their_numbers_are_not_misnamed(scene):
+    backwards = rioxarray.open_rasterio(scene).sel(band=[3, 2, 1]).drop_vars("band")
+    assert not hasattr(fit(backwards), "feature_names_in_")
+    model = fit(scene)
+    for image in (backwards, backwards * 1):
+        with pytest.raises(InputError, match="lost its band coordinate"):
+            model.predict(image)
+    assert_same_labels(model, backwards.assign_attrs(long_name=("blue", "green", "red")))
 
 
 def test_pixels_as_init(scene):

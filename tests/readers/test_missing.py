@@ -75,6 +75,36 @@ def test_a_vrt_with_nodata_for_each_band(tmp_path, last):
     assert_reads(open_source(path), pixels(IMAGE, np.reshape([1, 2, 3], (3, 1, 1)) != IMAGE))
 
 
+@pytest.mark.parametrize("how", [{}, {"masked": True}, {"chunks": {"y": 5}}, {"cache": True}])
+@pytest.mark.parametrize("has_alpha", [False, True])
+def test_a_rioxarray_object_has_its_files_mask(tmp_path, how, has_alpha):
+    stored = np.concatenate([IMAGE, 255 * MASK[None]]).astype("u1") if has_alpha else IMAGE
+    with write_tiff(tmp_path / "a.tif", stored) as file:
+        if has_alpha:
+            file.colorinterp = [*file.colorinterp[:3], ColorInterp.alpha]
+        else:
+            file.write_mask(MASK)
+    image = rioxarray.open_rasterio(tmp_path / "a.tif", **how)
+    image = image.load() if "cache" in how else image
+    expected = pixels(IMAGE, MASK)
+    assert_reads(open_source(image), expected)
+    part = image.sel(band=[3, 1]).isel(y=slice(None, None, -2), x=[7, 2, 3])
+    assert_reads(open_source(part.T), expected[::-2, [7, 2, 3]][..., [2, 0]].transpose(1, 0, 2))
+    if "masked" not in how:
+        with pytest.raises(InputError, match="masked=True"):
+            open_source(image.stack(pixel=("y", "x")))
+
+
+def test_computed_integers_with_no_coordinates(tmp_path):
+    xr.Dataset({"v": (("row", "band"), IMAGE[0].astype("i2"), {"nodata": 0})}).to_netcdf(
+        tmp_path / "a.nc"
+    )
+    write_tiff(tmp_path / "a.tif", IMAGE.astype("i2"), nodata=0).close()
+    image = rioxarray.open_rasterio(tmp_path / "a.tif")
+    assert_reads(open_source((image - 3).drop_vars(image.coords)), pixels(IMAGE - 3.0))
+    assert_reads(open_source(xr.load_dataset(tmp_path / "a.nc").v - 3), IMAGE[0] - 3.0)
+
+
 @pytest.mark.parametrize("count", [3, 5])
 def test_an_alpha_band_is_a_mask(tmp_path, count):
     bands = np.concatenate([IMAGE, IMAGE])[:count]
