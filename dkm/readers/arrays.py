@@ -1,10 +1,12 @@
 """N-D arrays that are read a box at a time: from memory, HDF5, .npy files and memory maps."""
 
 import copy
+import io
 import math
 import mmap
 import os
 from abc import ABC, abstractmethod
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -223,8 +225,7 @@ class RawFileArray(Array):
         return self.offset + sum(p.start * s for p, s in zip(box, self.strides, strict=True))
 
     def _read_bytes(self, position: int, out: np.ndarray) -> None:
-        filesystem, path = open_filesystem(self.path)
-        with filesystem.open(path, "rb", cache_type="none") as file:
+        with _open_binary(self.path) as file:
             file.seek(position)
             if file.readinto(out) != out.size:
                 raise InputError(f"{redact(self.path)} is cut short.")
@@ -252,22 +253,34 @@ class RawFileArray(Array):
         return np.ndarray(extent(box), self.dtype, raw, before, self.strides)
 
 
-def open_npy(location: str) -> Array:
+def _open_binary(location: str) -> Any:
+    if not is_url(location):  # fsspec would take longer than reading a small file
+        return open(location, "rb")  # noqa: PTH123
     filesystem, path = open_filesystem(location)
-    with filesystem.open(path, "rb", cache_type="none") as file:
+    return filesystem.open(path, "rb", cache_type="none")
+
+
+@lru_cache(4096)  # many files have few headers
+def _npy_header(header: bytes, is_first: bool) -> tuple[tuple[int, ...], bool, np.dtype]:
+    read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+    return read(io.BytesIO(header))
+
+
+def open_npy(location: str) -> Array:
+    with _open_binary(location) as file:
         try:
             is_first = npy.read_magic(file) == (1, 0)
-            read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-            shape, fortran, dtype = read_header(file)
+            length = file.read(2 if is_first else 4)
+            header = file.read(min(int.from_bytes(length, "little"), _MAPPED_BYTES))
+            shape, fortran, dtype = _npy_header(length + header, is_first)
         except ValueError as error:
             if "range requests" in str(error):
                 raise _no_ranges(location) from None
             raise InputError(f"{redact(location)} is not a .npy file: {error}") from None
-        offset = file.tell()
+        offset, size = file.tell(), file.seek(0, os.SEEK_END)
     if dtype.hasobject:
         raise InputError(f"{redact(location)} holds pickled Python objects, not numbers.")
     expected = offset + math.prod(shape) * dtype.itemsize
-    size = filesystem.size(path)
     if size < expected:
         raise InputError(f"{redact(location)} is cut short: {size:,} of {expected:,} bytes.")
     return RawFileArray(location, shape, dtype, offset, _strides(shape, dtype, fortran=fortran))

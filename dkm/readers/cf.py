@@ -58,6 +58,8 @@ def valid_range(attrs: dict[str, Any], stored: np.dtype) -> tuple[Any, Any]:
 
 
 def unpacked(group: ColumnGroup, attrs: dict[str, Any], nodata: float | None) -> ColumnGroup:
+    if not attrs and nodata is None:
+        return group
     stored = group.data.dtype
     signed = signed_as(stored, attrs)
     missing = _as_read(declared(attrs) + ([] if nodata is None else [nodata]), stored, signed)
@@ -89,7 +91,9 @@ def _as_read(values: list[Any], stored: np.dtype, signed: np.dtype) -> list[Any]
 
 def notes(attrs: dict[str, Any], stored: np.dtype, fill_origin: str | None) -> list[str]:
     """Which values are missing, and what says so."""
-    found = []
+    found: list[str] = []
+    if not attrs:
+        return found
     for key in NODATA:
         origin = fill_origin if key == "_FillValue" else None
         found += note(declared(attrs, (key,)), origin or f"the attribute {key}")

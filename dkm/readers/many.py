@@ -5,9 +5,11 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, groupby, pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,10 +17,12 @@ import numpy as np
 from dkm.boxes import whole
 from dkm.errors import EmptyError, InputError
 from dkm.files import Files
-from dkm.readers.grids import Grid, JoinedCoordinates
+from dkm.readers import small_texts
+from dkm.readers.coordinates import JoinedCoordinates, Layout
 from dkm.readers.joined import JoinedKept, JoinedSource, Parts, Pickles
 from dkm.readers.options import ReadOptions, can_match_by, listing
 from dkm.readers.rows import ArraySource
+from dkm.readers.spill import TemporaryFolder
 from dkm.source import InputDescription
 from dkm.storage.location import is_url, redact
 
@@ -32,20 +36,22 @@ _MOST_NOTES = 20
 
 @dataclass(frozen=True)
 class File:
+    path: str
     name: str  # for messages
     source: ArraySource
 
 
+def _opened(opener: Opener, options: ReadOptions, path: str, name: str = "") -> File | None:
+    name = name or (redact(path) if "://" in path else path)
+    try:
+        return File(path, name, opener(path, replace(options, name=name, one_of_many=True)))
+    except EmptyError:
+        return None
+
+
 def each_file(paths: list[str], opener: Opener, options: ReadOptions) -> Iterator[File | None]:
     """The files in order, a few at a time, with None for one that has no rows."""
-
-    def opened(path: str) -> File | None:
-        name = redact(path) if "://" in path else path
-        try:
-            return File(name, opener(path, replace(options, name=name, one_of_many=True)))
-        except EmptyError:
-            return None
-
+    opened = partial(_opened, opener, options)
     if not is_url(paths[0]):
         yield from map(opened, paths)
         return
@@ -54,34 +60,51 @@ def each_file(paths: list[str], opener: Opener, options: ReadOptions) -> Iterato
             yield from pool.map(opened, paths[start : start + 4 * _REQUESTS])
 
 
+def _each_run(
+    paths: list[str], opener: Opener, options: ReadOptions
+) -> Iterator[tuple[File | None, list[tuple[int, ...]]]]:
+    """As `each_file`, with the shapes of the files that each stands for."""
+    for is_alone, some in groupby(small_texts.runs(paths), lambda run: len(run) == 1):
+        for run in [list(chain(*some))] if is_alone else some:
+            if not is_alone and (joint := small_texts.concatenated(run)):
+                with closing(TemporaryFolder(options.temporary)) as folder:
+                    text, counts = joint
+                    (path := folder.path / Path(run[0]).name).write_bytes(text)
+                    # If this fails, one file at a time says which is at fault.
+                    file = None
+                    with suppress(InputError):
+                        file = _opened(opener, options, str(path), run[0])
+                    if file and file.source.n_rows == sum(counts):
+                        yield file, [(count,) for count in counts]
+                        continue
+            for file in each_file(run, opener, options):
+                yield file, [file.source.shape if file else (0,)]
+
+
 def join_rows(paths: list[str], opener: Opener, options: ReadOptions) -> ArraySource:
     joining = _Joining(options)
-    for path, file in zip(paths, each_file(paths, opener, options), strict=True):
-        if file and joining.first:
-            file = _like(joining.first, file, partial(opener, path), options)
-        joining.add(file)
+    for file, shapes in _each_run(paths, opener, options):
+        joining.shapes += shapes
+        if file:
+            joining.add(_like(joining.first, file, opener, options) if joining.first else file)
     source = joining.finish()
-    filled = [n for n, shape in enumerate(joining.shapes) if shape != (0,)]
-    own = dict(zip(filled, range(len(filled)), strict=True))
-    descriptions = joining.coordinates.descriptions
+    if len(source.parts.starts) == 1 and len(source.shape) > 1 and not is_url(paths[0]):
+        assert joining.first is not None  # a raster was opened without its coordinates
+        source.description = opener(joining.first.path, options).description
+    shapes, descriptions = joining.shapes, joining.coordinates.descriptions
+    parts = np.cumsum([len(shape) > 1 for shape in shapes]) - 1
 
     def describe(n: int) -> InputDescription:
-        if len(joining.shapes[n]) > 1 and not is_url(paths[n]):  # a tile was opened without them
-            return opener(paths[n], replace(options, name=paths[n])).description
-        return (n in own and descriptions[own[n]]) or InputDescription()
+        return descriptions[parts[n]] if len(shapes[n]) > 1 else InputDescription()
 
-    if len(filled) == 1 and len(source.shape) > 1:
-        source.description = describe(filled[0])
-    shown = list(map(redact, paths)) if is_url(paths[0]) else paths
+    shown = [redact(path) if "://" in path else path for path in paths]
     grids = joining.grids_digest.hexdigest()
-    files = Files(shown, joining.shapes, source.shape, source.parts.axis, describe, grids)
+    files = Files(shown, shapes, source.shape, source.parts.axis, describe, grids)
     source.description = replace(source.description, files=files)
     return source
 
 
-def _like(
-    first: File, file: File, reopen: Callable[[ReadOptions], ArraySource], options: ReadOptions
-) -> File:
+def _like(first: File, file: File, opener: Opener, options: ReadOptions) -> File:
     """The file with the first one's features, in their order."""
     names, own = first.source.feature_names, file.source.feature_names
     if names != own and names and own and can_match_by(names) and can_match_by(own):
@@ -95,7 +118,7 @@ def _like(
                 "features with --columns or --exclude."
             )
         again = replace(options, name=file.name, one_of_many=True, features=names)
-        file = File(file.name, reopen(again))
+        file = replace(file, source=opener(file.path, again))
     ours, theirs = first.source, file.source
     if theirs.n_features != ours.n_features:
         raise InputError(
@@ -133,8 +156,9 @@ class _Joining:
         self.first: File | None = None
         self.objects, self.coordinates = Pickles(options), JoinedCoordinates(options)
         self.shapes: list[tuple[int, ...]] = []
-        self.grids: dict[Grid, str] = {}  # with the first file that has it
-        self.grid_counts: Counter[Grid] = Counter()
+        self.part_shapes: list[tuple[int, ...]] = []  # of those with rows, or of runs of them
+        self.grids: dict[Layout, str] = {}  # with the first file that has it
+        self.grid_counts: Counter[Layout] = Counter()
         self.grids_digest = hashlib.sha256()
         self.times: set[str | None] = set()
         self.types: set[tuple[np.dtype, int | None]] = set()  # with the value that marks nodata
@@ -144,13 +168,11 @@ class _Joining:
         self.edges = [0]  # of the chunks, if the files lie in one dimension
         self.n_rows, self.bytes, self.is_chunked, self.declares_nodata = 0, 0.0, False, False
 
-    def add(self, file: File | None) -> None:
-        self.shapes.append(file.source.shape if file else (0,))
-        if file is None:
-            return
+    def add(self, file: File) -> None:
+        self.part_shapes.append(file.source.shape)
         self.first, source = self.first or file, file.source
         if len(source.shape) > 1:
-            grid, time = Grid.of(source).apart_from_time()
+            grid, time = Layout.of(source).apart_from_time()
             self.grids.setdefault(grid, file.name)
             self.grid_counts[grid] += 1
             self.times.add(time)
@@ -181,7 +203,7 @@ class _Joining:
             raise EmptyError(
                 f"None of the {len(self.shapes):,} files of {self.options.name} has rows."
             )
-        first, shapes = self.first.source, [shape for shape in self.shapes if shape != (0,)]
+        first, shapes = self.first.source, self.part_shapes
         axis = self._joining_axis(len(shapes))
         sizes = [math.prod(shape) if axis is None else shape[axis] for shape in shapes]
         *starts, length = accumulate(sizes, initial=0)

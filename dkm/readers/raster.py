@@ -154,8 +154,9 @@ def _download(location: str, download: TemporaryFolder) -> str:
 
 def _place(file: Any) -> cube.Variables:
     """Where a raster lies, which is far quicker to find than its coordinates."""
-    transform = " ".join(f"{number:.12g}" for number in file.transform.to_gdal())
-    attrs = {"crs_wkt": file.crs and _crs_name(file.crs.wkt), "GeoTransform": transform}
+    attrs = {"GeoTransform": " ".join(map(repr, file.transform.to_gdal()))}
+    if file.crs:
+        attrs |= {"crs_wkt": file.crs.wkt, "crs_name": _crs_name(file.crs.wkt)}
     return {"spatial_ref": Variable(MemoryArray(np.array(0)), (), attrs)}
 
 

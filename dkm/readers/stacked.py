@@ -10,7 +10,7 @@ from dkm.boxes import Box
 from dkm.errors import EmptyError, InputError
 from dkm.files import distinct_stems, short_names
 from dkm.readers.arrays import Array
-from dkm.readers.grids import Grid, is_time
+from dkm.readers.coordinates import Layout, is_time
 from dkm.readers.joined import Packer
 from dkm.readers.many import File, Opener, each_file
 from dkm.readers.options import DATE, ReadOptions, listing
@@ -157,9 +157,9 @@ def _side_by_side(
         if not isinstance(part := file.source, DenseSource):
             raise InputError(f"{file.name} is sparse, so it cannot {purpose}.")
         if first is None:
-            first, grid, described, first_path = file, Grid.of(part), part.description, path
+            first, grid, described = file, Layout.of(part), part.description
         else:
-            grid.check(Grid.of(part), first.name, file.name, purpose)
+            grid.check(Layout.of(part), first.name, file.name, purpose)
         is_many = len(paths) > _MOST_OPEN
         groups += [replace(g, data=_Reopened(g.data)) if is_many else g for g in part.groups]
         order += [len(order) + place for place in part.order or range(part.n_features)]
@@ -171,8 +171,8 @@ def _side_by_side(
     if first is None:
         raise EmptyError(f"None of the {len(paths):,} files of {options.name} has rows.")
     source = DenseSource(first.source.shape, groups, None if order == sorted(order) else order)
-    if len(source.shape) > 1 and not is_url(first_path):  # a raster was opened without coordinates
-        described = opener(first_path, replace(options, name=first.name)).description
+    if len(source.shape) > 1 and not is_url(first.path):  # a raster was opened without coordinates
+        described = opener(first.path, replace(options, name=first.name)).description
     source.description = replace(described, left_out=tuple(left_out))
     source.known_notes, source.declares_nodata, source.kept = tuple(notes), declares_nodata, kept
     if weights is not None:

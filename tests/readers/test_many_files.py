@@ -16,6 +16,7 @@ from reading import assert_reads, read_all
 from dkm.errors import InputError
 from dkm.readers import open_source
 from dkm.settings import Settings
+from dkm.storage.grids import grid_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -74,7 +75,8 @@ def test_tiles_of_different_sizes_keep_their_own_nodata_and_grid(tmp_path):
     source = open_source(tmp_path)
     rows = [np.where(tile == n, np.nan, tile).reshape(2, -1).T for n, tile in enumerate(tiles)]
     assert_reads(source, np.concatenate(rows))
-    assert source.description.files.describe(1).coordinates["x"].values[:2].tolist() == [1005, 1015]
+    grid = grid_of(source.description.files.describe(1), (5, 70))
+    assert (grid.transform, grid.crs.to_epsg()) == ((1000, 10, 0, 500, 0, -10), 32633)
 
 
 def test_tables_are_matched_by_name_and_keep_their_ids_and_weights(tmp_path):
@@ -86,6 +88,37 @@ def test_tables_are_matched_by_name_and_keep_their_ids_and_weights(tmp_path):
     assert_reads(source, [[1, 2.5], [3, 4.5], [5, 6.5], [7, np.nan]], [1, 2, 3, 4])
     assert source.description.ids[:].tolist() == ["007", "b", "12", "d"]
     assert source.locate(2).endswith("3.csv. Its ID is 12.")
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        "x,y,name\r\n30.5,1,a\r\n",
+        "\ufeffx,y,name\n\n30.5,1,a",
+        "name,y,x\na,1,30.5\n",
+        'x,y,name\n30.5,1,"a\nb"\n',
+        "x,y,name\n30.5,1,a\n30.5,1,Total\n",
+    ],
+)
+def test_small_text_files_read_together_as_they_do_alone(tmp_path, odd):
+    for n in range(60):
+        text = odd if n == 30 else "x,y,name\n" + f"{n}.5,1,a\n" * (n % 3)
+        (tmp_path / f"{n}.csv").write_bytes(text.encode())
+    counts = [1 if n == 30 else n % 3 for n in range(60)]
+    source = open_source(tmp_path)
+    assert_reads(source, np.repeat([[n + 0.5, 1] for n in range(60)], counts, axis=0))
+    assert source.description.files.shapes == [(count,) for count in counts]
+    (tmp_path / "40.csv").write_text("x,y,name\n1,2,a\n1,2,a\n1,oops,a\n")
+    with pytest.raises(InputError, match=r"40.csv, data row 3"):
+        open_source(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl", "txt"])
+def test_small_text_files(tmp_path, monkeypatch, kind):
+    monkeypatch.setitem(WRITERS, "txt", np.savetxt)
+    source = open_source(write_parts(tmp_path, kind, 200))
+    assert_reads(source, X)
+    assert len(source.parts.starts) == 1 and len(source.description.files.paths) == 200
 
 
 def test_a_file_that_does_not_fit_is_named(tmp_path, monkeypatch):

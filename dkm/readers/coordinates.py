@@ -14,13 +14,13 @@ from dkm.readers.options import ReadOptions
 from dkm.source import Coordinate, InputDescription, Source
 from dkm.storage.arrays import is_text
 from dkm.storage.attributes import decode_times, has_times, unpack
-from dkm.storage.coordinates import digest, digest_coordinates
+from dkm.storage.coordinates import digest_coordinates
 
 _MEANING = ("units", "calendar", *cf.PACKING)
 
 
 @dataclass(frozen=True)
-class Grid:
+class Layout:
     """Where a file's rows lie."""
 
     dims: tuple[str, ...]
@@ -29,7 +29,7 @@ class Grid:
     time_axis: int | None
 
     @classmethod
-    def of(cls, source: Source) -> "Grid":
+    def of(cls, source: Source) -> "Layout":
         described = source.description
         coordinates, dims = described.coordinates, described.dims
         digests = [
@@ -39,13 +39,14 @@ class Grid:
         ]
         if described.grid_mapping:
             attrs = coordinates[described.grid_mapping].attrs
-            digests.append(("CRS", (), digest(np.array(str(attrs.get("crs_wkt"))))))
+            digests.append(("CRS", (), str(attrs.get("crs_name") or attrs.get("crs_wkt"))))
             if not any(each.dims for each in coordinates.values()):
-                digests.append(("origin or pixel size", (), str(attrs.get("GeoTransform"))))
+                numbers = (f"{float(x):.12g}" for x in str(attrs.get("GeoTransform", "")).split())
+                digests.append(("origin or pixel size", (), " ".join(numbers)))
         timed = (n for n, dim in enumerate(dims) if is_time(dim, coordinates.get(dim)))
         return cls(dims, source.shape, tuple(digests), next(timed, None))
 
-    def apart_from_time(self) -> tuple["Grid", str | None]:
+    def apart_from_time(self) -> tuple["Layout", str | None]:
         """The grid of one time step, and what tells its times from another file's."""
         if (axis := self.time_axis) is None:
             return self, None
@@ -54,7 +55,7 @@ class Grid:
         times = "".join(text for name, _, text in self.digests if name == dim)
         return replace(self, shape=shape, digests=steady), times
 
-    def check(self, other: "Grid", name: str, other_name: str, purpose: str) -> None:
+    def check(self, other: "Layout", name: str, other_name: str, purpose: str) -> None:
         """Refuse another file's grid, unless it agrees in all that both have."""
         ours = {key: text for key, _, text in self.digests}
         differing = [key for key, _, text in other.digests if ours.get(key, text) != text]
@@ -100,7 +101,9 @@ class JoinedCoordinates:
             self.types[name].add(theirs.values.dtype)
             if any(str(ours.attrs.get(key)) != str(theirs.attrs.get(key)) for key in _MEANING):
                 self.converted.add(name)
-        self.descriptions.append(description if description.coordinates else None)
+        self.descriptions.append(
+            description if description.coordinates or description.dims[1:] else None
+        )
 
     def finish(self, starts: list[int], length: int, axis: int | None) -> InputDescription:
         """With no `axis`, the files share no grid."""
