@@ -39,7 +39,10 @@ def _cell_area(source: Source) -> float | str | None:
         if last is None or last[0] is not grid.crs:
             import pyproj
 
-            last = grid.crs, pyproj.Proj(grid.crs)
+            try:
+                last = grid.crs, pyproj.Proj(grid.crs)
+            except pyproj.exceptions.ProjError:
+                return "PROJ cannot compute this projection"
         distortion = max(distortion, _distortion(grid, last[1]))
     if not math.isclose(min(sizes), max(sizes), rel_tol=1e-6):
         return "the files' cells differ in size"

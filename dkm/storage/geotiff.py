@@ -99,7 +99,7 @@ def _position(grid: Grid) -> dict[str, Any]:
             for feature in features
             for at in [feature["properties"]]
         ]
-    elif grid.transform and grid.transform != rasterio.Affine.identity().to_gdal():
+    elif grid.transform:
         position["transform"] = rasterio.Affine.from_gdal(*grid.transform)
     return position
 

@@ -1,5 +1,6 @@
 """Where the cells of an image lie: from its coordinates, and from its grid mapping."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,6 +16,8 @@ _UPWARDS = ("y", "lat", "latitude", "northing", "rlat")
 _ACROSS = ("x", "lon", "longitude", "easting", "rlon")
 _KILOMETRES = ("km", "kilometer", "kilometers", "kilometre", "kilometres")
 _ANGLES = ("rad", "radian", "radians", "microradian")  # as a geostationary satellite scans
+_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
+_IDENTITY = (0, 1, 0, 0, 0, 1)  # what GDAL gives for an image with no position
 _UNEVENNESS = 0.01  # of a cell
 
 
@@ -48,7 +51,7 @@ def grid_of(description: InputDescription, shape: tuple[int, ...]) -> Grid:
     up, across = map_axes(description.dims, shape)
     mapping = mapping_of(description)
     crs = crs_of(mapping)
-    stated = tuple(map(float, str(mapping.get("GeoTransform", "")).split()))
+    stated = tuple(map(float, _NUMBER.findall(str(mapping.get("GeoTransform")))))  # text, or a list
     transform = stated if len(stated) == 6 else None
     xs, ys = (_centers(description, axis, crs) for axis in (across, up))
     is_rotated = transform and (transform[2] or transform[4])
@@ -56,6 +59,7 @@ def grid_of(description: InputDescription, shape: tuple[int, ...]) -> Grid:
         left, dx = _edge_and_step(xs, transform and transform[0:2], description.dims[across])
         top, dy = _edge_and_step(ys, transform and transform[3::2], description.dims[up])
         transform = left, dx, 0.0, top, 0.0, dy
+    transform = None if transform == _IDENTITY or "gcps" in mapping else transform
     return Grid(up, across, shape[up], shape[across], transform, crs, mapping)
 
 
@@ -75,7 +79,7 @@ def _parsed(wkt: str | None, mapping: dict[str, Any] | None = None) -> Any:
 
     try:
         return _from_text(wkt) if wkt else pyproj.CRS.from_cf(mapping or {})
-    except (pyproj.exceptions.CRSError, KeyError) as error:
+    except (pyproj.exceptions.CRSError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"its CRS cannot be read ({error})") from None
 
 

@@ -123,11 +123,13 @@ def test_other_grids_come_back_as_they_were(options):
 
 def test_ground_control_points_are_kept():
     points = [GroundControlPoint(r, c, 10 + c, 50 - r, 0) for r, c in ((0, 0), (0, 9), (9, 0))]
-    scene(shape=(9, 9), crs="EPSG:4326", transform=None, gcps=points)
-    dkm("fit", "scene.tif", "-k", 2, "-o", "out.zarr", "--labels", "L.tif")
+    scene(shape=(9, 9), transform=None, gcps=points)
+    assert "areas" not in summary_of(
+        "fit", "scene.tif", "-k", 2, "-o", "o.zarr", "--labels", "L.tif"
+    )
     with rasterio.open("L.tif") as file:
         found, crs = file.gcps
-    assert crs == "EPSG:4326"
+    assert crs == "EPSG:32633"
     assert [(p.row, p.col, p.x, p.y) for p in found] == [(p.row, p.col, p.x, p.y) for p in points]
 
 
@@ -219,3 +221,21 @@ def test_degrees_and_a_distorted_map_have_no_areas():
     scene("b.tif", (9, 9), "EPSG:3857", Affine(30, 0, 0, 0, -30, 8.4e6))  # at 60 degrees north
     a, b = (summary_of("fit", f"{n}.tif", "-k", 2, "-o", f"{n}.zarr") for n in "ab")
     assert "areas" not in a | b and "distorts them by up to 300%" in b["notes"][-1]
+
+
+@pytest.mark.parametrize(
+    "mapping",
+    [
+        {"crs_wkt": "nonsense"},
+        {"grid_mapping_name": "transverse_mercator", "false_easting": "far"},
+        {"grid_mapping_name": "unheard_of"},
+        {"crs_wkt": "EPSG:2218", "GeoTransform": "unknown"},
+        {"spatial_ref": "EPSG:32633", "GeoTransform": [499_985, 30, 0, 4_000_015, 0, -30]},
+    ],
+)
+def test_an_odd_grid_mapping_never_stops_a_fit(mapping):
+    data = cube().isel(time=0)
+    data["spatial_ref"].attrs = mapping
+    data.to_zarr("cube.zarr")
+    summary = summary_of("fit", "cube.zarr", "-k", 2, "-o", "out.zarr", "--labels", "L.nc")
+    assert sum(summary.get("areas", [])) == (600 * 900 if "spatial_ref" in mapping else 0)
