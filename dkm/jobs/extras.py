@@ -21,7 +21,7 @@ def extras_of(job: Job) -> list[Extra]:
     if options.labels is not None:
         from dkm.jobs.label_files import labels_at
 
-        extras.append(labels_at(options.labels))
+        extras.append(labels_at(options.labels, job))
     if options.table is not None:
         from dkm.storage.label_table import LabelTable
 

@@ -17,7 +17,7 @@ from dkm.storage.row_columns import digest_of
 class GroupedRows(Extra):
     option = "--grouped"
     other = "the rows of another job"
-    is_folder = True
+    suffixes = (".parquet",)
 
     def __init__(self, location: str) -> None:
         super().__init__(location)

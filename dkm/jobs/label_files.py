@@ -1,6 +1,5 @@
 """`--labels`: the labels as a .npy, GeoTIFF or NetCDF file, or as a file for each input file."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,8 @@ import numpy as np
 
 from dkm.errors import InputError, RunError
 from dkm.files import Files
+from dkm.jobs import Job
+from dkm.readers.files import is_pattern, kind_of
 from dkm.source import InputDescription, Source
 from dkm.storage.arrays import get_array
 from dkm.storage.extras import Extra, Finished
@@ -20,10 +21,9 @@ from dkm.storage.paths import StoragePath
 from dkm.storage.result import stored_description
 
 _TIFF, _NETCDF = (".tif", ".tiff"), (".nc", ".nc4")
-_RASTER = re.compile(r"(?i)\.(tiff?|vrt|jp2)$")
 
 
-def labels_at(location: str) -> Extra:
+def labels_at(location: str, job: Job) -> Extra:
     path = StoragePath.at(location)
     if path.file_format in (".npy", *_TIFF, *_NETCDF):
         return LabelFile(location)
@@ -32,7 +32,8 @@ def labels_at(location: str) -> Extra:
             f"--labels must end in .npy, .tif or .nc, or name a folder, but is {path}. For "
             "Parquet or CSV, use --table."
         )
-    return LabelFolder(location)
+    is_one_file = len(job.inputs) == 1 and not (job.settings.stack or is_pattern(job.inputs[0]))
+    return LabelFolder(location, is_one_file)
 
 
 class LabelFile(Extra):
@@ -68,10 +69,14 @@ class LabelFile(Extra):
 
 class LabelFolder(Extra):
     option = "--labels"
-    is_folder = True
+    suffixes = (".npy", ".tif")
+
+    def __init__(self, location: str, is_one_file: bool) -> None:
+        super().__init__(location)
+        self._is_one_file = is_one_file
 
     def check_input(self, source: Source) -> None:
-        files = _files(source)
+        files = self._files(source)
         names = _names(files)
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise InputError(
@@ -86,7 +91,7 @@ class LabelFolder(Extra):
                 _check_raster(files.describe(n), files.shapes[n], called, "Use --table.", checked)
 
     def fill(self, draft: StoragePath, job: Finished) -> None:
-        files, labels, k = _files(job.source), _labels(job), len(job.model.centers)
+        files, labels, k = self._files(job.source), _labels(job), len(job.model.centers)
         names = _names(files)
         palette = _palette(job) if any(name.endswith(".tif") for name in names) else None
         for n, name in enumerate(names):
@@ -102,23 +107,23 @@ class LabelFolder(Extra):
                     write_geotiff(path, part, files.describe(n), k, palette)
 
     def recipe(self, job: Finished) -> Any:
-        files = _files(job.source)
+        files = self._files(job.source)
         return [_names(files), [list(map(int, shape)) for shape in files.shapes]]
 
-
-def _files(source: Source) -> Files:
-    """One file, or a stack of them, is a list of one."""
-    description = source.description
-    if description.files is not None:
-        return description.files
-    path = description.location or "labels"
-    return Files([path], [source.shape], source.shape, describe=lambda _: description)
+    def _files(self, source: Source) -> Files:
+        """One file is a list of one, and so are files that lie side by side as features."""
+        description = source.description
+        if description.files is not None:
+            return description.files
+        joint = "labels.tif" if description.grid_mapping else "labels.npy"
+        path = (self._is_one_file and description.location) or joint
+        return Files([path], [source.shape], source.shape, describe=lambda _: description)
 
 
 def _names(files: Files) -> list[str]:
     each = zip(files.stems, files.paths, files.shapes, strict=True)
     return [
-        stem + (".tif" if _RASTER.search(path) and len(shape) > 1 else ".npy")
+        stem + (".tif" if kind_of(path) == "raster" and len(shape) > 1 else ".npy")
         for stem, path, shape in each
     ]
 

@@ -67,7 +67,11 @@ def _open(data: Any, settings: Settings, trained: Result, options: dict[str, Any
     chosen = settings.columns or trained.settings["columns"] or trained.settings.get("exclude")
     picked = bool(chosen) or not numbered
     features = model.feature_names if settings.match == "name" else None
-    source = open_source(data, settings, features=features, picked=picked, **options)
+    try:
+        source = open_source(data, settings, features=features, picked=picked, **options)
+    except FeatureError as error:
+        advice = " To take features in their order, use --match position." if features else ""
+        raise FeatureError(f"{error}{advice}") from None
     expected = model.centers.shape[1]
     if source.n_features == expected:
         return source

@@ -12,6 +12,7 @@ from dkm.jobs.extras import extras_of
 from dkm.jobs.identity import Identity, differences
 from dkm.model import Model
 from dkm.readers import as_paths
+from dkm.readers.files import is_pattern
 from dkm.source import Source
 from dkm.storage.arrays import lacks_labels
 from dkm.storage.extras import RECEIPTS, Finished
@@ -45,10 +46,12 @@ class JobOutputs:
         self.workspace = Workspace(job.output, kinds, _ADVICE if kinds == RESULT_KINDS else None)
         self._extras = extras_of(job)
         extras = [extra.location for extra in self._extras]
-        _check_overlaps(
-            [*_inputs(job), *also_read], [job.output, self.workspace.folder.url, *extras]
-        )
+        read = [*_inputs(job), *also_read]
+        _check_overlaps(read, [job.output, self.workspace.folder.url, *extras])
         for extra in self._extras:
+            # A pattern may match the files of a new folder, and not the folder.
+            if inside := [f"{extra.location.rstrip('/')}/*{each}" for each in extra.suffixes]:
+                _check_overlaps([path for path in read if is_pattern(path)], inside)
             extra.path.check_destination()
         self.workspace.finished()  # refuses a path that holds anything else
 

@@ -45,12 +45,16 @@ class Extra(ABC):
 
     option: str  # as it is typed
     other = "other labels"  # what an earlier job's output holds, for a message
-    is_folder = False
+    suffixes: tuple[str, ...] = ()  # of the files in it, if it is a folder
     recognised_by_result = True  # what `recognises` accepts was made from that very result
 
     def __init__(self, location: str) -> None:
         self.location = location
         self.path = StoragePath.at(location)
+
+    @property
+    def is_folder(self) -> bool:
+        return bool(self.suffixes)
 
     @abstractmethod
     def fill(self, draft: StoragePath, job: Finished) -> None:

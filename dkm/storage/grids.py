@@ -49,8 +49,9 @@ def grid_of(description: InputDescription, shape: tuple[int, ...]) -> Grid:
     if len(shape) < 2:
         raise InputError("the rows form a list, not an image")
     up, across = map_axes(description.dims, shape)
-    mapping = mapping_of(description)
-    crs = crs_of(mapping)
+    name = description.grid_mapping
+    mapping = {} if name is None else description.coordinates[name].attrs
+    crs = _crs_of(mapping)
     stated = tuple(map(float, _NUMBER.findall(str(mapping.get("GeoTransform")))))  # text, or a list
     transform = stated if len(stated) == 6 else None
     xs, ys = (_centers(description, axis, crs) for axis in (across, up))
@@ -63,12 +64,7 @@ def grid_of(description: InputDescription, shape: tuple[int, ...]) -> Grid:
     return Grid(up, across, shape[up], shape[across], transform, crs, mapping)
 
 
-def mapping_of(description: InputDescription) -> dict[str, Any]:
-    name = description.grid_mapping
-    return {} if name is None else description.coordinates[name].attrs
-
-
-def crs_of(mapping: dict[str, Any]) -> Any:
+def _crs_of(mapping: dict[str, Any]) -> Any:
     if wkt := mapping.get("crs_wkt") or mapping.get("spatial_ref"):
         return _parsed(str(wkt))
     return _parsed(None, mapping) if "grid_mapping_name" in mapping else None

@@ -141,7 +141,8 @@ def test_match_position_takes_features_in_order_whatever_their_names():
     pd.DataFrame(CENTERS, columns=list("abc")).to_csv("C.csv", index=False)
     frame = pd.DataFrame(ROWS, columns=list("cbz"))
     frame.to_parquet("renamed.parquet")
-    assert "no column 'a'" in refusal("predict", "C.csv", "renamed.parquet", "-o", "p.zarr")
+    message = refusal("predict", "C.csv", "renamed.parquet", "-o", "p.zarr")
+    assert "no column 'a'" in message and "--match position" in message
     by_position = ("--match", "position")
     np.testing.assert_array_equal(predicted("C.csv", "renamed.parquet", *by_position), NEAREST)
     dkm("predict", "C.csv", "rows.parquet", "-o", "named.zarr")

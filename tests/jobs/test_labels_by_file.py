@@ -78,7 +78,7 @@ def test_a_folder_never_joins_its_input():
 def test_each_tile_gets_its_own_grid_and_all_share_their_colours_and_areas():
     shapes = [(300, 270), (9, 11), (1, 20)]
     for n, shape in enumerate(shapes):
-        scene(f"tiles/{n}.tif", shape, transform=Affine(30, 0, 5e5 + 9000 * n, 0, -30, 4e6))
+        scene(f"tiles/{n}.tif", shape, transform=Affine(30, 0, 5e5 + 9000 * n + 1 / 3, 0, -30, 4e6))
     fit = ("fit", "tiles", "-k", 4, "-o", "out.zarr", "--labels")
     assert "Name a folder" in refusal(*fit, "one.tif")
     areas = summary_of(*fit, "maps", "--memory", "16MB")["areas"]
@@ -98,7 +98,10 @@ def test_a_stack_is_one_image():
     fit = ("fit", *bands, "--stack", "-k", 3, "-o", "out.zarr", "--labels")
     assert "areas" in summary_of(*fit, "L.tif")
     dkm(*fit, "maps")
+    dkm(*fit, "L.nc")
     assert position("L.tif") == position("B2.tif")
+    assert position("L.nc")[2].almost_equals(position("B2.tif")[2])
+    np.testing.assert_array_equal(through_gdal("L.nc"), stored())
     assert [path.read_bytes() for path in Path("maps").iterdir()] == [Path("L.tif").read_bytes()]
 
 
