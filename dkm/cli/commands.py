@@ -4,6 +4,7 @@ import atexit
 import gc
 import importlib
 import json
+import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -23,6 +24,8 @@ DEMO_CHUNKS, DEMO_CHUNK_ROWS, DEMO_FEATURES, DEMO_K = 8, 250_000, 4, 6
 def run(asked: Invocation) -> None:
     function, module = _COMMANDS[asked.command]
     if module not in sys.modules:
+        if asked.values.get("grouped"):  # Arrow's own allocator keeps 30 MB or more for each thread
+            os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
         gc.disable()  # looking for garbage among the libraries would be a fifth of a small job
         try:
             importlib.import_module(module)

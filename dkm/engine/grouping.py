@@ -40,9 +40,9 @@ from dkm.storage.row_columns import RowColumns
 from dkm.storage.sorting import HIGHEST, LOWEST, Run, Sorter, between, cuts
 
 # The bytes of rows that a thread sorts at once. More than the usual only saves a merge.
-_LEAST_SORTED, _USUAL_SORTED, _MOST_SORTED = 6_000_000, 32_000_000, 256_000_000
-_COPIES = 5  # of those rows: as read, joined and sorted, the last lot, and the allocator's slack
-_WRITER_BYTES = 30_000_000  # in each thread: a row group, its levels and its pages
+_LEAST_SORTED, _USUAL_SORTED, _MOST_SORTED = 8_000_000, 32_000_000, 256_000_000
+_COPIES = 3  # of those rows: as they are read and once joined, each with some of their neighbours
+_WRITER_BYTES = 12_000_000  # in each thread: a row group, its levels and its pages
 _SMALLEST_FILE, _LARGEST_FILE, _USUAL_FILES = 8_000_000, 256_000_000, 16
 _SAMPLES_PER_FILE = 32
 _CYCLES_PER_ROW = 1000
@@ -62,8 +62,11 @@ def write_grouped(
     if (files := source.description.files) is not None:
         files = replace(files, describe=None)  # which cannot be sent to a worker
     layout = Layout.of(source, RowColumns(result, source.kept, files))
-    sorter = Sorter(temporary, layout.schema, weight, per_cluster)
-    most_files = 4 * _USUAL_FILES + source.n_rows * (source.row_bytes + 50) // _LARGEST_FILE
+    # The length of any text is not known yet.
+    n_runs = plan.n_partitions + _size(source) / weight if not source.kept else sorting.FAN_IN
+    batch_weight = math.ceil(weight / (4 * np.clip(n_runs, 16, sorting.FAN_IN)))
+    sorter = Sorter(temporary, layout.schema, weight, batch_weight, per_cluster)
+    most_files = 4 * _USUAL_FILES + _size(source) // _LARGEST_FILE
     spacing = int(source.n_rows // (most_files * _SAMPLES_PER_FILE)) | 1
     reading = reading_for(source, settings, model.space)
     sort = SortRows(result, files, reading, model.centers, layout, sorter, spacing)
@@ -89,15 +92,21 @@ def write_grouped(
     _run_all(plan, [partial(write_file, sorter, layout, *each) for each in parts])
 
 
+def _size(source: Source) -> float:
+    """Of the rows with their keys."""
+    return source.n_rows * (source.row_bytes + 36)
+
+
 def _plan(source: Source, model: Model, settings: Settings) -> tuple[Plan, int]:
     """Also the bytes of rows that a thread may sort at once."""
     machines = find_machines(active_client(), settings.memory)
     room = machines.budget - 2 * model.centers.nbytes
     threads = max(1, min(machines.threads, room // (_COPIES * _LEAST_SORTED + _WRITER_BYTES) + 1))
-    demand = replace(memory.to_label(source, len(model.centers)), cycles_per_row=_CYCLES_PER_ROW)
+    # No centres are compared or summed, so tasks need as little as for one cluster.
+    demand = replace(memory.to_label(source, 1), cycles_per_row=_CYCLES_PER_ROW)
     plan = make_plan(demand, replace(machines, threads=threads))
     allowed = (room // plan.threads - max(_WRITER_BYTES, 2 * plan.block_bytes)) // _COPIES
-    wanted = max(_USUAL_SORTED, 2 * source.n_rows * (source.row_bytes + 50) // sorting.FAN_IN)
+    wanted = max(_USUAL_SORTED, 2 * _size(source) // sorting.FAN_IN)
     return plan, int(max(_LEAST_SORTED, min(allowed, wanted, _MOST_SORTED)))
 
 

@@ -24,7 +24,7 @@ from dkm.storage.row_columns import Cursor, RowColumns, regroup
 from dkm.storage.sorting import KEY_COLUMNS, Run, Sorter, keys_at, weights
 
 CHANGED = "The input changed after it was labelled. Run the job again once nothing writes to it."
-_GROUP_VALUES, _GROUP_ROWS, _GROUP_BYTES = 2**21, 2**17, 2**22  # the most in a row group
+_GROUP_VALUES, _GROUP_ROWS, _GROUP_BYTES = 2**20, 2**17, 2**22  # the most in a row group
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Layout:
     n_features: int
     dtype: np.dtype
     sparse: bool
+    numbered: bool  # the first column is the row's number, which the key has already
 
     @classmethod
     def of(cls, source: Source, columns: RowColumns) -> "Layout":
@@ -45,9 +46,12 @@ class Layout:
             fields["indices"] = pa.list_(pa.int32())
         else:  # which Arrow moves with one copy for each row
             fields["values"] = pa.binary(source.n_features * source.dtype.itemsize)
-        fields |= {str(n): kind for n, kind in enumerate(columns.types())}
+        numbered = len(source.shape) == 1 and next(iter(columns.keys.values())) is None
+        fields |= {str(n): kind for n, kind in enumerate(columns.types()[numbered:])}
         names = columns.names("label", "distance", "features")
-        return cls(pa.schema(fields), names, source.n_features, source.dtype, source.sparse)
+        return cls(
+            pa.schema(fields), names, source.n_features, source.dtype, source.sparse, numbered
+        )
 
     def packed(self, values: Any) -> list[pa.Array]:
         if self.sparse:
@@ -70,6 +74,7 @@ class Layout:
         offsets = np.arange(len(rows) + 1, dtype=np.int32) * d
         features = pa.ListArray.from_arrays(offsets, dense.ravel())
         own = rows.columns[len(KEY_COLUMNS) + 1 + self.sparse :]
+        own = [rows["row"], *own] if self.numbered else own
         return pa.table([*own, rows["label"], rows["distance"], features], self.names)
 
 
@@ -145,6 +150,7 @@ class SortRows:
                     usable = pa.array(places[part].astype(np.int64) - start)
                 start += len(own[0])
                 if part.start < part.stop:
+                    own = own[self.layout.numbered :]
                     own = own if places is None else [column.take(usable) for column in own]
                     key = labels[part], distances[part], rows[part]
                     values = self.layout.packed(block.values[part])

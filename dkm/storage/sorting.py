@@ -19,8 +19,9 @@ from dkm.storage.paths import StoragePath
 from dkm.storage.row_columns import varying_bytes
 
 KEY_COLUMNS = ("label", "distance", "row")
-FAN_IN = 64  # runs that are merged at once
-_SORT_BYTES = 16  # for each row, while it is sorted
+FAN_IN = 128  # runs that are merged at once
+_COPIED_BYTES = 2**21  # of sorted rows at once, which the CPU's cache holds
+_SORT_BYTES = 8  # for each row, while it is sorted
 
 # A row's key is its three numbers in big-endian order, so keys compare as bytes.
 KEY = np.dtype("S20")
@@ -33,8 +34,8 @@ _BATCH = np.dtype(
         ("first", KEY),
         ("last", KEY),
         ("file", "u8"),
-        ("start", "u4"),
-        ("stop", "u4"),
+        ("start", "u8"),
+        ("stop", "u8"),
         ("weight", "u4"),
     ]
 )
@@ -114,78 +115,109 @@ class Sorter:
     folder: StoragePath  # of the runs, which every worker reaches
     schema: pa.Schema
     weight: int  # of the rows that a thread sorts at once
+    batch_weight: int  # a range also reads the batch of each run that crosses its start
     limit: int | None  # only so many rows of each label are wanted
 
     def write_run(self, tables: list[pa.Table]) -> Run:
-        """Empties `tables`, so that their memory is free for the sorted copy."""
-        return self._write(next(self._sorted([tables], [LOWEST, HIGHEST])))
+        """Empties `tables`, to free their memory."""
+        return self._write(self._sorted([tables], [LOWEST, HIGHEST]))
 
     def merge_runs(self, runs: Sequence[Run], low: bytes, high: bytes) -> Run:
-        written = map(self._write, self.merged(runs, low, high))
-        return np.concatenate([np.empty(0, _BATCH), *written])
+        return self._write(self.merged(runs, low, high))
 
     def merged(self, runs: Sequence[Run], low: bytes, high: bytes) -> Iterator[pa.Table]:
         """The rows from `low` up to `high`, in order. `limit` counts from `low`."""
-        bounds = cuts(runs, self.weight, low, high) if runs else []
-        ranges = (between(runs, *pair) for pair in itertools.pairwise(bounds))
-        return self._sorted(([t for run in r for t in self._read(run)] for r in ranges), bounds)
+        bounds = cuts(runs, self.weight, low, high)
+        spans: list[list[tuple[int, int, int]]] = [[] for _ in bounds[1:]]
+        for run in runs:
+            for part in np.split(run, np.flatnonzero(np.diff(run["file"])) + 1):
+                firsts = np.searchsorted(part["last"], bounds[:-1])
+                stops = np.searchsorted(part["first"], bounds[1:])
+                some = np.flatnonzero(firsts < stops)
+                found = part["start"][firsts[some]].tolist(), part["stop"][stops[some] - 1].tolist()
+                for n, start, stop in zip(some.tolist(), *found, strict=True):
+                    spans[n].append((int(part["file"][0]), start, stop))
+        return self._sorted(map(self._read, spans), bounds)
 
     def remove(self, runs: Sequence[Run]) -> None:
         for file in np.unique(np.concatenate([run["file"] for run in runs])):
-            self._path(file).remove()
+            (self.folder / str(file)).remove()
 
     def _sorted(self, ranges: Iterable[list[pa.Table]], bounds: list[bytes]) -> Iterator[pa.Table]:
         label, count = -1, 0  # the last so far, and its rows
         for tables, edges in zip(ranges, itertools.pairwise(bounds), strict=True):
-            if not tables:
-                continue
             table = pa.concat_tables(tables).combine_chunks()
             tables.clear()
-            order = _within(table, sort_order(table), *edges)
+            order = _within(table, sort_order(table), edges) if len(table) else np.empty(0)
             if self.limit is not None and len(order):
                 labels = table["label"].to_numpy()[order]
                 starts = np.flatnonzero(np.diff(labels, prepend=-1))
-                ranks = np.arange(len(order)) - np.repeat(starts, np.diff([*starts, len(order)]))
+                sizes = np.diff(starts, append=len(order))
+                ranks = np.arange(len(order)) - np.repeat(starts, sizes)
                 ranks[labels == label] += count
                 label, count, order = labels[-1], ranks[-1] + 1, order[ranks < self.limit]
-            if len(order):
-                table = table.take(order)
-                yield table
+            step = 1 + len(table) * _COPIED_BYTES // (1 + table.nbytes)
+            for start in range(0, len(order), step):
+                yield pc.take(table, order[start : start + step], boundscheck=False)
             del table
 
-    def _path(self, file: int) -> StoragePath:
-        return self.folder / f"{file:016x}"
+    def _write(self, tables: Iterable[pa.Table]) -> Run:
+        """As one stream of Arrow batches."""
+        name, index = secrets.randbits(64), [np.empty(0, _BATCH)]  # a task may run twice
+        with (
+            (self.folder / str(name)).open("wb") as file,
+            pa.output_stream(file, compression=None, buffer_size=2**18) as sink,
+            pa.ipc.new_stream(sink, self.schema) as writer,
+        ):
+            writer.write_batch(pa.RecordBatch.from_pylist([], self.schema))  # so, the schema too
+            for table in tables:
+                ends = np.cumsum(weights(table))
+                marks = np.arange(0, ends[-1], self.batch_weight)
+                edges = np.append(np.unique(np.searchsorted(ends, marks, "right")), len(table))
+                offsets, (rows,) = [sink.tell()], table.to_batches()
+                for start, stop in itertools.pairwise(edges.tolist()):
+                    writer.write_batch(rows.slice(start, stop - start))
+                    offsets.append(sink.tell())
+                index.append(run := np.empty(len(edges) - 1, _BATCH))
+                run["first"], run["last"] = (
+                    keys_at(table, edges[:-1]),
+                    keys_at(table, edges[1:] - 1),
+                )
+                run["file"], run["start"], run["stop"] = name, offsets[:-1], offsets[1:]
+                run["weight"] = np.diff(ends[edges[1:] - 1], prepend=0)
+        return np.concatenate(index)
 
-    def _write(self, table: pa.Table) -> Run:
-        """In batches so small that a range reads little beyond its own rows."""
-        ends = np.cumsum(weights(table))
-        marks = np.arange(0, ends[-1], max(1, self.weight // (4 * FAN_IN)))
-        starts = np.unique(np.searchsorted(ends, marks, "right"))
-        stops = np.append(starts[1:], len(table))
-        run = np.empty(len(starts), _BATCH)
-        run["first"], run["last"] = keys_at(table, starts), keys_at(table, stops - 1)
-        run["weight"] = np.diff(ends[stops - 1], prepend=0)
-        run["file"] = name = secrets.randbits(64)  # a task may run twice
-        (rows,) = table.to_batches()
-        with self._path(name).open("wb") as file:
-            sizes = [file.write(rows[a:b].serialize()) for a, b in zip(starts, stops, strict=True)]
-        run["stop"] = np.cumsum(sizes)
-        run["start"] = run["stop"] - sizes
-        return run
-
-    def _read(self, run: Run) -> Iterator[pa.Table]:
-        for part in np.split(run, np.flatnonzero(np.diff(run["file"])) + 1):
-            path, start, stop = self._path(part["file"][0]), part["start"][0], part["stop"][-1]
-            try:
-                data = path.filesystem.cat_file(path.path, int(start), int(stop))
-            except FileNotFoundError:
-                raise RunError(f"{path} is gone. All workers must share {self.folder}.") from None
-            messages = pa.ipc.MessageReader.open_stream(data)
-            yield pa.Table.from_batches(pa.ipc.read_record_batch(m, self.schema) for m in messages)
+    def _read(self, spans: list[tuple[int, int, int]]) -> list[pa.Table]:
+        """Stretches of bytes, each given by its file, start and stop, as one stream."""
+        folder, schema = self.folder, self.schema.serialize()
+        paths = [f"{folder.path}/{file}" for file, _, _ in spans]
+        try:
+            if folder.local:
+                data = pa.allocate_buffer(len(schema) + sum(b - a for _, a, b in spans))
+                view, at = memoryview(data).cast("B"), len(schema)
+                view[:at] = schema.to_pybytes()
+                for path, (_, start, stop) in zip(paths, spans, strict=True):
+                    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (twice as fast)
+                        file.seek(start)
+                        at += file.readinto(view[at : at + stop - start])
+                if at < len(data):
+                    raise FileNotFoundError
+            else:
+                _, starts, stops = map(list, zip(*spans, strict=True)) if spans else ([], [], [])
+                parts = folder.filesystem.cat_ranges(paths, starts, stops, on_error="raise")
+                data = b"".join([schema, *parts])
+        except FileNotFoundError:
+            raise RunError(
+                f"Sorted rows are gone from {folder}, or not all workers share it."
+            ) from None
+        return [pa.ipc.open_stream(data).read_all()]
 
 
-def _within(table: pa.Table, order: np.ndarray, *bounds: bytes) -> np.ndarray:
-    def key(position: int) -> bytes:
-        return keys_at(table, np.array([position]))[0]
+def _within(table: pa.Table, order: np.ndarray, bounds: tuple[bytes, bytes]) -> np.ndarray:
+    columns = [table[name].to_numpy() for name in KEY_COLUMNS]
 
-    return order[slice(*(bisect_left(order, bound, key=key) for bound in bounds))]
+    def key(position: int) -> tuple[float, ...]:
+        return tuple(column[position].item() for column in columns)
+
+    low, high = np.array(bounds, KEY).view(_KEY_PARTS).tolist()
+    return order[bisect_left(order, low, key=key) : bisect_left(order, high, key=key)]

@@ -114,3 +114,20 @@ def test_csv(random):
     assert table.label.tolist() == np.asarray(model.labels_).tolist()
     assert Path("new-segments.csv").read_text() == Path("segments.csv").read_text()
     assert xr.open_zarr("two.zarr").labels.min() == 0
+
+
+def test_deduplicate(random):
+    vectors = random.normal(size=(300, 64)).astype("f4")
+    frame = pd.DataFrame({"id": [f"{n:04}" for n in range(400)]})
+    frame["text"] = [f"passage {n % 300}" for n in range(400)]
+    frame["embedding"] = [*vectors, *(2 * vectors[:100])]
+    Path("passages").mkdir()
+    for n in range(4):
+        frame[100 * n : 100 * (n + 1)].to_parquet(f"passages/{n}.parquet")
+
+    subset = follow("how-to-deduplicate.md")["subset"]
+    assert sorted(pd.read_parquet("distinct").text) == sorted(frame.text[:300])
+    assert subset.text.is_unique
+    sizes = [len(pd.read_parquet(f"distinct/{label}.parquet")) for label in range(20)]
+    assert np.bincount(subset.label).tolist() == np.minimum(sizes, 5).tolist()
+    assert subset.text.tolist() == frame.set_index("id").text[subset.id].tolist()

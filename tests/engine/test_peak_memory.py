@@ -5,6 +5,8 @@ import subprocess
 import sys
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import zarr
 from distributed import Client
@@ -83,6 +85,18 @@ def test_many_threads_with_rows_in_scratch_space(tmp_path, monkeypatch):
     job = "fit", tmp_path / "rows.npy", "-k", 256, "--init", "forgy", "--max-iter", 6
     done, peak = run(*job, "--memory", "32MB", "-o", tmp_path / "r.zarr")
     assert done.returncode == 0 and peak < 32 + INTERPRETER_MB
+
+
+def test_grouping_one_huge_cluster_with_long_text(tmp_path):
+    rows = noise(400_000, 64)
+    text = pa.array([f"{n} " * 40 for n in range(len(rows))])
+    vectors = pa.FixedSizeListArray.from_arrays(rows.ravel(), 64)
+    table = pa.table({"text": text, "vector": vectors})
+    pq.write_table(table, tmp_path / "rows.parquet", row_group_size=8_000)
+    job = "fit", tmp_path / "rows.parquet", "-k", 1, "--init", "forgy", "-o", tmp_path / "r.zarr"
+    done, peak = run(*job, "--memory", "24MB", "--keep", "text", "--grouped", tmp_path / "g")
+    assert done.returncode == 0 and peak < 24 + INTERPRETER_MB
+    assert pq.read_table(tmp_path / "g", columns=["row"]).num_rows == len(rows)
 
 
 @pytest.mark.parametrize("limit", ["ulimit -v 2500000", "ulimit -d 1500000"])

@@ -2,11 +2,14 @@
 
 import os
 import signal
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import anndata
 import dask.config
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -20,7 +23,11 @@ from stores import snapshot
 
 from dkm.engine import grouping
 from dkm.jobs import grouped
+from dkm.readers import open_source
+from dkm.settings import Settings
 from dkm.storage import sorting
+from dkm.storage.paths import StoragePath
+from dkm.storage.result import read_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -186,6 +193,55 @@ def test_sparse_rows_are_written_in_full(rows, cramped):
     dkm("fit", "cells.h5ad", "-k", 4, *QUICK, "-o", "r.zarr", "--grouped", "g")
     table, order = check(rows)
     assert table["obs_names"].to_pylist() == list(map(str, order))
+
+
+@pytest.mark.parametrize("kind", ["npy", "csv", "jsonl", "arrow"])
+def test_many_files_with_metadata(rows, cramped, kind):
+    rows = np.nan_to_num(rows[:600]).astype("f8") + 0.5
+    Path("parts").mkdir()
+    for n, part in enumerate(np.split(rows, [100, 101, 350])):
+        frame = pd.DataFrame(part, columns=list("abc")).assign(note=f"file {n}")
+        write = {
+            "npy": partial(np.save, arr=part),
+            "csv": partial(frame.to_csv, index=False),
+            "jsonl": partial(frame.to_json, orient="records", lines=True),
+            "arrow": frame.to_feather,
+        }
+        write[kind](f"parts/{n}.{kind}")
+    pd.DataFrame({"url": [f"u{n}" for n in range(600)]}).to_parquet("meta.parquet")
+    cramped()
+    keep = "--metadata", "meta.parquet", "--keep", "url" if kind == "npy" else "url,note"
+    dkm("fit", "parts", "-k", 4, *QUICK, "-o", "r.zarr", "--grouped", "g", *keep)
+    table, order = check(rows)
+    numbers = np.searchsorted([100, 101, 350], order, "right")
+    assert table["url"].to_pylist() == [f"u{row}" for row in order]
+    assert table["file"].to_pylist() == [f"{n}.{kind}" for n in numbers]
+    assert table["row_in_file"].to_pylist() == list(order - np.array([0, 100, 101, 350])[numbers])
+    assert kind == "npy" or table["note"].to_pylist() == [f"file {n}" for n in numbers]
+
+
+@pytest.mark.slow
+def test_a_million_tiny_clusters():
+    """Labelling by so many centres is slow, so the labels are made up."""
+    random, k = np.random.default_rng(1), 10**6
+    rows, centers = random.normal(size=(2 * k, 1)), random.normal(size=(k, 1))
+    np.save("rows.npy", rows)
+    dkm("fit", "rows.npy", "-k", 1, *QUICK, "-o", "r.zarr")
+    result, labels = (
+        zarr.open_group("r.zarr", use_consolidated=False),
+        random.integers(k, size=2 * k),
+    )
+    result["labels"][:] = labels
+    result.create_array("counts", data=np.bincount(labels, minlength=k), overwrite=True)
+    model, settings = replace(read_model("r.zarr"), centers=centers), Settings(memory="32MB")
+    folders = [StoragePath.at(name) for name in ("g", "runs")]
+    for folder in folders:
+        folder.make_folder()
+    grouping.write_grouped(open_source("rows.npy"), model, result, settings, 2, *folders)
+    order = np.lexsort((abs(rows - centers[labels])[:, 0], labels))
+    ranks = np.arange(2 * k) - np.searchsorted(labels[order], labels[order])
+    found = pa.concat_tables(map(pq.read_table, files_of()))
+    np.testing.assert_array_equal(found["row"], order[ranks < 2])
 
 
 def test_a_sweep_and_a_prediction(rows):

@@ -83,6 +83,21 @@ def test_labels_in_a_bucket_are_known_by_the_receipt_in_their_result(bucket, tmp
     assert all("never replaced" in refusal(*words, k) for k in (2, 3)) and file.read() == b"mine"
 
 
+@pytest.mark.parametrize("runs_in_bucket", [False, True])
+def test_grouped_rows_in_a_bucket(bucket, tmp_path, monkeypatch, runs_in_bucket):
+    words = ("fit", store(tmp_path / "data.zarr", three_groups()), "-k", 3, "-o")
+    dkm(*words, tmp_path / "out.zarr", "--grouped", tmp_path / "rows")
+    if runs_in_bucket:  # as for workers
+        monkeypatch.setattr("dkm.jobs.grouped.active_client", object)
+        monkeypatch.setattr("dkm.engine.grouping._LEAST_SORTED", 5000)
+        monkeypatch.setattr("dkm.engine.grouping._MOST_SORTED", 5000)
+    dkm(*words, f"{bucket.url}/out.zarr", "--grouped", f"{bucket.url}/rows")
+    found = {
+        key.partition("/")[2]: v for key, v in objects(bucket).items() if "out.zarr" not in key
+    }
+    assert found == {f"rows/{file.name}": file.read_bytes() for file in tmp_path.glob("rows/*")}
+
+
 def test_kills_while_labelling_and_publishing_are_resumed(bucket, tmp_path):
     output = f"{bucket.url}/out.zarr"
     words = (
