@@ -29,8 +29,8 @@ from dkm.source import Source
 from dkm.storage.location import (
     Location,
     absolute,
+    is_absent,
     is_folder,
-    is_transient,
     reaching,
     redact,
     split_query,
@@ -193,7 +193,7 @@ def _open_location(location: str, options: ReadOptions) -> ArraySource:
         try:
             return _open(location, options)
         except FileNotFoundError as error:
-            if is_transient(error):  # to fsspec, a web server that is down has no such file
+            if not is_absent(error):
                 raise
             raise InputError(f"{options.name} does not exist.") from None
         except ModuleNotFoundError as error:

@@ -15,11 +15,11 @@ from dkm.errors import InputError
 from dkm.readers import arrow, table
 from dkm.readers.arrays import open_seekable
 from dkm.readers.options import ReadOptions, listing
-from dkm.readers.parquet import Footer, RowGroup, footer_of, open_footers
+from dkm.readers.parquet import Footer, RowGroup, footer_of, open_footers, raise_unless_damage
 from dkm.readers.refusals import HEAD_BYTES, recognise
 from dkm.readers.rows import DenseSource
 from dkm.readers.spill import SpilledArray, TemporaryFolder
-from dkm.storage.location import is_transient, is_url, open_filesystem, redact, split_query
+from dkm.storage.location import is_url, open_filesystem, redact, split_query
 
 _GROUP_BYTES = 2**22
 _MAPPED_BATCHES = 64  # touched pages count against a memory limit, until their map is closed
@@ -54,10 +54,7 @@ class IpcFile:
             with open_seekable(self.location) if is_url(self.location) else new(path) as raw:
                 yield _Reader(raw, self.start)
         except (pa.ArrowException, OSError) as error:
-            if isinstance(error, FileNotFoundError) and not is_transient(error):
-                raise InputError(f"{name} does not exist.") from None
-            if is_transient(error) or isinstance(error, MemoryError) or getattr(error, "errno", 0):
-                raise
+            raise_unless_damage(error, self.location)
             known = recognise(name, head := filesystem.cat_file(path, 0, HEAD_BYTES))
             if head.startswith(b"FEA1"):
                 raise InputError(f"{name} is Feather version 1. Save it as version 2.") from None

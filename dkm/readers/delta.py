@@ -50,7 +50,7 @@ def live_paths(url: str) -> set[str]:
 
 def scan_if_needed(url: str, options: ReadOptions) -> DenseSource | None:
     """A table with deletion vectors or column mapping, which only its own library can read."""
-    if not is_folder(f"{url}/_delta_log"):
+    if not (is_folder(url) and is_folder(f"{url}/_delta_log")):
         return None
     import pyarrow as pa
 

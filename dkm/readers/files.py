@@ -9,6 +9,7 @@ from typing import Any
 from dkm.errors import InputError
 from dkm.readers.options import listing
 from dkm.readers.parquet_files import live_files, parquet_parts
+from dkm.readers.refusals import why_not_read
 from dkm.storage.location import (
     is_folder,
     is_url,
@@ -154,6 +155,10 @@ def _of_one_kind(
     if not by_kind:  # opening it says why
         return paths if is_pattern(location) else [root], None
     ((kind, files),) = by_kind.items()
+    # What lies beside arrays that dkm cannot read is more likely about them than the data.
+    unread = (path for path in paths if _ARRAY.search(path) and not kind_of(path))
+    if kind in ("text", "JSON Lines") and (path := next(unread, "")):
+        raise InputError(f"{why_not_read(redact(path), b'')} To read the tables, use a pattern.")
     return files, kind
 
 

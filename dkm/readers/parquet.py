@@ -23,7 +23,7 @@ from dkm.readers.parquet_files import partition_keys
 from dkm.readers.rows import DenseSource
 from dkm.readers.spill import LazySpill, Spill
 from dkm.source import Column, InputDescription
-from dkm.storage.location import is_transient, is_url, open_filesystem, redact
+from dkm.storage.location import is_absent, is_transient, is_url, open_filesystem, redact
 
 _BATCH_VALUES = 2**18
 _FEWEST_COLUMNS = 4
@@ -63,6 +63,15 @@ class Footer:
             self.nullable.add(name)
 
 
+def raise_unless_damage(error: Exception, location: str) -> None:
+    """Arrow reports a damaged file as an OSError too, but with no number."""
+    if is_absent(error):
+        raise InputError(f"{redact(location)} does not exist.") from None
+    is_system = isinstance(error, MemoryError | FileNotFoundError) or getattr(error, "errno", None)
+    if is_system or is_transient(error):
+        raise error
+
+
 @contextmanager
 def _opened(location: str) -> Iterator[pq.ParquetFile]:
     filesystem, path = open_filesystem(location)
@@ -75,12 +84,7 @@ def _opened(location: str) -> Iterator[pq.ParquetFile]:
         ):
             yield file
     except (pa.ArrowException, OSError) as error:
-        if is_transient(error):
-            raise
-        if isinstance(error, FileNotFoundError):
-            raise InputError(f"{redact(location)} does not exist.") from None
-        if isinstance(error, MemoryError) or getattr(error, "errno", None):
-            raise
+        raise_unless_damage(error, location)
         raise InputError(f"{redact(location)} is not sound Parquet: {error}") from None
 
 

@@ -35,7 +35,7 @@ class BFloat16(RawBytes):
     def to_json(self, zarr_format: Any) -> Any:
         return _NAME if zarr_format == 3 else {"name": _NAME, "object_codec_id": None}
 
-    def from_json_scalar(self, data: Any, *, zarr_format: Any) -> np.void:
+    def from_json_scalar(self, data: Any, *, zarr_format: Any) -> Any:
         is_bits = str(data).startswith("0x")
         bits = int(data, 16) if is_bits else int(np.float32(data).view(np.uint32)) >> 16
         return np.array(bits, np.uint16).view(BFLOAT16)[()]

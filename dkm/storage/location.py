@@ -232,6 +232,12 @@ def is_storage_error(error: BaseException) -> bool:
     return isinstance(error, OSError) or _from_service(error)
 
 
+def is_absent(error: BaseException) -> bool:
+    """To fsspec, a web server that is down, or that refuses a signature, has no such file too."""
+    is_refused = service_answer(error)[0] in (401, 403)
+    return isinstance(error, FileNotFoundError) and not is_refused and not is_transient(error)
+
+
 def is_transient(error: BaseException) -> bool:
     """Whether the same request may succeed later: after a timeout, a 5xx or a full disk."""
     if not is_storage_error(error):

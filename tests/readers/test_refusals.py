@@ -67,6 +67,14 @@ def test_files(tmp_path, name, write, message):
         open_source(tmp_path / name)
 
 
+@pytest.mark.parametrize("note", ["config.json", "ids.csv"])
+def test_a_note_beside_unread_arrays_is_not_taken_for_the_data(tmp_path, note):
+    (tmp_path / "a.safetensors").touch()
+    (tmp_path / note).write_text('{"size": 1}' if "json" in note else "size\n1\n")
+    with pytest.raises(InputError, match="is a safetensors file"):
+        open_source(tmp_path)
+
+
 def test_a_lance_table(tmp_path):
     for folder in ("_versions", "data"):
         (tmp_path / folder).mkdir()

@@ -6,14 +6,19 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import anndata
+import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import rioxarray  # noqa: F401
 import xarray as xr
+import zarr
+from command_line import dkm
 from reading import assert_reads
-from werkzeug.exceptions import NotFound
+from werkzeug.exceptions import Forbidden, NotFound
 from werkzeug.serving import make_server
 from werkzeug.utils import send_file
+from werkzeug.wrappers import Request
 
 from dkm.errors import InputError
 from dkm.readers import open_source
@@ -37,9 +42,11 @@ def plain_server(folder):
     return ThreadingHTTPServer(("127.0.0.1", 0), handler)
 
 
-def ranged_server(folder):
+def ranged_server(folder, signature=""):
     def app(environ, start):
         path = folder / environ["PATH_INFO"].lstrip("/")
+        if Request(environ).args.get("sig", "") != signature:
+            return Forbidden()(environ, start)
         return (send_file(path, environ) if path.is_file() else NotFound())(environ, start)
 
     return make_server("127.0.0.1", 0, app, threaded=True)
@@ -56,6 +63,31 @@ def test_small_files(tmp_path, server):
             assert_reads(open_source(f"{url}/{name}"), X)
         with pytest.raises(InputError, match="does not exist"):
             open_source(f"{url}/b.h5ad")
+
+
+def test_a_signed_url_serves_every_kind_and_stays_secret(tmp_path):
+    frame = pd.DataFrame(X, columns=list("abc"))
+    np.save(tmp_path / "a.npy", X)
+    zarr.create_array(tmp_path / "a.zarr", data=X, chunks=(4, 3), shards=(12, 3))
+    frame.to_csv(tmp_path / "a.csv.xz", index=False)
+    frame.to_parquet(tmp_path / "a.parquet")
+    (tmp_path / "a.jsonl").write_text("\n".join(map(str, X.tolist())))
+    (tmp_path / "saved").mkdir()
+    frame.to_feather(tmp_path / "saved/a.arrow")
+    (tmp_path / "saved/state.json").write_text('{"_data_files": [{"filename": "a.arrow"}]}')
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"] = X
+    names = "a.npy", "a.zarr", "a.csv.xz", "a.parquet", "a.jsonl", "saved", "a.h5/x"
+    with serving(ranged_server(tmp_path, "secret+/*=")) as url:
+        for name in names:
+            assert_reads(open_source(f"{url}/{name}?v=1&sig=secret%2B/*%3D"), X)
+            with pytest.raises(InputError, match="403") as refusal:
+                open_source(f"{url}/{name}?sig=secret")
+            assert "secret" not in str(refusal.value).replace(str(tmp_path), "")
+        said = dkm("fit", f"{url}/saved?sig=secret%2B/*%3D", "-k", 2, "-o", tmp_path / "out")
+    stored = b"".join(file.read_bytes() for file in tmp_path.rglob("out/**/*") if file.is_file())
+    assert stored
+    assert b"sig=" not in stored + "".join(said).encode()
 
 
 def test_npy_needs_range_requests(tmp_path):
