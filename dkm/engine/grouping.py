@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -66,7 +66,9 @@ def write_grouped(
     n_runs = plan.n_partitions + _size(source) / weight if not source.kept else sorting.FAN_IN
     batch_weight = math.ceil(weight / (4 * np.clip(n_runs, 16, sorting.FAN_IN)))
     sorter = Sorter(temporary, layout.schema, weight, batch_weight, per_cluster)
-    most_files = 4 * _USUAL_FILES + _size(source) // _LARGEST_FILE
+    most_files = (
+        4 * _USUAL_FILES + (_size(source) + source.n_rows * _zero_bytes(source)) // _LARGEST_FILE
+    )
     spacing = int(source.n_rows // (most_files * _SAMPLES_PER_FILE)) | 1
     reading = reading_for(source, settings, model.space)
     sort = SortRows(result, files, reading, model.centers, layout, sorter, spacing)
@@ -78,12 +80,10 @@ def write_grouped(
     job: Any = result.attrs["job"]
     if format_fingerprint(source, found.fingerprint) != job["values"]:
         raise InputError(CHANGED)
-    if not found.runs:
-        raise InputError("Every row is skipped as missing, so --grouped has none to write.")
     runs = found.runs
     while len(runs) > sorting.FAN_IN:
         runs = _fewer_runs(plan, sorter, runs)
-    bounds = _file_bounds(found, read_array(result, "counts"), per_cluster)
+    bounds = _file_bounds(source, found, read_array(result, "counts"), per_cluster)
     digits = max(5, len(str(len(bounds))))
     parts = [
         (between(runs, *pair), *pair, folder / f"part-{n:0{digits}}.parquet")
@@ -95,6 +95,11 @@ def write_grouped(
 def _size(source: Source) -> float:
     """Of the rows with their keys."""
     return source.n_rows * (source.row_bytes + 36)
+
+
+def _zero_bytes(source: Source) -> int:
+    """What a sparse row's zeros count for. They take little room, but fill many row groups."""
+    return source.n_features // 2 if source.sparse else 0
 
 
 def _plan(source: Source, model: Model, settings: Settings) -> tuple[Plan, int]:
@@ -112,7 +117,8 @@ def _plan(source: Source, model: Model, settings: Settings) -> tuple[Plan, int]:
 
 def _fewer_runs(plan: Plan, sorter: Sorter, runs: list[Run]) -> list[Run]:
     """Merge the shortest, and no more of them than it takes to leave `FAN_IN`."""
-    runs, groups = sorted(runs, key=len), []
+    runs = sorted(runs, key=len)
+    groups: list[list[Run]] = []
     while (
         size := min(len(runs) + len(groups) + 1 - sorting.FAN_IN, sorting.FAN_IN, len(runs))
     ) > 1:
@@ -131,14 +137,16 @@ def _fewer_runs(plan: Plan, sorter: Sorter, runs: list[Run]) -> list[Run]:
     return runs + [np.concatenate([next(parts) for _ in pairs]) for pairs in ranges]
 
 
-def _file_bounds(found: Sorted, counts: np.ndarray, per_cluster: int | None) -> list[bytes]:
+def _file_bounds(
+    source: Source, found: Sorted, counts: np.ndarray, per_cluster: int | None
+) -> list[bytes]:
     """The key at which each file starts, whatever the budget and the workers."""
     keys = np.sort(np.concatenate([np.empty(0, sorting.KEY), *found.samples]))
-    wanted = np.minimum(counts, min(per_cluster or math.inf, counts.max()))
-    size = found.weight / counts.sum() * wanted.sum()
-    n_files = math.ceil(size / np.clip(size / _USUAL_FILES, _SMALLEST_FILE, _LARGEST_FILE))
     if not len(keys):
         return [LOWEST, HIGHEST]
+    wanted = np.minimum(counts, min(per_cluster or math.inf, counts.max()))
+    size = (found.weight / counts.sum() + _zero_bytes(source)) * wanted.sum()
+    n_files = math.ceil(size / np.clip(size / _USUAL_FILES, _SMALLEST_FILE, _LARGEST_FILE))
     shares = np.cumsum((wanted / np.maximum(counts, 1))[sorting.labels_in(keys)])
     starts = keys[np.searchsorted(shares, np.arange(1, n_files) / n_files * shares[-1])]
     least = keys[:1]
@@ -170,9 +178,9 @@ class _Tasks:
         return results, None
 
 
-def _run_all(plan: Plan, calls: list[Callable[[], Any]]) -> list[Any]:
+def _run_all(plan: Plan, calls: Sequence[Callable[[], Any]]) -> list[Any]:
     plan = replace(plan, blocks=Blocks((range(len(calls)),), (len(calls),)), shared_chunks=())
-    return _map_reduce(plan, lambda run: _Tasks(calls[run.start : run.stop]), _Tasks.run)
+    return _map_reduce(plan, lambda run: _Tasks([calls[n] for n in run]), _Tasks.run)
 
 
 def _map_reduce(plan: Plan, part: Part, work: Any) -> Any:

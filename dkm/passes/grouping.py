@@ -66,11 +66,11 @@ class Layout:
         d, values = self.n_features, rows["values"]
         if self.sparse:
             dense = np.zeros((len(rows), d), self.dtype)
-            owners = np.repeat(np.arange(len(rows)), values.value_lengths())
+            owners = np.repeat(np.arange(len(rows)), values.value_lengths().to_numpy())
             dense[owners, rows["indices"].flatten().to_numpy()] = values.flatten().to_numpy()
         else:
             offset = values.offset * values.type.byte_width
-            dense = np.frombuffer(values.buffers()[1], self.dtype, len(rows) * d, offset)
+            dense = np.frombuffer(values.buffers()[1] or b"", self.dtype, len(rows) * d, offset)
         offsets = np.arange(len(rows) + 1, dtype=np.int32) * d
         features = pa.ListArray.from_arrays(offsets, dense.ravel())
         own = rows.columns[len(KEY_COLUMNS) + 1 + self.sparse :]
@@ -163,9 +163,10 @@ def write_file(
     """Its bytes depend on the rows alone."""
     rows = max(1, min(_GROUP_ROWS, _GROUP_VALUES // layout.n_features))
     size = _GROUP_BYTES + (0 if layout.sparse else rows * layout.n_features * layout.dtype.itemsize)
-    groups = regroup(sorter.merged(runs, low, high), rows, size)
+    groups = regroup(sorter.merged(runs, low, high) if runs else [], rows, size)
     tables = (layout.unpacked(*group.to_batches()) for group in groups)
-    table = next(tables)
+    if (table := next(tables, None)) is None:  # every row was skipped
+        table = layout.unpacked(pa.RecordBatch.from_pylist([], layout.schema))
     *own, label, distance, features = layout.names
     # A dictionary is slow to give up on values that never repeat.
     repeating = [label, *(name for name in own if table[name].type != pa.int64())]

@@ -1,6 +1,5 @@
 """The columns that `--keep` carries from an input to its tables. They never affect a fit."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -10,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dkm.boxes import Box, extent, pieces, split_box, split_span, touched, within
+from dkm.boxes import Box, extent, pieces, split_box, touched, within
 from dkm.errors import InputError, suggestion
 from dkm.readers.arrays import copy_with
 from dkm.readers.numerals import matches
@@ -132,46 +131,27 @@ def _without_gaps(cells: pa.Array) -> pa.Array:
     return pc.if_else(pc.match_substring_regex(cells, _GAP), None, cells)
 
 
-Part = tuple[tuple[int, ...], Column | None]  # the shape of some rows, and their column if any
-
-
 class JoinedColumn(Column):
-    """The columns of consecutive parts, such as files. A part that has none gives nulls."""
+    """The columns of consecutive parts, each given with its rows. None stands for nulls."""
 
-    def __init__(self, parts: Sequence[Part], name: str) -> None:
-        self.parts = [part for part in parts if math.prod(part[0])]
-        self.starts = list(accumulate((math.prod(shape) for shape, _ in self.parts), initial=0))
-        self.type = common_type([column.type for _, column in self.parts if column], name)
+    def __init__(self, parts: Sequence[tuple[int, Column | None]], name: str) -> None:
+        self.columns = [column for _, column in parts]
+        self.starts = list(accumulate((size for size, _ in parts), initial=0))
+        self.type = common_type([column.type for column in self.columns if column], name)
 
     def batches(self, box: Box) -> Iterator[pa.Array]:
         for (n,), part in pieces(box, (self.starts,)):
-            shape, column = self.parts[n]
             (rows,) = within(part, (slice(self.starts[n], None),))
-            if column is None:
+            if column := self.columns[n]:
+                yield from (batch.cast(self.type, safe=False) for batch in column.batches((rows,)))
+            else:
                 for start in range(rows.start, rows.stop, _TEXT_ROWS):
                     yield pa.nulls(min(_TEXT_ROWS, rows.stop - start), self.type)
-                continue
-            for inner in split_span(shape, rows.start, rows.stop):
-                yield from (batch.cast(self.type, safe=False) for batch in column.batches(inner))
 
     def restrict(self, box: Box) -> "JoinedColumn":
         span = touched(self.starts, box[0])
-        parts, starts = self.parts[span.start : span.stop], self.starts[span.start : span.stop + 1]
-        return copy_with(self, parts=parts, starts=starts)
-
-    def close(self) -> None:
-        for _, column in self.parts:
-            if column is not None:
-                column.close()
-
-
-def joined(parts: Sequence[tuple[tuple[int, ...], dict[str, Column]]]) -> dict[str, Column]:
-    """The kept columns of consecutive parts, each given with its shape."""
-    names = dict.fromkeys(name for _, columns in parts for name in columns)
-    return {
-        name: JoinedColumn([(shape, columns.get(name)) for shape, columns in parts], name)
-        for name in names
-    }
+        starts = self.starts[span.start : span.stop + 1]
+        return copy_with(self, columns=self.columns[span.start : span.stop], starts=starts)
 
 
 def common_type(types: list[pa.DataType], name: str) -> pa.DataType:

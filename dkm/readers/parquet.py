@@ -197,7 +197,7 @@ class GroupColumn(Column):
 
 def _kept(footers: list[Footer], name: str) -> Column:
     parts = [
-        ((group.size,), None if stored is None else GroupColumn(group, name, stored))
+        (group.size, None if stored is None else GroupColumn(group, name, stored))
         for footer in footers
         for stored in [footer.types.get(name)]
         for group in footer.groups

@@ -13,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import rioxarray
 import scipy.sparse
 import xarray as xr
 import zarr
@@ -250,6 +251,28 @@ def test_a_sweep_and_a_prediction(rows):
     np.save("new.npy", rows[:7])
     dkm("predict", "r.zarr", "new.npy", "-k", 4, "-o", "p.zarr", "--distances", "--grouped", "h")
     check(rows[:7], "p.zarr", "h")
+
+
+def test_a_prediction_that_skips_every_row_gives_a_file_with_none(rows):
+    dkm(*FIT, "--grouped", "g")
+    np.save("new.npy", np.full((4, 3), np.nan, "f4"))
+    dkm("predict", "r.zarr", "new.npy", "-o", "p.zarr", "--grouped", "h")
+    assert pq.read_table("h").equals(pq.read_table("g")[:0])
+
+
+def test_tiles_with_nodata(cramped):
+    random, tiles = np.random.default_rng(2), []
+    Path("tiles").mkdir()
+    for n, shape in enumerate([(2, 20, 30), (2, 7, 11)]):
+        tiles.append(random.integers(0, 9, shape, "u1"))
+        grid = {"y": -10.0 * np.arange(shape[1]), "x": 300 * n + 10.0 * np.arange(shape[2])}
+        tile = xr.DataArray(tiles[n], grid, ("band", "y", "x"))
+        rioxarray.raster_array.RasterArray(tile).write_nodata(0).rio.to_raster(f"tiles/{n}.tif")
+    cramped()
+    dkm("fit", "tiles", "-k", 3, *QUICK, "-o", "r.zarr", "--grouped", "g", "--keep", 2)
+    rows = np.concatenate([tile.reshape(2, -1).T for tile in tiles])
+    table, order = check(rows)
+    assert len(order) == rows.all(axis=1).sum() and table["2"].to_pylist() == list(rows[order, 1])
 
 
 def test_it_is_added_to_a_finished_job_once(rows):
