@@ -1,6 +1,8 @@
 """`--labels`, read back by NumPy, GDAL and xarray, and each class's area."""
 
 import re
+import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +20,10 @@ from rasterio.control import GroundControlPoint
 from stores import snapshot, store
 from synthetic import three_groups
 
+from dkm.source import InputDescription
+from dkm.storage.geotiff import write_geotiff
 from dkm.storage.label_arrays import Labels, write_npy
+from dkm.storage.netcdf import write_netcdf
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -239,3 +244,24 @@ def test_an_odd_grid_mapping_never_stops_a_fit(mapping):
     data.to_zarr("cube.zarr")
     summary = summary_of("fit", "cube.zarr", "-k", 2, "-o", "out.zarr", "--labels", "L.nc")
     assert sum(summary.get("areas", [])) == (600 * 900 if "spatial_ref" in mapping else 0)
+
+
+@pytest.mark.parametrize("chunks", [(8, 4096), (200, 200)])
+def test_labels_of_eight_times_the_budget_are_written_within_it(chunks):
+    values = np.random.default_rng(0).integers(-1, 9, (1024, 4096), np.int32)
+    array, budget = zarr.create_array("labels.zarr", data=values, chunks=chunks), values.nbytes // 8
+    image = InputDescription(dims=("y", "x"))
+    writers = {
+        "L.npy": write_npy,
+        "L.tif": partial(write_geotiff, description=image, k=9, palette=None),
+        "L.nc": partial(write_netcdf, description=image, k=9),
+    }
+    for name, write in writers.items():
+        tracemalloc.start()
+        write(name, Labels.of(array, budget))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < budget
+    np.testing.assert_array_equal(np.load("L.npy"), values)
+    np.testing.assert_array_equal(through_gdal("L.tif"), values)
+    np.testing.assert_array_equal(xr.load_dataset("L.nc", mask_and_scale=False).labels, values)
