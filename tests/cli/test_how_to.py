@@ -12,6 +12,7 @@ import rioxarray
 import scipy.sparse
 import xarray as xr
 from command_line import dkm
+from parts import write_tiff
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -98,6 +99,44 @@ def test_embeddings(random):
     assert variables["topics"].label.tolist() == labels.values.tolist()
     assert np.load("labels.npy").tolist() == labels.values.tolist()
     assert pd.read_parquet("finer.parquet").id.tolist() == ids
+
+
+def test_speech_units(random):
+    frames = {f"{n % 2}/u{n}": random.normal(size=(60 * n, 8)).astype("f4") for n in range(8)}
+    for name, values in frames.items():
+        for path in (Path(f"features/{name}.npy"), Path(f"dev/{name[2:]}.npy")):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            np.save(path, values)
+
+    follow("how-to-speech-units.md")
+    centers = np.load("units.npy")
+    for name, values in frames.items():
+        nearest = np.square(values[:, None] - centers).sum(axis=2).argmin(axis=1).tolist()
+        assert np.load(f"units/{name}.npy").tolist() == nearest
+        assert np.load(f"dev-units/{name[2:]}.npy").tolist() == nearest
+    assert Path("units.txt").read_text().splitlines()[0] == "u0"
+
+
+def test_tiles(random):
+    region = random.integers(1, 255, (4, 20, 50), "u2")
+    region[1, 2, 33] = 0
+    for folder in ("tiles", "next-year", "scene"):
+        Path(folder).mkdir()
+    for left, right in ((0, 30), (30, 50)):
+        for folder in ("tiles", "next-year"):
+            write_tiff(f"{folder}/{left}.tif", region[:3, :, left:right], 10 * left, nodata=0)
+    for name, band in zip(("B02", "B03", "B04", "QA"), region, strict=True):
+        write_tiff(f"scene/{name}.tif", band[None], nodata=0)
+
+    follow("how-to-tiles.md")
+    rows = np.moveaxis(region[:3], 0, -1).astype(float)
+    scale = rows[(rows > 0).all(axis=2)].std(axis=0)
+    for image, result, unit in (("map.tif", "cover.zarr", scale), ("scene.tif", "scene.zarr", 1)):
+        centers = xr.open_zarr(result).centers.values
+        nearest = np.square((rows[:, :, None] - centers) / unit).sum(axis=3).argmin(axis=2)
+        nearest[2, 33] = 255
+        assert rioxarray.open_rasterio(image).values[0].tolist() == nearest.tolist()
+    assert Path("next-classes/30.tif").read_bytes() == Path("classes/30.tif").read_bytes()
 
 
 def test_csv(random):
