@@ -32,8 +32,13 @@ def start_gs(folder):
         FSSPEC_GS='{"token": "anon", "project": "test"}',
         GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # which needs Google's gRPC service
     )
-    words = "-m gcp_storage_emulator start --host 127.0.0.1 --port 10000 --in-memory --quiet"
-    return [sys.executable, *words.split(), "--default-bucket", "data"]
+    # With Python's backlog of five, concurrent requests wait for many seconds.
+    program = (
+        "import runpy, socketserver; socketserver.TCPServer.request_queue_size = 512;"
+        "runpy.run_module('gcp_storage_emulator', run_name='__main__')"
+    )
+    words = "start --host 127.0.0.1 --port 10000 --in-memory --quiet"
+    return [sys.executable, "-c", program, *words.split(), "--default-bucket", "data"]
 
 
 def start_az(folder):
