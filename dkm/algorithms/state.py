@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkm.model import Checkpoint
+from dkm.passes.base import laid_out
+from dkm.storage.checkpoints import let_go
 
 _REASONS = (None, "converged", "tol", "near-ties", "max_iter")
 # An objective that is worked out as a difference has lost its digits below this part of its terms.
@@ -36,7 +38,13 @@ class SavedState:
     def centers(self, name: str, d: int) -> np.ndarray | None:
         """Checkpoints of format 1 may have columns of zeros after the d features."""
         saved = self.entries.get(self.prefix + name)
-        return None if saved is None else saved[:, :d]
+        if saved is None:
+            return None
+        centers = laid_out(saved if saved.shape[1] == d else saved[:, :d])
+        if not np.may_share_memory(centers, saved):  # one copy serves all its names
+            self.entries.update({key: centers for key, old in self.entries.items() if old is saved})
+            let_go(saved)
+        return centers
 
     def save(self, **values: Any) -> None:
         self.entries.update({self.prefix + name: np.asanyarray(v) for name, v in values.items()})

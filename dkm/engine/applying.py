@@ -15,6 +15,7 @@ from dkm.errors import InputError
 from dkm.kernels.inspection import FaultyRowsError
 from dkm.kernels.sums.exact import to_float
 from dkm.model import Clusters, Model
+from dkm.passes.base import laid_out
 from dkm.passes.dataset import Dataset, format_fingerprint
 from dkm.passes.labelling import ArraySink, Label, Sink, WriteOutput
 from dkm.passes.reading import Reading, on_trust, reading_for
@@ -52,7 +53,7 @@ def label(
     with closing(Runner(source, _demand(source, model), settings.memory)) as runner:
         sink = make_sink(runner.plan.block_shape) if make_sink else None
         reading = reading_for(source, settings, model.space)
-        totals = runner.run(reading, {0: Label(model.centers, sink, sink is not None)})[0]
+        totals = runner.run(reading, {0: Label(laid_out(model.centers), sink, sink is not None)})[0]
     n_rows = int(totals.counts.sum())
     settings.check_skipped(source.n_rows - n_rows, source.n_rows)
     return Labelled(

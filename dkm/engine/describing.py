@@ -8,9 +8,11 @@ from dkm.kernels.base.rows import embed
 from dkm.kernels.sums.costs import rounded
 from dkm.kernels.sums.exact import to_float
 from dkm.model import Clusters, Model, Sample
+from dkm.passes.base import laid_out
 from dkm.passes.blocks import nearest_in
 from dkm.passes.dataset import Dataset
 from dkm.passes.labelling import ClusterDetails, Describe, Sink, as_distances
+from dkm.passes.sums import cluster_runs
 from dkm.seeding.base import sample_size
 
 _PROBES = 32  # rows that show how fine the sums of squares must be
@@ -29,42 +31,43 @@ def describe(
     """Label the rows by each model, all in one read."""
     sinks = sinks or [None] * len(models)
     passes = [_describing(data, *pair) for pair in zip(models, sinks, strict=True)]
-    pairs = zip(data.run_passes(passes), models, strict=True)
-    return [_summarize(data, found, model.centers) for found, model in pairs]
+    found = data.run_passes(passes)
+    return [_summarize(data, found.pop(0), each) for each in passes]
 
 
 def _describing(data: Dataset, model: Model, sink: Sink | None) -> Describe:
-    centers = model.centers
+    centers = laid_out(model.centers)
     # Differences from the centres lose least to rounding, but those from zero stay sparse.
-    about = np.zeros_like(centers) if data.source.sparse else centers
+    about = np.zeros_like(centers[:1]) if data.source.sparse else centers
     count = min(_PROBES, sample_size(data.source, len(centers)))
     some = data.sample.take(slice(count)).rows(data.space)
     squares = embed(some)
     for row, label in zip(squares, nearest_in(data.space, some, centers), strict=True):
         row[:] = (row - centers[label]) ** 2
     rounders = data.summands.profile_rounders(about, squares)
-    return Describe(centers, sink, data.rounders, rounders, about)
+    return Describe(centers, sink, data.rounders, rounders, not data.source.sparse)
 
 
-def _summarize(data: Dataset, found: ClusterDetails, centers: np.ndarray) -> Clusters:
-    space, d = data.space, data.source.n_features
-    totals, profile = found.totals, found.profile
-    sums, squares = rounded(found.sums, data.rounders), rounded(profile.sums, profile.rounders)
-    weights = sums[:, -1].copy() if data.source.weighted else totals.counts.astype(float)
-    mass = weights[:, None]
-    means = np.divide(sums[:, :d], mass, out=centers.copy(), where=mass > 0)
-    scatter = means - profile.about[:, :d]  # worked on in place: it is as large as the centres
-    scatter *= scatter
-    scatter *= -mass
-    scatter += squares[:, :d]
-    np.maximum(scatter, 0, out=scatter)
-    if space.metric == "manhattan":
-        objectives = squares[:, -1].copy()
-    elif data.source.sparse:
-        objectives = (scatter + mass * (means - centers) ** 2).sum(axis=1) * space.cost_scale
-    else:
-        objectives = squares.sum(axis=1) * space.cost_scale
-    nearest = as_distances(space, profile.exemplar_costs)
+def _summarize(data: Dataset, found: ClusterDetails, asked: Describe) -> Clusters:
+    space, totals, (k, d) = data.space, found.totals, asked.centers.shape
+    weights, objectives = totals.counts.astype(float), np.empty(k)
+    means, scatter = np.array(asked.centers), np.empty((k, d))
+    for run in cluster_runs(k, d):
+        sums = rounded(found.sums[run], data.rounders)
+        squares = rounded(found.squares[run], asked.profile_rounders)
+        if data.source.weighted:
+            weights[run] = sums[:, -1]
+        mass = weights[run, None]
+        np.divide(sums[:, :d], mass, out=means[run], where=mass > 0)
+        offsets = means[run] - asked.centers[run]
+        excess = np.square(offsets if asked.about_centers else means[run]) * mass
+        scatter[run] = np.maximum(squares[:, :d] - excess, 0)
+        if space.metric == "manhattan":
+            objectives[run] = squares[:, -1]
+        else:
+            parts = squares if asked.about_centers else scatter[run] + mass * offsets**2
+            objectives[run] = parts.sum(axis=1) * space.cost_scale
+    nearest = as_distances(space, found.exemplar_costs)
     return Clusters(
         inertia=to_float(totals.total_cost) * space.cost_scale,
         counts=totals.counts,
@@ -72,6 +75,6 @@ def _summarize(data: Dataset, found: ClusterDetails, centers: np.ndarray) -> Clu
         objectives=objectives,
         means=means,
         scatter=scatter,
-        exemplars=profile.exemplars,
-        exemplar_distances=np.where(profile.exemplars < 0, np.nan, nearest),
+        exemplars=found.exemplars,
+        exemplar_distances=np.where(found.exemplars < 0, np.nan, nearest),
     )

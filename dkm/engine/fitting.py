@@ -1,6 +1,7 @@
 """Seed, refine and iterate. All values of k and all restarts go in step, and share their reads."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -15,7 +16,7 @@ from dkm.errors import InputError
 from dkm.kernels.base.rows import as_rows, embed
 from dkm.kernels.inspection import LARGEST, NOT_ZERO, flag_rows
 from dkm.model import Checkpoint, Clusters, Fit, Model, Progress, Space
-from dkm.passes.base import Run
+from dkm.passes.base import Run, laid_out
 from dkm.passes.dataset import Dataset
 from dkm.passes.labelling import Label
 from dkm.seeding.base import Seeding
@@ -92,12 +93,14 @@ def _training_rows(data: Dataset, sample: int | float | None) -> Dataset:
 def _seed(seeding: Seeding, init: str | np.ndarray) -> Run[np.ndarray]:
     start = seeding.saved_centers("start")
     if start is None:
-        yield from distinct_rows(seeding)  # refuses a k that is too large, whatever the seeding
+        if not isinstance(init, str) or init != "forgy":
+            # This refuses a k that is too large, whatever the seeding.
+            yield from distinct_rows(replace(seeding, restart=0))
         if isinstance(init, str):
             start = yield from SEEDINGS[init](seeding)
         else:
             start = _into_space(init, seeding)
-        seeding.saved.save(start=start)
+        seeding.saved.save(start=(start := laid_out(start)))
         seeding.saved.report()
     return start
 
@@ -158,7 +161,7 @@ def _best_restarts(data: Dataset, states: list[RunState], restarts: int) -> list
 
 
 def _as_fit(data: Dataset, state: RunState) -> Fit:
-    centers = np.array(state.centers)
+    centers = np.ascontiguousarray(state.centers)
     model = Model(data.space, centers, data.source.feature_names)
     return Fit(model, len(state.objectives), str(state.stop_reason), state.objectives)
 

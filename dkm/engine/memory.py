@@ -9,6 +9,7 @@ from dataclasses import replace
 from dkm.errors import InputError
 from dkm.kernels.base.arrays import center_bytes
 from dkm.kernels.nearest.quantizer import MAX_FEATURES
+from dkm.passes.labelling import threads_share_sums
 from dkm.runtime.plan import Demand, Stage
 from dkm.settings import Settings
 from dkm.source import Source
@@ -17,27 +18,35 @@ MAX_CLUSTERS = 1 << 24
 _BUFFER_ROWS = 20  # in each task and beside them: a tile, decoded rows and the features' ranges
 _MOMENT_ROWS = 70  # more, while the scaling is worked out
 _SPARSE_TABLE = 2.5  # the screen's own table of the centres, as measured while it is made
-_CLUSTER_BYTES = 200  # in a task, whatever the features: counts, exemplars and the screen's lists
+_SCREEN_ROWS = 0.3  # in a task: the quantised centres
+_CLUSTER_BYTES = 80  # in a task, whatever the features: counts, shifts and the screen's lists
+_DESCRIPTION_BYTES = 160  # likewise, for each cluster's exemplars and totals
 
 
 def usual_pieces(source: Source, settings: Settings) -> int:
     """Of each exact sum. Only the first pass can tell if the values need more."""
     rounded = settings.scale is not None or settings.metric in ("cosine", "correlation")
-    return (3 if rounded or source.dtype.itemsize == 8 else 2) + 2 * source.weighted
+    narrow = source.dtype.kind in "biu" and source.dtype.itemsize <= 2
+    return (3 if rounded or source.dtype.itemsize == 8 else 2 - narrow) + 2 * source.weighted
 
 
 def to_label(source: Source, k: int) -> Demand:
-    return _demand(source, [k], [_stage(source, k, 3, 1.5)], passes_again=False)
+    return _demand(source, [k], [_stage(source, k, 3, _SCREEN_ROWS)], passes_again=False)
 
 
 def to_fit(
-    source: Source, settings: Settings, ks: Sequence[int], sample_rows: int, pieces: int
+    source: Source, settings: Settings, ks: Sequence[int], sample_rows: tuple[int, int], pieces: int
 ) -> Demand:
-    """`ks` has an entry for each run. All runs go through the stages together."""
+    """`ks` has an entry for each run. All runs go through the stages together.
+
+    `sample_rows` are those that the seeding has, and those that are kept after it.
+    """
     k, row = sum(ks), center_bytes(source.n_features)
     stored = source.row_bytes + 24
-    sample = int(min(sample_rows, source.n_rows) * stored)
-    stages = [_stage(source, k, 8, pieces + max(2, pieces - 1))]  # describing the clusters
+    sample, lasting = (int(min(count, source.n_rows) * stored) for count in sample_rows)
+    # Lloyd holds the start, the centres, their means, and what a checkpoint is being made of.
+    lloyd = replace(_stage(source, k, 4, pieces + _SCREEN_ROWS), merge_copies=False)
+    stages = [lloyd, *_describing(source, ks, pieces)]
     if settings.metric == "manhattan":
         stages.append(_stage(source, k, 36, 13))
     elif settings.algorithm != "lloyd":
@@ -50,12 +59,26 @@ def to_fit(
     elif seeding == "k-means++":
         starting = [_stage(source, k, 3 + 32 * stored / row, 16 * stored / row)]
     moments = _MOMENT_ROWS * row * (settings.scale is not None)
-    first_pass = Stage(2 * sample, sample + _BUFFER_ROWS * row + moments)
+    first_pass = Stage(sample, 3 * sample // 2 + _BUFFER_ROWS * row + moments)
     stages, starting = (
-        [Stage(stage.shared + sample, stage.per_task) for stage in each]
-        for each in (stages, starting)
+        [replace(stage, shared=stage.shared + held) for stage in each]
+        for each, held in ((stages, lasting), (starting, sample))
     )
     return replace(_demand(source, ks, stages, passes_again=True), seeding=(first_pass, *starting))
+
+
+def _describing(source: Source, ks: Sequence[int], pieces: int) -> list[Stage]:
+    """The last pass, with its sums and squares; then the result, as it is stored."""
+    squares, k = max(2, pieces - 1), sum(ks)
+    shared = sum(each for each in ks if threads_share_sums(each, source.n_features)) / k
+    # The centres, means and scatter, the anchors that an assigner keeps, and any padded copies.
+    beside = 4 + (source.n_features % 8 > 0) + source.sparse
+    last = _stage(source, k, beside + shared * squares, pieces + (1 - shared) * squares)
+    result, figures = _stage(source, k, beside + 2, pieces), k * _DESCRIPTION_BYTES
+    return [
+        Stage(last.shared + figures, last.per_task + int((1 - shared) * figures), False),
+        Stage(result.shared + figures, result.per_task, False),
+    ]
 
 
 def _stage(source: Source, k: int, shared: float, per_task: float) -> Stage:

@@ -20,7 +20,7 @@ from dkm.passes.statistics import Statistics, Survey
 from dkm.runtime.executors import active_client, find_machines
 from dkm.runtime.memory import local_budget, worker_budget
 from dkm.runtime.plan import Machines, Plan, make_plan
-from dkm.seeding.base import sample_size
+from dkm.seeding.base import MANY_CLUSTERS, sample_size
 from dkm.seeding.search import LARGEST_SHARE
 from dkm.settings import Settings
 from dkm.source import Source
@@ -44,13 +44,14 @@ def searches(settings: Settings) -> bool:
     return isinstance(settings.init, str) and settings.init == "auto"
 
 
-def _drawn(source: Source, settings: Settings, k: int, sample_rows: int | None) -> int:
-    """Rows to draw in the first pass. Of a counted sample, one more shows where it ends."""
-    usual = max(sample_size(source, k), min(10_000, 8_000_000 // source.n_features))
+def _drawn(source: Source, settings: Settings, k: int, sample_rows: int | None) -> tuple[int, int]:
+    """Rows to draw in the first pass, and how many of them to keep after the seeding."""
     seeding = sample_size(source, k, settings.init if isinstance(settings.init, str) else "forgy")
-    if isinstance(settings.sample, int):
-        return max(min(seeding, settings.sample + 1), usual)
-    return max(seeding, sample_size(source, k), usual if sample_rows is None else sample_rows)
+    if isinstance(settings.sample, int):  # one more shows where it ends
+        seeding, sample_rows = min(seeding, settings.sample + 1), None
+    usual = min(10_000, 8_000_000 // source.n_features) if sample_rows is None else sample_rows
+    drawn = max(seeding, sample_size(source, k), usual)
+    return drawn, drawn if k < MANY_CLUSTERS else max(usual, sample_size(source, 64))
 
 
 def plan(
@@ -123,16 +124,17 @@ def open_dataset(
     reading = replace(reading, again=True, seeding=True)
     if searches(settings) and settings.sample is None:
         reading = replace(reading, stash=LARGEST_SHARE)
-    drawn = _drawn(source, settings, max(ks), sample_rows)
-    demand = partial(memory.to_fit, source, settings, runs, drawn)
+    drawn, lasting = _drawn(source, settings, max(ks), sample_rows)
+    demand = partial(memory.to_fit, source, settings, runs, (drawn, lasting))
     pieces = memory.usual_pieces(source, settings)
     runner = Runner(source, demand(pieces), settings.memory, _usable_scratch(settings, temporary))
     with closing(runner):
         reading, statistics = _survey(runner, settings, Survey(reading, drawn, with_fingerprint))
         settings.check_skipped(source.n_rows - statistics.n_rows, source.n_rows)
         usable = statistics.n_rows / source.n_rows
-        data = Dataset(runner, replace(reading, check=usable < 1, usable=usable), statistics)
-        if len(data.rounders) > pieces:
+        reading = replace(reading, check=usable < 1, usable=usable)
+        data = Dataset(runner, reading, statistics, lasting)
+        if len(data.rounders) != pieces:
             runner.replan(demand(len(data.rounders)))
         yield data
 

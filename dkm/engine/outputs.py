@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from dkm.kernels.base.decoding import working_type
 from dkm.kernels.distance_matrix import fill_distance_matrix
 from dkm.kernels.nearest.scan import nearest_unchecked
 from dkm.model import Model
+from dkm.passes.base import laid_out
 from dkm.passes.blocks import Block
 from dkm.passes.reading import Reading, SharedChunks, read_block
 from dkm.passes.runner import by_blocks
@@ -54,12 +55,12 @@ def _write_distances(centers: np.ndarray, block: Block, out: np.ndarray) -> None
 
 
 def labels_by(model: Model) -> RowOutput:
-    return RowOutput(partial(_write_labels, model.centers), (), np.int32, -1)
+    return RowOutput(partial(_write_labels, laid_out(model.centers)), (), np.int32, -1)
 
 
 def unchecked_labels_by(model: Model) -> RowOutput:
     """May raise FaultyRowsError."""
-    return replace(labels_by(model), compute=partial(_write_unchecked, model.centers))
+    return RowOutput(partial(_write_unchecked, laid_out(model.centers)), (), np.int32, -1)
 
 
 def distances_to(model: Model, stored: np.dtype) -> RowOutput:

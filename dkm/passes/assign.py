@@ -1,5 +1,6 @@
 """Lloyd's pass: each row goes to its nearest centre, and each cluster's rows are summed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,7 +53,10 @@ class Assign(Pass[PartialSums]):
     path: PredictedPath | None = None  # where the centres will go next, if that has been worked out
 
     visits_empty_blocks = True  # so that a partition with no usable row has an assigner too
-    merge = staticmethod(PartialSums.__add__)
+
+    @property
+    def merge(self) -> Callable[[PartialSums, PartialSums], PartialSums]:  # type: ignore[override]
+        return PartialSums.__add__ if self.summation.name is None else PartialSums.beside
 
     def from_cache(self, cache: RunCache) -> PartialSums | None:
         assigner = _assigner(cache, self.summation)
@@ -81,7 +85,7 @@ class EstimatedSums:
     n_rows: int  # that were looked at
 
     def __add__(self, other: "EstimatedSums") -> "EstimatedSums":
-        sums = self.sums and other.sums and self.sums + other.sums
+        sums = self.sums and other.sums and self.sums.beside(other.sums)
         return EstimatedSums(sums, self.exact and other.exact, self.n_rows + other.n_rows)
 
 

@@ -5,13 +5,13 @@ cluster are taken out of one sum and added to another.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dkm.kernels.base.arrays import as_centers
+from dkm.kernels.base.arrays import as_centers, empty_padded
 from dkm.kernels.base.decoding import working_type
 from dkm.kernels.base.distances import shifts_between
 from dkm.kernels.base.rows import Moves, Rows, as_rows
@@ -24,9 +24,10 @@ from dkm.kernels.sums import accumulator
 from dkm.kernels.sums.accumulator import Accumulator, accumulator_of, new_accumulator
 from dkm.kernels.sums.exact import drain_bins, to_float
 from dkm.model import Space
-from dkm.passes.base import RunCache
+from dkm.passes.base import RunCache, laid_out
 from dkm.passes.blocks import Block
 from dkm.passes.scratch import ArrayCache
+from dkm.passes.sums import Sums, cluster_runs, joined, touched_only
 
 _FLOAT32_RANGE = 1e38
 
@@ -39,45 +40,71 @@ class Summation(NamedTuple):
     name: str | None  # changes whenever the anchors do; None if no other pass will follow
     some_rows: np.ndarray | None = None  # as stored, from all over the data: to fit a quantiser to
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrived, tuple(self)
+
+
+def _arrived(rounders: np.ndarray, anchors: np.ndarray, *others: Any) -> Summation:
+    """On a worker, whose partitions can then share one copy of the anchors."""
+    return Summation(rounders, laid_out(anchors), *others)
+
 
 @dataclass(frozen=True)
 class PartialSums:
     """Each cluster's exact sum and count, over some of the rows."""
 
     rounders: np.ndarray
-    sums: np.ndarray  # in pieces, as in `Accumulator`
+    sums: Sums  # in pieces, as in `Accumulator`
     counts: np.ndarray
     to_anchors: int = 0  # the exact sum of squared distances to them
     moved: int | None = None  # unknown where the earlier labels were not kept
     has_boundary_rows: bool = False  # see `passes.boundary`
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"sums": touched_only(self.sums)}
+
     def __add__(self, other: "PartialSums") -> "PartialSums":
+        return self._with(other, self.sums[:] + other.sums[:])
+
+    def beside(self, other: "PartialSums") -> "PartialSums":
+        """`+` with no copy of large sums, for those that their partitions keep anyway."""
+        return self._with(other, joined(self.sums, other.sums))
+
+    def _with(self, other: "PartialSums", sums: Sums) -> "PartialSums":
         return PartialSums(
             self.rounders,
-            self.sums + other.sums,
+            sums,
             self.counts + other.counts,
             self.to_anchors + other.to_anchors,
             None if self.moved is None or other.moved is None else self.moved + other.moved,
             self.has_boundary_rows or other.has_boundary_rows,
         )
 
-    @cached_property
-    def accumulator(self) -> Accumulator:
-        return accumulator_of(self.rounders, self.sums, self.counts)
+    def _accumulators(self) -> Iterator[tuple[slice, Accumulator]]:
+        for run in cluster_runs(len(self.counts), self.rounders.shape[1]):
+            yield run, accumulator_of(self.rounders, self.sums[run], self.counts[run])
 
     def means(self, otherwise: np.ndarray, spherical: bool) -> np.ndarray:
         """Empty clusters stay at `otherwise`."""
-        return accumulator.means_of(self.accumulator, otherwise, spherical)[0]
+        means = empty_padded(*otherwise.shape)
+        for run, some in self._accumulators():
+            means[run] = as_centers(accumulator.means_of(some, otherwise[run], spherical)[0])
+        return means[:, : otherwise.shape[1]]
 
     def weights(self, weighted: bool) -> np.ndarray:
-        return accumulator.weights_of(self.accumulator) if weighted else self.counts.astype(float)
+        if not weighted:
+            return self.counts.astype(float)
+        return np.concatenate([accumulator.weights_of(some) for _, some in self._accumulators()])
 
     def sum_of_squares(self, anchors: np.ndarray, centers: np.ndarray) -> float:
-        excess = accumulator.excess_over_anchors(self.accumulator, anchors, centers)
+        excess = sum(
+            accumulator.excess_over_anchors(some, anchors[run], centers[run])
+            for run, some in self._accumulators()
+        )
         return max(0.0, to_float(self.to_anchors) + excess)
 
     def copy(self) -> "PartialSums":
-        return replace(self, sums=self.sums.copy(), counts=self.counts.copy())
+        return replace(self, sums=self.sums[:].copy(), counts=self.counts.copy())
 
 
 class RunningSums:
@@ -89,7 +116,7 @@ class RunningSums:
         self.nbytes, self._to_anchors = self._accumulator.sums.nbytes, 0
         self._moved: int | None = None
         if start is not None:
-            self._accumulator.sums[:], self._accumulator.counts[:] = start.sums, start.counts
+            self._accumulator.sums[:], self._accumulator.counts[:] = start.sums[:], start.counts
             self._to_anchors, self._moved = start.to_anchors, 0
 
     def apply(self, rows: Rows, moves: Moves) -> None:

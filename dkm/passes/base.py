@@ -8,6 +8,9 @@ from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
+from dkm.kernels.base.arrays import as_centers
 from dkm.passes.blocks import Block, SpilledBlock
 from dkm.passes.scratch import ArrayCache, Scratch
 from dkm.runtime.executors import TaskContext
@@ -15,6 +18,12 @@ from dkm.runtime.executors import TaskContext
 Summary = TypeVar("Summary")
 T = TypeVar("T")
 _SLACK_BYTES = 100_000  # a cache is not dropped because its room has shrunk a little
+
+
+def laid_out(centers: np.ndarray) -> np.ndarray:
+    """The same centres, in memory that kernels read as it is. Others are copied for each block."""
+    whole = as_centers(centers)
+    return centers if centers.base is whole else whole[:, : centers.shape[1]]
 
 
 @dataclass
@@ -55,6 +64,11 @@ class RunCache:
 class Pass(ABC, Generic[Summary]):
     reads = True  # or may have to
     visits_empty_blocks = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if state.get("centers") is not None:
+            vars(self)["centers"] = laid_out(state["centers"])
 
     @staticmethod
     @abstractmethod

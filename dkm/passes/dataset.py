@@ -28,6 +28,7 @@ class Dataset:
     runner: Runner
     reading: Reading
     statistics: Statistics
+    lasting_rows: int  # of the sample: the others are only for the seeding
 
     @property
     def source(self) -> Source:
@@ -80,11 +81,12 @@ class Dataset:
         some = self.statistics.sample.take(slice(_PROBES)).rows(self.space)
         return self.summands.sum_rounders(self.source.weighted, some)
 
-    @cached_property
+    @property
     def sample(self) -> DrawnRows:
         """Rows of positive weight, drawn uniformly in the first pass. So is any prefix."""
         drawn = self.statistics.sample
-        return drawn.take(slice(int(np.searchsorted(drawn.keys, self.reading.share))))
+        count = int(np.searchsorted(drawn.keys, self.reading.share))
+        return drawn if count == len(drawn) else drawn.take(slice(count))
 
     @cached_property
     def some_rows(self) -> np.ndarray | None:
@@ -108,6 +110,8 @@ class Dataset:
         return replace(self, reading=replace(self.reading, share=self.reading.share * share))
 
     def seeded(self) -> "Dataset":
+        """The seeding's rows are let go for all shares, so a dataset is seeded only once."""
+        self.statistics.shorten_sample(self.lasting_rows)
         return replace(self, reading=replace(self.reading, seeding=False, stash=0.0))
 
     def from_input(self) -> "Dataset":

@@ -1,7 +1,8 @@
 """The last pass: label the rows by final centres, write the labels, and sum up each cluster."""
 
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,9 +15,12 @@ from dkm.passes.assign import labels_under
 from dkm.passes.assigners import InMemory
 from dkm.passes.base import BlockPass, Pass, RunCache, Summary
 from dkm.passes.blocks import Block
+from dkm.passes.sums import Sums, cluster_runs, joined, side_by_side, touched_only
 from dkm.source import Box
 
 EXEMPLARS = 5
+# From these sizes on, sums are too large to keep for each thread, and take little of its time.
+_SHARING_CLUSTERS, _SHARING_VALUES = 1024, 1 << 22
 
 
 class Sink(Protocol):
@@ -102,20 +106,46 @@ class Label(AfterFit[ClusterTotals]):
 @dataclass(frozen=True)
 class ClusterDetails:
     totals: ClusterTotals
-    sums: np.ndarray  # as in `Accumulator`
-    profile: Profile
+    sums: Sums  # as in `Accumulator`
+    squares: Sums  # this and the rest as in `Profile`
+    exemplars: np.ndarray
+    exemplar_costs: np.ndarray
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {name: touched_only(vars(self)[name]) for name in ("sums", "squares")}
 
     def __add__(self, other: "ClusterDetails") -> "ClusterDetails":
-        profile = _join_profiles(self.profile, other.profile)
-        return ClusterDetails(self.totals + other.totals, self.sums + other.sums, profile)
+        totals = self.totals + other.totals
+        if self.exemplars is other.exemplars:  # threads share these, and may still be adding
+            return replace(self, totals=totals, sums=side_by_side(self.sums, other.sums))
+        sums, squares = joined(self.sums, other.sums), joined(self.squares, other.squares)
+        return ClusterDetails(totals, sums, squares, *_nearest_exemplars(self, other))
 
 
-def _join_profiles(left: Profile, right: Profile) -> Profile:
-    numbers = np.hstack([left.exemplars, right.exemplars])
-    row_costs = np.hstack([left.exemplar_costs, right.exemplar_costs])
-    order = np.lexsort((numbers, row_costs))[:, :EXEMPLARS]
-    nearest = (np.take_along_axis(each, order, axis=1) for each in (numbers, row_costs))
-    return Profile(left.rounders, left.about, left.sums + right.sums, *nearest)
+def _nearest_exemplars(*both: ClusterDetails) -> tuple[np.ndarray, np.ndarray]:
+    exemplars, costs = np.empty_like(both[0].exemplars), np.empty_like(both[0].exemplar_costs)
+    for run in cluster_runs(*exemplars.shape):
+        numbers = np.hstack([each.exemplars[run] for each in both])
+        row_costs = np.hstack([each.exemplar_costs[run] for each in both])
+        order = np.lexsort((numbers, row_costs))[:, :EXEMPLARS]
+        exemplars[run] = np.take_along_axis(numbers, order, axis=1)
+        costs[run] = np.take_along_axis(row_costs, order, axis=1)
+    return exemplars, costs
+
+
+def threads_share_sums(k: int, d: int) -> bool:
+    """In a `Describe`."""
+    return k >= _SHARING_CLUSTERS and k * d >= _SHARING_VALUES
+
+
+@dataclass
+class _Profiling:
+    """What blocks are added to, by one thread at a time."""
+
+    sums: np.ndarray | None = None
+    profile: Profile | None = None
+    added: set[int] = field(default_factory=set)  # after damage to scratch, blocks come again
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 @dataclass(frozen=True)
@@ -125,25 +155,41 @@ class Describe(AfterFit[ClusterDetails]):
     sink: Sink | None
     sum_rounders: np.ndarray
     profile_rounders: np.ndarray
-    about: np.ndarray  # see `Profile`
+    about_centers: bool  # or else squares are taken about the origin
 
     visits_empty_blocks = True
     merge = staticmethod(ClusterDetails.__add__)
 
-    def visit(self, cache: RunCache, state: ClusterDetails | None, block: Block) -> ClusterDetails:
+    def visit(self, cache: RunCache, state: Any, block: Block) -> tuple[_Profiling, ClusterDetails]:
         k, labels = len(self.centers), labels_under(cache, block, self.centers)
+        into, so_far = state or (_Profiling(), None)
+        if threads_share_sums(*self.centers.shape):
+            into = cache.context.shared.setdefault(id(self), into)
         assigner = cache.get(InMemory)  # which has the sums already
-        if state is not None:
-            sums, profile = state.sums, state.profile
-        else:
-            sums = (
-                assigner.sums.report() if assigner else new_accumulator(self.sum_rounders, k)
-            ).sums
-            profile = new_profile(self.profile_rounders, self.about, EXEMPLARS)
-        adding = accumulator_of(self.sum_rounders, sums[:0] if assigner else sums, np.zeros(k, int))
-        row_costs = add_profiles(block.rows, block.numbers(), labels, self.centers, adding, profile)
+        with into.lock:
+            profile = into.profile = into.profile or self._new_profile()
+            if into.sums is None and not assigner:
+                into.sums = new_accumulator(self.sum_rounders, k).sums
+            sums = assigner.sums.report().sums if assigner else into.sums
+            if block.number in into.added:
+                row_costs = block.costs(labels, self.centers)
+            else:
+                into.added.add(block.number)
+                added_to = sums[:0] if assigner else sums
+                adding = accumulator_of(self.sum_rounders, added_to, np.zeros(k, int))
+                rows = block.rows, block.numbers()
+                row_costs = add_profiles(*rows, labels, self.centers, adding, profile)
         totals = _totals(block, labels, row_costs, k, self.sink)
-        return ClusterDetails(state.totals + totals if state else totals, sums, profile)
+        totals = so_far.totals + totals if so_far else totals
+        nearest = profile.exemplars, profile.exemplar_costs
+        return into, ClusterDetails(totals, sums, profile.sums, *nearest)
+
+    def finish(self, state: tuple[_Profiling, ClusterDetails]) -> ClusterDetails:
+        return state[1]
+
+    def _new_profile(self) -> Profile:
+        about = self.centers if self.about_centers else np.zeros(self.centers.shape)
+        return new_profile(self.profile_rounders, about, EXEMPLARS)
 
 
 @dataclass(frozen=True)

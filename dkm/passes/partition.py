@@ -295,6 +295,8 @@ class Round:
         """Runs that have ended lose their caches, and so do those that hold over their share."""
         runs, scratch = [*self.passes, *self.waiting], cache.scratch
         if cache.settled == (runs, reader.context.allowance) and cache.runs:
+            for kept in cache.runs.values():
+                kept.context = reader.context
             return cache.runs
         resident = reader.settle() if self.reading.again else None
         cache.settled = None if resident is None else (runs, reader.context.allowance)

@@ -86,8 +86,9 @@ class Runner:
             self._executor.remember(self.checksums)
 
     def replan(self, demand: Demand) -> None:
-        """Make room for a job that turns out larger."""
-        old, self.plan = self.plan, make_plan(demand, self._machines, self.plan)
+        """For a job that turns out larger or smaller. Its partitions allow no more threads."""
+        machines = replace(self._machines, threads=self.plan.threads)
+        old, self.plan = self.plan, make_plan(demand, machines, self.plan)
         self._is_large = demand.model_bytes(1) > self.plan.budget / 4 + _UNTIDY_BYTES
         if self.plan.threads < old.threads:  # each partition holds sums, so there must be fewer
             self.close()

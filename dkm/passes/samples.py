@@ -2,14 +2,14 @@
 
 import operator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dkm.kernels.base.random import uniform
 from dkm.kernels.base.rows import Moves, Rows, as_rows, embed
 from dkm.kernels.hashes import hash_rows
-from dkm.kernels.sums.accumulator import apply_moves, new_accumulator
+from dkm.kernels.sums.accumulator import Accumulator, apply_moves, new_accumulator
 from dkm.kernels.sums.costs import costs_of
 from dkm.kernels.sums.exact import pieces_of
 from dkm.model import Space
@@ -20,6 +20,8 @@ from dkm.passes.blocks import Block, nearest_in, stack, take_rows
 from dkm.passes.scratch import ArrayCache
 
 _ALL_BUT_LAST_BITS = -1 << 20
+_MOST_HELD = 1.5  # times the rows drawn, before those that have dropped out are let go
+_COPIED_BYTES = 1 << 20
 
 
 def smallest(keys: np.ndarray, count: int, below: float = np.inf) -> np.ndarray:
@@ -44,38 +46,70 @@ def _order(keys: np.ndarray) -> np.ndarray:
     return np.argsort(keys, kind="stable") if _has_ties(keys[order]) else order
 
 
+def _first_of_each(hashes: np.ndarray) -> np.ndarray:
+    if not _has_ties(np.sort(hashes)):
+        return np.arange(len(hashes))
+    order = np.argsort(hashes)
+    starts = np.flatnonzero(np.diff(hashes[order], prepend=~hashes[order[0]]))
+    return np.sort(np.minimum.reduceat(order, starts))
+
+
 def first_distinct(rows: Rows) -> np.ndarray:
     """Positions of the rows whose values have not come before."""
-    return np.sort(np.unique(hash_rows(rows), return_index=True)[1])
+    return _first_of_each(hash_rows(rows))
 
 
-def _interleave(left: Any, right: Any, order: np.ndarray) -> Any:
-    """`stack([left, right])[order]`, for an order that takes the first rows of each in turn."""
-    from_left = order < left.shape[0]
-    count = np.count_nonzero(from_left)
-    both = stack([left[:count], right[: len(order) - count]])
-    return take_rows(both, np.where(from_left, order, order - left.shape[0] + count))
+class _Ungathered(NamedTuple):
+    """The rows `stack(parts)[places]`. Most merges change few rows, so they copy none."""
+
+    parts: tuple[Any, ...]
+    places: np.ndarray
+
+    @property
+    def held(self) -> int:
+        return sum(part.shape[0] for part in self.parts)
+
+    def gather(self) -> Any:
+        parts, places = self
+        if not isinstance(parts[0], np.ndarray):
+            return take_rows(stack(list(parts)), places)
+        out = np.empty((len(places), parts[0].shape[1]), np.result_type(*{p.dtype for p in parts}))
+        targets, first = np.full(self.held, -1), 0
+        targets[places] = np.arange(len(places))
+        for part in parts:
+            own, first = targets[first : first + len(part)], first + len(part)
+            for some in np.array_split(np.flatnonzero(own >= 0), 1 + part.nbytes // _COPIED_BYTES):
+                out[own[some]] = take_rows(part, some)
+        return out
 
 
-@dataclass(frozen=True)
+@dataclass
 class DrawnRows:
     """Up to `count` rows, as stored, in the order of their keys and then of their numbers."""
 
     count: int
-    space: Space | None  # if given, rows that are equal in this space are picked once
+    hashes: np.ndarray | None  # if given, rows with equal ones are picked once
     keys: np.ndarray
     index: np.ndarray
-    values: Any
+    _values: Any
     weights: np.ndarray
 
     def __len__(self) -> int:
         return len(self.keys)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_values": self.values}
+
+    @property
+    def values(self) -> Any:
+        if isinstance(self._values, _Ungathered):
+            self._values = self._values.gather()
+        return self._values
+
     def take(self, chosen: np.ndarray | slice) -> "DrawnRows":
         keys, index, weights = self.keys[chosen], self.index[chosen], self.weights[chosen]
-        return DrawnRows(
-            self.count, self.space, keys, index, take_rows(self.values, chosen), weights
-        )
+        hashes = None if self.hashes is None else self.hashes[chosen]
+        return DrawnRows(self.count, hashes, keys, index, take_rows(self.values, chosen), weights)
 
     def rows(self, space: Space) -> Rows:
         return as_rows(self.values, None, space)
@@ -103,13 +137,22 @@ class DrawnRows:
         order = np.argsort(keys, kind="stable")
         if _has_ties(keys[order]):
             order = np.lexsort((index, keys))
-        if self.space is None:
-            order = order[: self.count]
-        values = _interleave(self.values, other.values, order)
-        both = DrawnRows(self.count, self.space, keys[order], index[order], values, weights[order])
-        if self.space is None:
-            return both
-        return both.take(first_distinct(both.rows(self.space))[: self.count])
+        hashes = None
+        if self.hashes is not None and other.hashes is not None:
+            hashes = np.concatenate([self.hashes, other.hashes])[order]
+            first = _first_of_each(hashes)[: self.count]
+            order, hashes = order[first], hashes[first]
+        order, left, right = order[: self.count], self._ungathered(), other._ungathered()
+        places = np.concatenate([left.places, right.places + left.held])[order]
+        values = _Ungathered(left.parts + right.parts, places)
+        if values.held > _MOST_HELD * len(order):
+            values = values.gather()
+        return DrawnRows(self.count, hashes, keys[order], index[order], values, weights[order])
+
+    def _ungathered(self) -> _Ungathered:
+        if isinstance(self._values, _Ungathered):
+            return self._values
+        return _Ungathered((self._values,), np.arange(len(self)))
 
 
 def pick(
@@ -131,8 +174,8 @@ def pick(
         tried *= 8
     chosen = block.take(places)
     weights = np.ones(len(places)) if chosen.weights is None else chosen.weights
-    space = block.space if distinct else None
-    drawn = DrawnRows(count, space, keys[places], chosen.index(), chosen.values, weights)
+    hashes = hash_rows(chosen.rows) if distinct else None
+    drawn = DrawnRows(count, hashes, keys[places], chosen.index(), chosen.values, weights)
     if so_far is None:
         return drawn
     return so_far.merge(drawn) if len(drawn) else so_far
@@ -232,7 +275,7 @@ class Farthest(Pass[DrawnRows]):
 
 
 @dataclass(frozen=True)
-class RandomPartition(BlockPass[PartialSums]):
+class RandomPartition(Pass[PartialSums]):
     """The sums of k clusters to which the rows are assigned at random."""
 
     k: int
@@ -241,11 +284,14 @@ class RandomPartition(BlockPass[PartialSums]):
 
     merge = staticmethod(PartialSums.__add__)
 
-    def summarize(self, block: Block) -> PartialSums:
+    def visit(self, cache: RunCache, state: Accumulator | None, block: Block) -> Accumulator:
         labels = (uniform(self.stream, block.numbers()) * self.k).astype(np.int32)
-        accumulator = new_accumulator(self.rounders, self.k)
-        apply_moves(block.rows, Moves(new=labels), accumulator)
-        return PartialSums(self.rounders, accumulator.sums, accumulator.counts)
+        state = state or new_accumulator(self.rounders, self.k)
+        apply_moves(block.rows, Moves(new=labels), state)
+        return state
+
+    def finish(self, state: Accumulator) -> PartialSums:
+        return PartialSums(self.rounders, state.sums, state.counts)
 
 
 @dataclass(frozen=True)

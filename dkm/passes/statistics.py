@@ -22,7 +22,7 @@ def _widest(left: Ranges, right: Ranges) -> Ranges:
     )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Statistics:
     n_rows: int
     fingerprint: int
@@ -30,6 +30,10 @@ class Statistics:
     weight_ranges: Ranges  # in the first column
     moments: dict[int, np.ndarray]  # see `kernels.inspection.moments`
     sample: DrawnRows
+
+    def shorten_sample(self, count: int) -> None:
+        if count < len(self.sample):
+            self.sample = self.sample.take(np.arange(count))  # a slice would hold on to the rest
 
     def mean_and_deviation(self, d: int) -> tuple[np.ndarray, np.ndarray]:
         pieces = np.stack(list(self.moments.values()), axis=-1)

@@ -46,7 +46,8 @@ def sizes(report: ReportData) -> Panel:
         axes.set_xticks(range(0, report.k, 1 if report.k <= 20 else 5))
     else:
         figure, axes = drawing.chart("clusters, from largest to smallest", "rows")
-        axes.stairs(np.sort(counts)[::-1], fill=True, color=drawing.INK)
+        steps, widths = np.unique(-counts, return_counts=True)  # one for each size, whatever k is
+        axes.stairs(-steps, np.append(0, widths.cumsum()), fill=True, color=drawing.INK)
     axes.locator_params(axis="y", integer=True)
     if counts.max() > 20 * max(np.median(counts), 1):  # or one cluster would flatten the rest
         axes.set(yscale="log", ylim=(0.7, None), ylabel="rows (log scale)")

@@ -14,7 +14,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, reduce
 from typing import Any, Protocol, Self
 
@@ -61,6 +61,7 @@ class TaskContext:
     stops: tuple[threading.Event, ...]
     checksums: Any  # what the executor was told to `remember`
     worker_folder: str | None
+    shared: dict[Any, Any] = field(default_factory=dict)  # by the partitions, for this pass only
 
     def stop_if_cancelled(self) -> None:
         if any(event.is_set() for event in self.stops):
@@ -157,6 +158,8 @@ class PartitionGroup:
             traceback.clear_frames(error.__traceback__)
             self._forget()
             raise
+        finally:
+            context.shared.clear()  # caches hold on to the context
 
     def _fold(self, job: MapReduce, context: TaskContext, numbers: range) -> Any:
         total, caches = None, self._caches

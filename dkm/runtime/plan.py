@@ -39,6 +39,11 @@ class Stage:
 
     shared: int
     per_task: int
+    merge_copies: bool = True  # if not, the tasks' results are merged where they lie
+
+    def nbytes(self, tasks: int) -> int:
+        """At the peak, where a copy of the merged results takes as much as one more task."""
+        return self.shared + (tasks + (tasks > 1 and self.merge_copies)) * self.per_task
 
 
 @dataclass(frozen=True)
@@ -56,9 +61,7 @@ class Demand:
     library_bytes: int = 0  # the reader's, which come out of the cache
 
     def model_bytes(self, tasks: int, seeding: bool = True) -> int:
-        """At the peak, where the merge of several tasks' results takes as much as one more."""
-        stages = self.stages + self.seeding * seeding
-        return max(stage.shared + (tasks + (tasks > 1)) * stage.per_task for stage in stages)
+        return max(stage.nbytes(tasks) for stage in self.stages + self.seeding * seeding)
 
 
 @dataclass(frozen=True)
@@ -239,7 +242,9 @@ def _cut_chunks(demand: Demand, starts: list[int], rows: int) -> tuple[Blocks, t
 def make_plan(demand: Demand, machines: Machines, earlier: Plan | None = None) -> Plan:
     """An `earlier` plan's blocks are kept."""
     n, budget, threads = math.prod(demand.shape), machines.budget, machines.threads
-    if not machines.remote:
+    if machines.remote:  # results are copied to be sent
+        demand = replace(demand, stages=tuple(replace(s, merge_copies=True) for s in demand.stages))
+    else:
         threads = min(threads, int(n * demand.cycles_per_row / _CYCLES_WORTH_A_THREAD))
     threads = _most_threads(
         threads, lambda t: demand.model_bytes(t, False) + _LEAST_BLOCK_ROOM < budget + _MOST_BUFFERS

@@ -11,6 +11,7 @@ from dkm.passes.samples import DrawnRows
 from dkm.source import Source
 
 ROWS_PER_CLUSTER = 6
+MANY_CLUSTERS = 512  # from here on, a sample has few rows to spare
 # (rows, values): the more rows a search is to hold, the narrower they must be.
 _SEARCH_SIZES = (10_000, 8_000_000), (50_000, 4_000_000), (150_000, 1_000_000)
 
@@ -23,7 +24,7 @@ def sample_size(source: Source, k: int, method: str = "forgy") -> int:
         return max(ROWS_PER_CLUSTER * k, min(fitting, 10_000 + 5_000 * k))
     if method == "k-means++":
         return max(16 * k, min(2_000 + 128 * k, 4_000_000 // d))
-    return max(ROWS_PER_CLUSTER * k, min(2_000, 250_000 // d))
+    return max(ROWS_PER_CLUSTER * min(k, MANY_CLUSTERS), k + k // 4, min(2_000, 250_000 // d))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import numpy as np
 from dkm.errors import TooFewRowsError
 from dkm.passes.base import Run
 from dkm.passes.samples import Draw, DrawnRows, RandomPartition, first_distinct
-from dkm.seeding.base import Seeding
+from dkm.seeding.base import MANY_CLUSTERS, Seeding
 
 
 def forgy(seeding: Seeding) -> Run[np.ndarray]:
@@ -17,13 +17,14 @@ def forgy(seeding: Seeding) -> Run[np.ndarray]:
 def distinct_rows(seeding: Seeding, *, by_weight: bool = False) -> Run[DrawnRows]:
     """k rows with distinct values. The first pass's sample nearly always has them."""
     k, data, sample = seeding.k, seeding.data, seeding.sample()
-    if not by_weight:
+    # Restarts from a sample with few rows to spare would be much alike.
+    if not by_weight and not (seeding.restart and k > MANY_CLUSTERS):
         order = seeding.random("forgy").permutation(len(sample)) if seeding.restart else None
         for count in (2 * k, len(sample)):
             some = sample.take(slice(count) if order is None else order[:count])
             places = first_distinct(some.rows(data.space))
             if len(places) >= k:
-                return some.take(places[:k])
+                return some.take(slice(k) if places[k - 1] == k - 1 else places[:k])
     drawn: DrawnRows | None = yield Draw(k, seeding.stream("forgy"), distinct=True)
     found = len(drawn or ())
     if drawn is None or found < k:

@@ -19,18 +19,19 @@ def _about_the_mean(clusters: Clusters) -> tuple[np.ndarray, np.ndarray]:
     origin = clusters.means[np.argmax(clusters.weights)]
     offsets = clusters.means - origin
     shift = np.einsum("k,kd->d", clusters.weights / clusters.weights.sum(), offsets)
-    return origin + shift, offsets - shift
+    offsets -= shift
+    return origin + shift, offsets
 
 
 def scatter_between(clusters: Clusters) -> np.ndarray:
     """Each feature's between-cluster sum of squares."""
     _, offsets = _about_the_mean(clusters)
-    return np.einsum("k,kd->d", clusters.weights, np.square(offsets))
+    return np.einsum("k,kd->d", clusters.weights, np.square(offsets, out=offsets))
 
 
 def pooled(clusters: Clusters, spherical: bool) -> Clusters:
     """The same rows as one cluster."""
-    mean, _ = _about_the_mean(clusters)
+    mean = _about_the_mean(clusters)[0]
     scatter = clusters.scatter.sum(axis=0) + scatter_between(clusters)
     inertia = scatter.sum()
     if spherical:  # the objective is weight * (1 - |mean|), and the scatter weight * (1 - |mean|²)

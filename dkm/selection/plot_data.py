@@ -6,15 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from dkm.kernels.base.rows import as_rows
+from dkm.kernels.base.rows import Rows, as_rows
 from dkm.kernels.distance_matrix import fill_distance_matrix
 from dkm.model import Model, PlotData, Space
+from dkm.passes.blocks import nearest_in
 from dkm.selection import ROWS_PER_CLUSTER, plot_rows
 from dkm.selection.geometry import project
 from dkm.selection.sample_indices import silhouettes
 from dkm.storage.result import Result
 
 _AT_ONCE = 128  # points measured at a time, so that memory grows with neither k nor the pairs
+_SCREENED = 16_384  # centres at a time: several times the most rows
 _CELLS = 256  # along each axis of the projection: a cell is smaller than a drawn point
 
 
@@ -70,24 +72,45 @@ def _slices(points: np.ndarray) -> list[np.ndarray]:
     return np.split(points, range(_AT_ONCE, len(points), _AT_ONCE))
 
 
+def _measured(rows: np.ndarray, space: Space) -> Rows:
+    return as_rows(rows, None, Space("cosine" if space.spherical else "euclidean"))
+
+
 def _distances(rows: np.ndarray, points: np.ndarray, space: Space) -> Iterator[np.ndarray]:
     """From every row to each slice of the points. All are scaled already."""
-    measured = as_rows(rows, None, Space("cosine" if space.spherical else "euclidean"))
+    measured = _measured(rows, space)
     for some in _slices(points):
         distances = np.empty((len(rows), len(some)))
         fill_distance_matrix(measured, some, space.metric == "manhattan", distances)
         yield distances
 
 
+def _nearest_among(rows: np.ndarray, model: Model, clusters: np.ndarray) -> np.ndarray:
+    """Those of the clusters that are the nearest to some row."""
+    while True:
+        parts = np.split(clusters, range(_SCREENED, len(clusters), _SCREENED))
+        measured, space = _measured(rows, model.space), model.space
+        found = [part[nearest_in(space, measured, model.centers[part])] for part in parts]
+        clusters = np.unique(found)
+        if len(parts) == 1:
+            return clusters
+
+
 def _by_centers(rows: np.ndarray, model: Model) -> tuple[np.ndarray, np.ndarray]:
     """Each row's nearest centre, and its simplified silhouette."""
+    near, centers = np.arange(len(model.centers)), model.centers
+    if len(near) > 4 * len(rows):
+        # A row's runner-up is another row's nearest centre, or else its nearest of the others.
+        owners = _nearest_among(rows, model, near)
+        near = np.union1d(owners, _nearest_among(rows, model, np.delete(near, owners)))
+        centers = centers[near]
     labels, least = np.zeros(len(rows), np.int32), np.full((len(rows), 2), np.inf)
-    for number, distances in enumerate(_distances(rows, model.centers, model.space)):
+    for number, distances in enumerate(_distances(rows, centers, model.space)):
         nearer = distances.min(axis=1) < least[:, 0]
         labels[nearer] = number * _AT_ONCE + distances.argmin(axis=1)[nearer]
         least = np.partition(np.hstack([least, distances]), 1, axis=1)[:, :2]
     own, other = least.T
-    return labels, 1 - own / np.where(other > 0, other, np.inf)
+    return near[labels].astype(np.int32), 1 - own / np.where(other > 0, other, np.inf)
 
 
 def _by_pairs(

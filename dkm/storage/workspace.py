@@ -1,7 +1,7 @@
 """An output, and the folder beside it where its next version is made.
 
     RESULT.zarr            absent, or finished
-    RESULT.zarr.partial/   lock, job.json, checkpoint.npz, and drafts of the result
+    RESULT.zarr.partial/   lock, job.json, checkpoint.npz and its arrays, and drafts of the result
 
 A draft moves into place only when it is whole, and a move that a kill cut short is completed by
 the next run.
@@ -12,7 +12,7 @@ import os
 import re
 import uuid
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,7 @@ _LEFTOVER = re.compile(
     r"(draft|old|temporary|scratch)-[0-9a-f]{32}|(job\.json|ready\.json|checkpoint\.npz)\.partial|"
     + DRAFT_FILE.pattern
 )
+_ARRAY = re.compile(r"array-[0-9a-f]{32}")
 _KEPT = {"lock", "job.json", "ready.json", "checkpoint.npz"}
 
 
@@ -118,7 +119,14 @@ class Workspace:
     def forget(self) -> None:
         """Drop the unfinished job. A checkpoint must never outlive the record of its job."""
         self.checkpoint.remove()
+        self.remove_arrays()
         self._job.remove()
+
+    def remove_arrays(self, but: Collection[str] = ()) -> None:
+        """Those that checkpoints have in files of their own, at `new_path("array")`."""
+        for name in self.folder.entries():
+            if _ARRAY.fullmatch(name) and name not in but:
+                (self.folder / name).remove()
 
     def new_path(self, purpose: str) -> StoragePath:
         """A new name in the folder, out of reach of tasks that an earlier run left running."""
@@ -251,6 +259,7 @@ class Workspace:
 
     def _owns_folder(self) -> bool:
         names = {n for n in self.folder.entries() if n[0] != "." and not _LEFTOVER.fullmatch(n)}
+        names = {name for name in names if not _ARRAY.fullmatch(name)}
         # A user's files may have these names too.
         records = {"job.json": "command", "ready.json": "draft"}
         for name in names & records.keys():

@@ -150,6 +150,45 @@ def test_a_checkpoint_returns_its_arrays_or_says_that_it_is_damaged(tmp_path, mo
         checkpoints.load_checkpoint(workspace)
 
 
+def test_a_checkpoint_writes_a_large_array_once_and_survives_a_failed_write(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "OWN_FILE_BYTES", 1_000)
+    monkeypatch.setattr(checkpoints, "PIECE_BYTES", 1_500)
+    workspace = Workspace(tmp_path / "out.zarr", ("fit",))
+    checkpointer, start = (
+        checkpoints.Checkpointer(workspace),
+        np.arange(800.0).reshape(-1, 8)[:, :3],
+    )
+
+    def save(step):
+        arrays = {"start": start, "anchors": start, "centers": start + step}
+        checkpointer.offer(Progress("iterating", step, None, None, lambda: arrays))
+        checkpointer._save()
+        return set(tmp_path.glob("*/array-*"))
+
+    def fail(path, arrays, store=checkpoints._store):
+        if path == workspace.checkpoint:
+            raise OSError("full")
+        store(path, arrays)
+
+    with workspace.claimed():
+        workspace.record({"command": "fit"})
+        first, second = save(1), save(2)
+        assert len(first) == len(second) == 2 and len(first & second) == 1
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
+            patch.setattr(checkpoints, "_store", fail)
+            save(3)
+    workspace = Workspace(tmp_path / "out.zarr", ("fit",))
+    loaded, iteration = checkpoints.load_checkpoint(workspace)
+    assert iteration == 2 and loaded["start"] is loaded["anchors"]
+    assert np.array_equal(loaded["start"], start) and np.array_equal(loaded["centers"], start + 2)
+    min(second).unlink()
+    with pytest.raises(InputError, match="damaged"):
+        checkpoints.load_checkpoint(workspace)
+    with workspace.claimed():
+        workspace.forget()
+    assert not list(tmp_path.iterdir())
+
+
 @settings(max_examples=30)
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=8), st.integers(1, 7), st.randoms())
 def test_uneven_blocks_fill_every_chunk_once_in_any_merge_order(sizes, chunk, random):
