@@ -79,7 +79,9 @@ def dkm(options: argparse.Namespace) -> None:
                 command(*job)
                 job = *job, "--memory", options.budget
                 without, _ = command(*job)
+                measure.touch_memory(times * options.budget)
                 plain, _ = timed(lambda: rewrite(rows, folder / "plain.parquet"))  # noqa: B023
+                measure.touch_memory(3 * times * options.budget)
                 seconds, peak = command(*job, "--grouped", folder / "grouped")
             ratios = (f"{each / plain:.2f}" for each in (seconds - without, seconds))
             spent = (f"{each:.1f} s" for each in (plain, without, seconds))
