@@ -6,6 +6,7 @@ fit, and costs every worker memory.
 
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ def may_hold_numbers(column: pa.DataType) -> bool:
     return is_text(column) or pa.types.is_nested(getattr(column, "storage_type", column))
 
 
+@lru_cache(256)
 def dtype_of(column: pa.DataType) -> np.dtype:
     """The type that holds the numbers of a column of numbers or of lists."""
     while isinstance(column, (pa.BaseExtensionType, *_LISTS)):
@@ -56,7 +58,7 @@ def fill_columns(
 ) -> None:
     """`columns` gives the length of each list column. `first` numbers the batch's first row."""
     for key, length in columns.items():
-        target, out = np.hsplit(out, [length or 1])
+        target, out = out[:, : length or 1], out[:, length or 1 :]
         column = batch.column(key)
         if length is None:
             target[:, 0] = _with_nan(column)
@@ -125,7 +127,8 @@ def strings(values: Iterable[str]) -> pa.Array:
 def numbers(array: pa.Array, dtype: Any = np.float64) -> np.ndarray:
     """The array cast to `dtype`, with whatever lies under its nulls."""
     dtype = np.dtype(dtype)
-    array = array.cast(pa.from_numpy_dtype(dtype))
+    if array.type != (wanted := pa.from_numpy_dtype(dtype)):
+        array = array.cast(wanted)
     values = array.buffers()[1] or b""
     return np.frombuffer(values, dtype, len(array), array.offset * dtype.itemsize)
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from dkm.errors import InputError
@@ -43,8 +43,9 @@ _NAMES = {f"_{n}": name for n, name in enumerate(KINDS)}
 _ARRAY = re.compile(r"(?i)\.(np[yz]|safetensors|pt|fvecs|fbin|h5|hdf5|h5ad|nc|tiff?|zarr)$")
 # Beside other files, these are notes on them.
 _NOTES = re.compile(r"(?i)\.(txt|json|vrt)$")
-# A folder that holds one of these is one input.
-_MARKERS = frozenset({"zarr.json", ".zarray", ".zgroup", "state.json", "dataset_dict.json"})
+# A folder that holds one of these sets is one input: a Zarr store, or a Hugging Face dataset.
+_STORES = ({"zarr.json"}, {".zarray"}, {".zgroup"}, {"dataset_dict.json"}, {"state.json", "dataset_info.json"})
+_MARKERS = frozenset().union(*_STORES)
 _HIDDEN = re.compile("/[._]")
 
 
@@ -95,7 +96,7 @@ def list_files(location: str) -> tuple[list[str], str | None]:
         found = filesystem.glob(path) if matches else filesystem.find(path)
     else:  # fsspec does not follow links to folders
         found = local_matches(path) if matches else list(_walk(path))
-    stores = {file.rpartition("/")[0] for file in found if file.rpartition("/")[2] in _MARKERS}
+    stores = _stores(found)
     if root in stores and not matches:
         return [location], None
     visible = sorted(_visible(found, stores, len(root)), key=_natural)
@@ -109,6 +110,14 @@ def list_files(location: str) -> tuple[list[str], str | None]:
     if is_url(location):
         files = list(map(filesystem.unstrip_protocol, files))
     return [file + inside for file in files] if inside else files, kind
+
+
+def _stores(files: Iterable[str]) -> set[str]:
+    markers: dict[str, set[str]] = {}
+    for folder, _, name in (file.rpartition("/") for file in files):
+        if name in _MARKERS:
+            markers.setdefault(folder, set()).add(name)
+    return {folder for folder, names in markers.items() if any(map(names.issuperset, _STORES))}
 
 
 def _natural(file: str) -> tuple[str, str]:
@@ -135,7 +144,7 @@ def _walk(root: str) -> Iterator[str]:
     for folder, folders, names in os.walk(root, onerror=fail, followlinks=True):
         if (first := seen.setdefault(os.path.realpath(folder), folder)) != folder:
             raise InputError(f"{first} and {folder} are the same folder, which would count twice.")
-        if markers := _MARKERS.intersection(names):
+        if _stores(markers := _MARKERS.intersection(names)):
             names, folders[:] = list(markers), []
         yield from (f"{folder}/{name}" for name in names)
 
@@ -165,7 +174,7 @@ def _of_one_kind(
 def _is_store(path: str, filesystem: Any, location: str) -> bool:
     """A pattern matches a folder without showing what it holds."""
     is_match = is_pattern(location) and filesystem.isdir(path)
-    return is_match and any(filesystem.exists(f"{path}/{name}") for name in _MARKERS)
+    return is_match and bool(_stores(n for n in _MARKERS if filesystem.exists(f"{path}/{n}")))
 
 
 def _refuse_mixed(location: str, root: str, some: list[str], others: list[str]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate, chain, islice
 from typing import Any, NamedTuple, Self
 
@@ -74,10 +74,10 @@ def raise_unless_damage(error: Exception, location: str) -> None:
 
 @contextmanager
 def _opened(location: str) -> Iterator[pq.ParquetFile]:
-    filesystem, path = open_filesystem(location)
+    filesystem, path = open_filesystem(location) if is_url(location) else (None, location)
     try:
         with (
-            filesystem.open(path, "rb") if is_url(location) else pa.OSFile(path) as raw,
+            filesystem.open(path, "rb") if filesystem else pa.OSFile(path) as raw,
             pq.ParquetFile(
                 raw, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
             ) as file,
@@ -208,9 +208,9 @@ def _kept(footers: list[Footer], name: str) -> Column:
 def open_parquet(location: str, files: list[str], options: ReadOptions) -> DenseSource:
     if not files:
         raise InputError(f"{options.name} holds no Parquet files.")
-    with ThreadPoolExecutor(16 if is_url(files[0]) else 1) as pool:
-        found = zip(pool.map(_read_footer, files), partition_keys(location, files), strict=True)
-        parts = list(found)
+    with ThreadPoolExecutor(16) as pool:
+        footers = (pool.map if is_url(files[0]) else map)(_read_footer, files)
+        parts = list(zip(footers, partition_keys(location, files), strict=True))
     return open_footers(parts, options, None if files == [location] else files)
 
 
@@ -277,6 +277,11 @@ def _read_footer(location: str) -> Footer:
     return footer_of(Footer(location, opener, groups, {}, nullable, implied, [], {}), schema)
 
 
+@lru_cache(16)  # many files have one schema, and share its names and types
+def _column_types(schema: pa.Schema) -> dict[str, pa.DataType]:
+    return {column.name: column.type for column in schema}
+
+
 def footer_of(bare: Footer, schema: pa.Schema) -> Footer:
     """Add what a schema says about the columns."""
     # Parquet has no type for categories of numbers or for periods, and pandas stores no range.
@@ -287,7 +292,7 @@ def footer_of(bare: Footer, schema: pa.Schema) -> Footer:
         else str(column.get("numpy_type"))
         for column in saved.get("columns", [])
     }
-    types = {column.name: column.type for column in schema}
+    types = dict(_column_types(schema))
     footer = replace(bare, types=types, pandas_types=pandas_types)
     count = sum(group.size for group in footer.groups)
     for index in saved.get("index_columns", []):
@@ -375,8 +380,10 @@ def _add_absent_columns(
     for n in (n for n in (*roles.features, roles.weights, roles.id) if n is not None):
         name = roles.names[n]
         for footer in footers:
+            if (column := footer.types.get(name)) is types[name]:
+                continue
             where = redact(footer.location)
-            if (column := footer.types.get(name)) is None:
+            if column is None:
                 if not roles.chosen or n not in roles.features:
                     raise InputError(f"{where} lacks the column {name!r}.")
                 notes[name] = f"Column {name!r} is missing in some files, such as {where}."

@@ -4,6 +4,7 @@ import traceback
 import anndata
 import numpy as np
 import pandas as pd
+import parts
 import pytest
 import rioxarray  # noqa: F401
 import xarray as xr
@@ -56,6 +57,16 @@ def test_every_kind_of_file(s3, tmp_path):
     s3.may_list = False
     for name in ("x.npy", "x.csv.gz", "parts/0.parquet", "x.tif", "x.nc", "x.h5ad"):
         np.testing.assert_array_equal(read_all(open_source(f"{s3.url}/{name}"))[0][:10], X[:10])
+
+
+@pytest.mark.parametrize("kind", ["npy", "zarr", "csv", "tif", "nc"])
+def test_many_files(s3, tmp_path, kind):
+    url = s3.upload(parts.write_parts(tmp_path / "p", kind, 3), "p")
+    for data in (url, f"{url}/*.{kind}"):
+        source = open_source(data)
+        assert_reads(source, parts.X)
+        assert source.description.files.paths[-1] == f"{url}/part2.{kind}"
+    assert SECRET_KEY.encode() not in pickle.dumps(source.restrict((slice(0, 1200),)))
 
 
 def test_refusals_name_the_cause_and_no_credentials(s3):
