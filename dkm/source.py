@@ -124,7 +124,7 @@ class Source(Readable, ABC):
         place = f" It is in {description.location}." if description.location else ""
         if description.files:
             n, within = description.files.locate(row)
-            place = f" It is row {within} of {description.files.paths[n]}."
+            place = f" It is row {within} of {description.files.paths[int(n)]}."
         ids = description.ids
         return place if ids is None else f"{place} Its ID is {ids[row : row + 1][0]}."
 

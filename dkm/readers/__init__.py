@@ -84,6 +84,11 @@ def open_source(
         add_metadata(source, _open_data(settings.metadata, metadata_options(options)), options)
     if weights is not None:
         source.set_weights(given_weights(weights, source, options))
+    elif settings.weights is not None and not source.weighted and "*" in redact(settings.weights):
+        from dkm.readers.metadata import add_weights
+
+        bare = ReadOptions(Settings(memory=settings.memory), None, options.temporary, as_band=True)
+        add_weights(source, _open_data(settings.weights, bare))
     elif settings.weights is not None and not source.weighted:
         source.set_weights(named_weights(settings.weights, source))
     found = source.description.id_name or ""

@@ -11,6 +11,7 @@ from dkm.readers import cf
 from dkm.readers.arrays import Array
 from dkm.readers.joined import Parts, Pickles
 from dkm.readers.options import ReadOptions
+from dkm.readers.spill import LazySpill
 from dkm.source import Coordinate, InputDescription, Source
 from dkm.storage.arrays import is_text
 from dkm.storage.attributes import decode_times, has_times, unpack
@@ -93,6 +94,8 @@ class JoinedCoordinates:
     def add(self, description: InputDescription) -> None:
         if self.first is None:
             self.first, self.types = description, {name: set() for name in description.coordinates}
+        if isinstance(description.ids, LazySpill):
+            description.ids[:1]  # copies them once, and not in each read
         for name in list(self.types):
             ours, theirs = self.first.coordinates[name], description.coordinates.get(name)
             if theirs is None or theirs.dims != ours.dims:

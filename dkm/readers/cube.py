@@ -62,6 +62,8 @@ def open_array(
     """
     coordinates = coordinates or {}
     check_numeric(array.data.dtype, options.name)
+    if options.is_metadata:
+        raise InputError(f"--metadata must be a table, but {options.name} is an array.")
     if options.as_band and _is_one_band(array, options):
         return open_stack({"1": array}, options, coordinates, beside)
     if array.data.shape == (0,):  # as NumPy makes an empty list

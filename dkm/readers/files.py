@@ -27,7 +27,7 @@ KINDS = {
     ".npy": r"npy",
     PARQUET: r"parquet|parq|pq",
     "text": r"(csv|tsv|tab|txt)(\.(gz|bz2|xz))?",
-    "raster": r"tiff?|vrt|jp2",
+    "a raster": r"tiff?|vrt|jp2",
     ARROW: r"arrows?|feather|ipc",
     "JSON Lines": rf"(jsonl?|ndjson){_PACKED}",
     # A path may go on inside these.
@@ -44,7 +44,13 @@ _ARRAY = re.compile(r"(?i)\.(np[yz]|safetensors|pt|fvecs|fbin|h5|hdf5|h5ad|nc|ti
 # Beside other files, these are notes on them.
 _NOTES = re.compile(r"(?i)\.(txt|json|vrt)$")
 # A folder that holds one of these sets is one input: a Zarr store, or a Hugging Face dataset.
-_STORES = ({"zarr.json"}, {".zarray"}, {".zgroup"}, {"dataset_dict.json"}, {"state.json", "dataset_info.json"})
+_STORES = (
+    {"zarr.json"},
+    {".zarray"},
+    {".zgroup"},
+    {"dataset_dict.json"},
+    {"state.json", "dataset_info.json"},
+)
 _MARKERS = frozenset().union(*_STORES)
 _HIDDEN = re.compile("/[._]")
 
@@ -88,6 +94,7 @@ def list_files(location: str) -> tuple[list[str], str | None]:
     matches = is_pattern(location)
     if not matches and not is_folder(location):
         return [location], kind_of(location)
+    kind: str | None
     root, inside = path, ""
     if matches:
         above = location.removeprefix(pattern_root(location) or "")
@@ -103,7 +110,8 @@ def list_files(location: str) -> tuple[list[str], str | None]:
     if matches and not visible:
         raise InputError(f"No file matches {redact(location)}.")
     if files := parquet_parts(filesystem, visible):
-        _refuse_mixed(location, root, [f for f in visible if _ARRAY.search(f)], files)
+        if arrays := [file for file in visible if _ARRAY.search(file)]:
+            _refuse_mixed(location, root, {"arrays": arrays, "Parquet files": files})
         files, kind = live_files(location, root, files, found), PARQUET
     else:
         files, kind = _of_one_kind(location, root, visible, stores, filesystem)
@@ -160,7 +168,7 @@ def _of_one_kind(
         if kind is not None:
             by_kind.setdefault(kind, []).append(path)
     if len(by_kind) > 1:
-        _refuse_mixed(location, root, *list(by_kind.values())[:2])
+        _refuse_mixed(location, root, by_kind)
     if not by_kind:  # opening it says why
         return paths if is_pattern(location) else [root], None
     ((kind, files),) = by_kind.items()
@@ -177,10 +185,12 @@ def _is_store(path: str, filesystem: Any, location: str) -> bool:
     return is_match and bool(_stores(n for n in _MARKERS if filesystem.exists(f"{path}/{n}")))
 
 
-def _refuse_mixed(location: str, root: str, some: list[str], others: list[str]) -> None:
-    if some and others:
-        first, second = (listing([f[len(root) + 1 :] for f in x[:3]]) for x in (some, others))
-        raise InputError(
-            f"{redact(location)} holds both {first} and, of another kind, {second}. Name the files "
-            "of one kind by a pattern with *."
-        )
+def _refuse_mixed(location: str, root: str, by_kind: dict[str, list[str]]) -> None:
+    first, second, *_ = (
+        f"{kind} ({listing([file[len(root) + 1 :] for file in files[:3]])})"
+        for kind, files in by_kind.items()
+    )
+    raise InputError(
+        f"{redact(location)} holds both {first} and {second}. Name the files of one kind by a "
+        "pattern with *."
+    )

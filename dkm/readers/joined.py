@@ -64,8 +64,9 @@ class Pickles(Readable):
         return copy_with(self, ends=ends, data=data)
 
     def close(self) -> None:
-        for each in (self.data, *self.folders):
-            each.close()
+        self.data.close()
+        for folder in self.folders:
+            folder.close()
 
 
 class Parts(Readable):

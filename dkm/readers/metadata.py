@@ -1,4 +1,4 @@
-"""`--metadata`: IDs, weights and kept columns from a table with a row for each input row."""
+"""IDs, weights and kept columns from other files, which have a row for each input row."""
 
 from dataclasses import replace
 from typing import Self
@@ -15,13 +15,19 @@ from dkm.source import Coordinate
 
 
 class _Weights(Array):
+    """A source's weights, or else its one feature."""
+
     dtype = np.dtype(np.float64)
 
     def __init__(self, table: ArraySource) -> None:
         self.table, self.shape = table, table.shape
 
     def read(self, box: Box) -> np.ndarray:
-        return np.asarray(self.table.read_weights(box))
+        if self.table.weighted:
+            return np.asarray(self.table.read_weights(box))
+        values = self.table.read(box)
+        weights = values.rows[:, 0].astype(self.dtype)
+        return weights if values.nodata is None else np.where(values.nodata, np.nan, weights)
 
     def restrict(self, box: Box) -> Self:
         return copy_with(self, table=self.table.restrict(box))
@@ -70,6 +76,17 @@ def add_metadata(source: ArraySource, table: ArraySource, options: ReadOptions) 
         source.known_notes += (f"Nothing is taken from the metadata. {advice}",)
 
 
+def add_weights(source: ArraySource, weights: ArraySource) -> None:
+    """From files of weights, which match the input's files."""
+    if weights.shape != source.shape or len(source.shape) > 1 or weights.n_features > 1:
+        raise InputError(
+            f"The weights have shape {(*weights.shape, weights.n_features)}, but the input's rows "
+            f"have {source.shape}.{_first_mismatch(source, weights)}"
+        )
+    source.owned = (*source.owned, weights)
+    source.set_weights(ColumnGroup(_Weights(weights), (0,)))
+
+
 def _first_mismatch(source: ArraySource, table: ArraySource) -> str:
     ours, theirs = source.description.files, table.description.files
     if not ours or not theirs:
@@ -77,5 +94,6 @@ def _first_mismatch(source: ArraySource, table: ArraySource) -> str:
     if len(ours.paths) != len(theirs.paths):
         return f" They are in {len(theirs.paths):,} and {len(ours.paths):,} files."
     rows, others = np.diff(ours.edges), np.diff(theirs.edges)
-    n = int(np.argmax(rows != others))
+    if rows[n := int(np.argmax(rows != others))] == others[n]:
+        return ""
     return f" {theirs.paths[n]} has {others[n]:,}, and {ours.paths[n]} has {rows[n]:,}."

@@ -15,6 +15,7 @@ from dkm.readers.joined import Packer
 from dkm.readers.many import File, Opener, each_file
 from dkm.readers.options import DATE, ReadOptions, listing
 from dkm.readers.rows import ColumnGroup, DenseSource
+from dkm.source import Column
 from dkm.storage.location import is_url, redact
 
 _MOST_OPEN = 16  # files, in each thread
@@ -147,7 +148,10 @@ def _side_by_side(
     order: list[int] = []
     names: list[tuple[str, ...]] = []
     notes: dict[str, None] = {}
-    weights, kept, left_out, declares_nodata = None, {}, {}, False
+    times: set[str | None] = set()
+    left_out: dict[str, None] = {}
+    kept: dict[str, Column] = {}
+    weights, declares_nodata = None, False
     for path, file in zip(paths, each_file(paths, opener, options), strict=True):
         if file is None:
             if options.as_band:
@@ -156,10 +160,12 @@ def _side_by_side(
             continue
         if not isinstance(part := file.source, DenseSource):
             raise InputError(f"{file.name} is sparse, so it cannot {purpose}.")
+        layout, time = Layout.of(part).apart_from_time()
+        layout = replace(layout, shape=part.shape)
         if first is None:
-            first, grid, described = file, Layout.of(part), part.description
-        else:
-            grid.check(Layout.of(part), first.name, file.name, purpose)
+            first, grid, described = file, layout, part.description
+        grid.check(layout, first.name, file.name, purpose)
+        times.add(time)
         is_many = len(paths) > _MOST_OPEN
         groups += [replace(g, data=_Reopened(g.data)) if is_many else g for g in part.groups]
         order += [len(order) + place for place in part.order or range(part.n_features)]
@@ -173,6 +179,11 @@ def _side_by_side(
     source = DenseSource(first.source.shape, groups, None if order == sorted(order) else order)
     if len(source.shape) > 1 and not is_url(first.path):  # a raster was opened without coordinates
         described = opener(first.path, replace(options, name=first.name)).description
+    if len(times) > 1 and grid.time_axis is not None:  # the rows have no one file's times
+        dim = grid.dims[grid.time_axis]
+        steady = {name: c for name, c in described.coordinates.items() if dim not in c.dims}
+        id_name = described.id_name if described.id_name in steady else None
+        described = replace(described, coordinates=steady, id_name=id_name)
     source.description = replace(described, left_out=tuple(left_out))
     source.known_notes, source.declares_nodata, source.kept = tuple(notes), declares_nodata, kept
     if weights is not None:

@@ -117,7 +117,9 @@ def overlaps(target: Location, *others: Location) -> bool:
     if not is_url(target):  # a link lies in one folder, and its content in another
         folder, name = os.path.split(absolute(target))
         paths.add(f"{_resolved(folder)}/{name}")
-    urls, matches, patterns = [], [], []
+    urls: list[str] = []
+    matches: list[str] = []
+    patterns = []
     for other in map(absolute, others):
         (urls if is_url(other) else matches).append(other)
         if pattern_root(other) is None:

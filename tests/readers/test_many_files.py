@@ -137,7 +137,7 @@ def test_a_file_that_does_not_fit_is_named(tmp_path, monkeypatch):
         (["c.npy", "d.npy"], "None of the 2 files"),
         ("*.csv", "b.csv lacks 'y' and has 'z' as features, unlike .*a.csv"),
         ("*.tif", "No file matches"),
-        (".", "holds both 'a.csv'.*'a.npy'"),
+        (".", "holds both text .'a.csv'.*'a.npy'"),
     ):
         with pytest.raises(InputError, match=message):
             open_source(data)
@@ -250,6 +250,23 @@ def test_metadata_gives_ids_weights_and_kept_columns(tmp_path, kind):
         open_source(X[:9], settings)
     with pytest.raises(InputError, match="no column 'uri'"):
         open_source(X, Settings(metadata=metadata, id_column="uri"))
+
+
+def test_weights_in_many_files(tmp_path):
+    rows, weights = write_parts(tmp_path / "x", "npy", 7), tmp_path / "w/*.npy"
+    write_parts(weights.parent, "npy", 7, X[:, 0])
+    assert_reads(open_source(rows, Settings(weights=weights)), X, X[:, 0])
+    np.save(tmp_path / "w/part0.npy", [1])
+    with pytest.raises(InputError, match=r"w/part0.npy has 1, and .*x/part0.npy has 0"):
+        open_source(rows, Settings(weights=weights))
+
+
+def test_years_stack_whatever_their_times(tmp_path, weather):
+    for n in range(2):
+        weather.rain[n : n + 1].to_netcdf(tmp_path / f"y{n}.nc")
+    source = open_source(tmp_path, Settings(stack=True))
+    assert_reads(source, np.moveaxis(weather.rain.values[:2], 0, -1))
+    assert source.feature_names == ("y0", "y1") and list(source.description.coordinates) == ["lat"]
 
 
 def test_exclude(tmp_path, weather):
