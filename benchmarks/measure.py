@@ -68,6 +68,13 @@ def wcss(rows: np.ndarray, centers: np.ndarray) -> float:
     return float(total)
 
 
+def wcss_of(rows: np.ndarray, centers: np.ndarray, labels: np.ndarray) -> float:
+    """The same for given labels, which takes no search."""
+    centers, step = np.asarray(centers, np.float64), max(1, JUDGED_DISTANCES // rows.shape[1])
+    parts = (slice(first, first + step) for first in range(0, len(rows), step))
+    return float(sum(np.square(rows[part] - centers[labels[part]]).sum() for part in parts))
+
+
 def write_store(
     path: Path, batches: Iterable[np.ndarray], n_rows: int, chunk_bytes: int = CHUNK_BYTES
 ) -> None:

@@ -13,7 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -70,12 +70,20 @@ class Store:
         return f"{name}: {n_rows:,} x {d}, k={self.k}, {self.array.nbytes / 1e9:.2f} GB"
 
 
-def run(store: Store, *options: str, cold: bool = False) -> dict[str, Any]:
-    """The summary of `dkm fit`, with the whole command's time, peak memory and reads."""
+def run(
+    store: Store, *options: str, cold: bool = False, killed_after: float | None = None
+) -> dict[str, Any]:
+    """The summary of `dkm fit`, with the whole command's time, peak memory and reads.
+
+    With `killed_after`, those of the run that follows a kill after so many seconds.
+    """
     measure.touch_memory(2 << 30)
     with tempfile.TemporaryDirectory(dir=store.path.parent) as folder:
         command = [sys.executable, "-m", "benchmarks.measured_command", "cold" if cold else "warm"]
         command += ["fit", str(store.path), f"-k{store.k}", *options, "--json", f"-o{folder}/r"]
+        if killed_after is not None:
+            with suppress(subprocess.TimeoutExpired):
+                subprocess.run(command, env=ENVIRONMENT, capture_output=True, timeout=killed_after)
         wall, done = timed(
             lambda: subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
         )

@@ -1,4 +1,4 @@
-"""Lloyd's algorithm in dkm and in its peers: on every row, in full precision, on every core."""
+"""dkm and its peers on every core: Lloyd on every row in full precision, and their default jobs."""
 
 import importlib.util
 import warnings
@@ -10,6 +10,7 @@ import numpy as np
 from dask.system import CPU_COUNT
 
 Outcome = tuple[np.ndarray, int]  # the centres, and the iterations that were run
+Clustering = tuple[np.ndarray, np.ndarray]  # the centres, and each row's label
 
 
 def dkm_lloyd(rows: Any, start: np.ndarray, iterations: int) -> Outcome:
@@ -70,25 +71,62 @@ def dask_ml_lloyd(rows: Any, start: np.ndarray, iterations: int) -> Outcome:
     return model.cluster_centers_, model.n_iter_
 
 
+def dkm_default(rows: np.ndarray, k: int) -> Clustering:
+    from dkm import KMeans
+
+    model = KMeans(k, random_state=0).fit(rows)
+    return model.cluster_centers_, model.labels_
+
+
+def superkmeans_default(rows: np.ndarray, k: int) -> Clustering:
+    """In two levels, above 100,000 rows."""
+    from superkmeans import SuperKMeans
+
+    model = SuperKMeans(k, rows.shape[1], n_threads=CPU_COUNT)
+    centers = model.train(rows)
+    return centers, model.assign_training_points(rows, centers).astype(np.int64)
+
+
+def faiss_default(rows: np.ndarray, k: int) -> Clustering:
+    """On a sample of at most 256 rows for each cluster."""
+    import faiss
+
+    model = faiss.Kmeans(rows.shape[1], k)
+    model.train(rows)
+    return model.centroids, faiss_labels(rows, model.centroids)
+
+
+def faiss_labels(rows: np.ndarray, centers: np.ndarray) -> np.ndarray:
+    import faiss
+
+    index = faiss.IndexFlatL2(rows.shape[1])
+    index.add(np.asarray(centers, np.float32))
+    return index.search(rows, 1)[1].ravel()
+
+
 @dataclass(frozen=True)
 class Contestant:
     module: str
     lloyd: Callable[[Any, np.ndarray, int], Outcome]
     most_iterations: int | None = None  # for one too slow to run them all: its time is scaled
     caveat: str = ""
+    default: Callable[[np.ndarray, int], Clustering] | None = None  # if it suits large k
 
     @property
     def installed(self) -> bool:
         return importlib.util.find_spec(self.module) is not None
 
 
-DKM = Contestant("dkm", dkm_lloyd)
+DKM = Contestant("dkm", dkm_lloyd, default=dkm_default)
 PEERS = {
     "scikit-learn": Contestant("sklearn", sklearn_lloyd),
     "intelex": Contestant("sklearnex", intelex_lloyd),
-    "faiss": Contestant("faiss", faiss_lloyd),
+    "faiss": Contestant("faiss", faiss_lloyd, default=faiss_default),
     "superkmeans": Contestant(
-        "superkmeans", superkmeans_lloyd, caveat="approximate, and from its own start"
+        "superkmeans",
+        superkmeans_lloyd,
+        caveat="approximate, and from its own start",
+        default=superkmeans_default,
     ),
     "dask-ml": Contestant("dask_ml", dask_ml_lloyd, most_iterations=5),
 }
