@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from importlib.util import find_spec
 from pathlib import Path
 
 import anndata
@@ -13,6 +14,7 @@ import scipy.sparse
 import xarray as xr
 from command_line import dkm
 from parts import write_tiff
+from skipping import require
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -137,6 +139,22 @@ def test_tiles(random):
         nearest[2, 33] = 255
         assert rioxarray.open_rasterio(image).values[0].tolist() == nearest.tolist()
     assert Path("next-classes/30.tif").read_bytes() == Path("classes/30.tif").read_bytes()
+
+
+def test_faiss_index(random):
+    require(find_spec("faiss"), "needs faiss")
+    vectors = random.integers(0, 50, (3000, 16)).astype(np.uint8)
+    queries = vectors[:100] + random.normal(size=(100, 16))
+    np.save("vectors.npy", vectors)
+    np.save("queries.npy", queries)
+
+    variables = follow("how-to-faiss-index.md")
+    index, labels = variables["index"], np.load("labels.npy")
+    assert [index.invlists.list_size(j) for j in range(256)] == np.bincount(labels).tolist()
+    assert variables["rows"][:, 0].tolist() == list(range(100))
+    index.nprobe = 256
+    exact = np.square(queries[:, None] - vectors).sum(axis=2)
+    assert index.search(queries.astype("f4"), 10)[0] == pytest.approx(np.sort(exact)[:, :10], 1e-4)
 
 
 def test_csv(random):
