@@ -19,7 +19,16 @@ from dkm.errors import InputError
 from dkm.files import common_folder
 from dkm.readers import cube, delta
 from dkm.readers.arrays import open_hdf5, open_npy
-from dkm.readers.files import ARROW, NETCDF, PARQUET, ZARR, find_files, is_pattern, list_files
+from dkm.readers.files import (
+    ARROW,
+    NETCDF,
+    PARQUET,
+    ZARR,
+    find_files,
+    is_pattern,
+    list_files,
+    saved_dataset_files,
+)
 from dkm.readers.objects import as_array, given_weights, is_instance, named_weights
 from dkm.readers.options import ReadOptions, can_match_by
 from dkm.readers.rows import ArraySource, DenseSource
@@ -257,9 +266,9 @@ def _open_folder(location: str, options: ReadOptions) -> ArraySource:
 
     if (node := find_node(location)) is not None:
         return open_zarr(node, options)
-    from dkm.readers.arrow_files import open_arrow, saved_dataset_files
-
     if (saved := saved_dataset_files(location, options.name)) is not None:
+        from dkm.readers.arrow_files import open_arrow
+
         return open_arrow(saved, options)
     if ".zarr" not in location and is_folder(location):
         return _open_listed(location, options)

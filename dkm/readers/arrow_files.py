@@ -1,4 +1,4 @@
-"""Arrow's files and streams, Feather, and the folders of them that Hugging Face saves."""
+"""Arrow's files and streams, Feather, and tables that come in batches."""
 
 import json
 from collections.abc import Collection, Iterable, Iterator
@@ -14,12 +14,12 @@ import pyarrow.compute as pc
 from dkm.errors import InputError
 from dkm.readers import arrow, table
 from dkm.readers.arrays import open_seekable
-from dkm.readers.options import ReadOptions, listing
+from dkm.readers.options import ReadOptions
 from dkm.readers.parquet import Footer, RowGroup, footer_of, open_footers, raise_unless_damage
 from dkm.readers.refusals import HEAD_BYTES, recognise
 from dkm.readers.rows import DenseSource
 from dkm.readers.spill import SpilledArray, TemporaryFolder
-from dkm.storage.location import is_url, open_filesystem, redact, split_query
+from dkm.storage.location import is_url, open_filesystem, redact
 
 _GROUP_BYTES = 2**22
 _MAPPED_BATCHES = 64  # touched pages count against a memory limit, until their map is closed
@@ -235,26 +235,3 @@ def open_batches(
     for footer in copy.footers:
         footer.pandas_types.update(dict.fromkeys(keys, "category"))
     return copy.finish()
-
-
-def saved_dataset_files(folder: str, name: str) -> list[str] | None:
-    """The files of a dataset that Hugging Face saved. Others beside them are its caches."""
-    filesystem, path = open_filesystem(folder)
-    root, query = split_query(folder)
-
-    def listed(file: str, key: str) -> Any:
-        try:
-            found = json.loads(filesystem.cat_file(f"{path}/{file}"))
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            return None
-        return found.get(key) if isinstance(found, dict) else None
-
-    if (splits := listed("dataset_dict.json", "splits")) is not None:
-        if len(splits) != 1:
-            raise InputError(
-                f"{name} is a Hugging Face DatasetDict. Add one of its splits to the path: "
-                f"{listing(splits)}."
-            )
-        return saved_dataset_files(f"{root}/{splits[0]}{query}", name)
-    files = listed("state.json", "_data_files")
-    return None if files is None else [f"{root}/{file['filename']}{query}" for file in files]

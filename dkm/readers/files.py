@@ -1,5 +1,6 @@
 """The files that some paths, folders and patterns name, and their kinds."""
 
+import json
 import os
 import re
 from collections import Counter
@@ -19,6 +20,7 @@ from dkm.storage.location import (
     reaching,
     redact,
     split_container,
+    split_query,
 )
 
 PARQUET, ARROW, ZARR, NETCDF = "Parquet", "Arrow", "Zarr", "NetCDF"
@@ -194,3 +196,26 @@ def _refuse_mixed(location: str, root: str, by_kind: dict[str, list[str]]) -> No
         f"{redact(location)} holds both {first} and {second}. Name the files of one kind by a "
         "pattern with *."
     )
+
+
+def saved_dataset_files(folder: str, name: str) -> list[str] | None:
+    """The files of a dataset that Hugging Face saved. Others beside them are its caches."""
+    filesystem, path = open_filesystem(folder)
+    root, query = split_query(folder)
+
+    def listed(file: str, key: str) -> Any:
+        try:
+            found = json.loads(filesystem.cat_file(f"{path}/{file}"))
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return None
+        return found.get(key) if isinstance(found, dict) else None
+
+    if (splits := listed("dataset_dict.json", "splits")) is not None:
+        if len(splits) != 1:
+            raise InputError(
+                f"{name} is a Hugging Face DatasetDict. Add one of its splits to the path: "
+                f"{listing(splits)}."
+            )
+        return saved_dataset_files(f"{root}/{splits[0]}{query}", name)
+    files = listed("state.json", "_data_files")
+    return None if files is None else [f"{root}/{file['filename']}{query}" for file in files]

@@ -88,6 +88,7 @@ class Parts(Readable):
             is_flat = len(part) < len(file.shape)
             for own in split_span(file.shape, part[0].start, part[0].stop) if is_flat else [part]:
                 yield file, own
+            file.close()
 
     def restrict(self, box: Box) -> Self:
         span = touched(self.starts, box[self.axis])

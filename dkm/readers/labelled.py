@@ -37,16 +37,16 @@ class XarrayVariable(SlicedArray):
 
     library_bytes = 50_000_000
 
-    def __init__(self, variable: xarray.Variable, name: str) -> None:
+    def __init__(self, variable: xarray.Variable, options: ReadOptions) -> None:
         stored = variable.encoding.get("preferred_chunks")
         super().__init__(variable, stored and tuple(stored.get(dim, 1) for dim in variable.dims))
-        self.name = name
+        self.name, self.one_of_many = options.name, options.one_of_many
         self.small_cache: Any = nullcontext
         if "rasterio_dtype" in variable.encoding:
             from dkm.readers.raster import small_gdal_cache
 
             self.small_cache = small_gdal_cache
-        elif variable.encoding.get("chunksizes"):
+        elif variable.encoding.get("chunksizes") or self.one_of_many:
             self.small_cache = _no_netcdf_cache
 
     def read(self, box: Box) -> np.ndarray:
@@ -55,6 +55,12 @@ class XarrayVariable(SlicedArray):
                 return super().read(box)
         except (OSError, RuntimeError) as error:
             raise InputError(f"Cannot read {self.name}: {error.__cause__ or error}") from None
+
+    def close(self) -> None:
+        """xarray closes a file with its last reference, but only if no thread is reading."""
+        if self.one_of_many:
+            with _NETCDF_SETTINGS:
+                self.array = None
 
 
 @contextmanager
@@ -261,7 +267,7 @@ def _variable(variable: xarray.Variable, options: ReadOptions) -> Variable:
 
 def _as_array(variable: xarray.Variable, options: ReadOptions) -> Array:
     if variable.chunks is None and not variable._in_memory:
-        return XarrayVariable(variable, options.name)
+        return XarrayVariable(variable, options)
     if variable.chunks is None and variable.dtype.kind not in "biuf":
         return MemoryArray(variable.values)
     return as_array(variable.data, options)

@@ -1,7 +1,7 @@
 """Files on one grid, side by side as features: bands, or the steps of a time axis."""
 
 import pickle
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -35,7 +35,8 @@ class _Reopened(Array):
             setattr(self, name, getattr(array, name))
 
     def read(self, box: Box) -> np.ndarray:
-        return pickle.loads(self.packed).read(box)
+        with closing(pickle.loads(self.packed)) as array:
+            return array.read(box)
 
     def notes(self) -> list[str]:
         return self.known_notes
