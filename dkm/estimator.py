@@ -175,7 +175,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             raise InputError(
                 "partial_fit cannot use the manhattan metric: medians need all rows at once."
             )
-        opening = engine.open_dataset(source, settings, [k], space=model.space if model else None)
+        opening = engine.open_dataset(source, settings, [k], model=model)
         with compile_notice(), opening as data:
             model, seen = engine.partial_fit(data, settings, k, model, seen)
             fit = Fit(model, len(history) + 1, "max_iter", history)
@@ -319,7 +319,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         model = result.fit.model
         self.result_, self._description = result, description
         self.cluster_centers_ = model.cluster_centers.copy()
-        self._n_features_out, self.n_features_in_ = model.centers.shape
+        self._n_features_out, self.n_features_in_ = len(model.centers), model.n_features
         self.labels_ = result.labels
         if result.labels is None:
             del self.labels_

@@ -1,7 +1,10 @@
 """What a fit produces, as plain data that every layer can share."""
 
+import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -32,17 +35,63 @@ class Space:
         return (centers if self.scale is None else centers * self.scale) + self.offset
 
 
+@dataclass(frozen=True, eq=False)
+class Preparation:
+    """What is done to each row as it is read, in this order. `Space` comes after."""
+
+    normalize: float | None = None  # the sum that each row is scaled to
+    log1p: bool = False
+    # A row becomes `(row - mean) / deviation @ components.T`.
+    mean: np.ndarray | None = None  # (d,)
+    deviation: np.ndarray | None = None  # (d,) all ones, unless features are standardised
+    components: np.ndarray | None = None  # (N, d) orthonormal
+    variances: np.ndarray | None = None  # (N,) along the components
+    total_variance: float | None = None
+    whitening: np.ndarray | None = None  # (N,) what the projected row is then divided by
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The fields that are in use."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: x for name, x in values.items() if x is not None and x is not False}
+
+    def __bool__(self) -> bool:
+        return bool(self.digest)
+
+    @cached_property
+    def digest(self) -> str:
+        parts = [name.encode() + np.asarray(x, float).tobytes() for name, x in self.given.items()]
+        return hashlib.sha256(b"".join(parts)).hexdigest() if parts else ""
+
+    @cached_property
+    def unprojected(self) -> "Preparation":
+        """The steps before the scaling and projection."""
+        later = "mean", "deviation", "components", "variances", "total_variance", "whitening"
+        return Preparation(**{name: x for name, x in self.given.items() if name not in later})
+
+
+AS_READ = Preparation()
+
+
 @dataclass(frozen=True)
 class Model:
     """All that is needed to label rows."""
 
     space: Space
-    centers: np.ndarray  # (k, d) float64, in `space`
-    feature_names: tuple[str, ...] | None = None
+    centers: np.ndarray  # (k, d) float64, in `space`. With principal components, (k, N)
+    feature_names: tuple[str, ...] | None = None  # the input's
+    preparation: Preparation = AS_READ
+    means: np.ndarray | None = None  # (k, d) of each cluster's rows before they are projected
+
+    @property
+    def n_features(self) -> int:
+        """The input's."""
+        components = self.preparation.components
+        return int((self.centers if components is None else components).shape[1])
 
     @property
     def cluster_centers(self) -> np.ndarray:
-        return self.space.to_data_units(self.centers)
+        return self.space.to_data_units(self.centers) if self.means is None else self.means
 
 
 @dataclass(frozen=True)

@@ -181,7 +181,7 @@ def sweep(
     with compile_notice(), engine.open_dataset(source, settings, ks) as data:
         fits = engine.fit(data, settings, ks)
         clusters = engine.describe(data, [fit.model for fit in fits])
-        sample = engine.sample(data, index_rows or sample_size(ks[-1], source.n_features))
+        sample = engine.sample(data, index_rows or sample_size(ks[-1], data.source.n_features))
         candidates = gather(data, fits, clusters, sample, settings.seed)
     results = build_results(data, fits, clusters, sample, given, started)
     return Sweep(results, candidates, source.description, engine.labeller(data))

@@ -18,6 +18,7 @@ from dkm.model import Clusters, Model
 from dkm.passes.base import laid_out
 from dkm.passes.dataset import Dataset, format_fingerprint
 from dkm.passes.labelling import ArraySink, Label, Sink, WriteOutput
+from dkm.passes.prepared import prepared
 from dkm.passes.reading import Reading, on_trust, reading_for
 from dkm.passes.runner import Runner
 from dkm.runtime.executors import active_client, find_machines
@@ -37,10 +38,10 @@ class Labelled:
 
 
 def _demand(source: Source, model: Model) -> Demand:
-    k, d = model.centers.shape
+    k, d = len(model.centers), model.n_features
     if source.n_features != d:
         raise InputError(f"The data has {source.n_features} features, but the model has {d}.")
-    return memory.to_label(source, k)
+    return memory.to_label(prepared(source, model.preparation), k)
 
 
 def label(
@@ -52,7 +53,7 @@ def label(
     """Label all rows in one read. `make_sink` is given the shape of the blocks that it will get."""
     with closing(Runner(source, _demand(source, model), settings.memory)) as runner:
         sink = make_sink(runner.plan.block_shape) if make_sink else None
-        reading = reading_for(source, settings, model.space)
+        reading = reading_for(source, settings, model)
         totals = runner.run(reading, {0: Label(laid_out(model.centers), sink, sink is not None)})[0]
     n_rows = int(totals.counts.sum())
     settings.check_skipped(source.n_rows - n_rows, source.n_rows)
@@ -68,7 +69,7 @@ def label(
 
 def labeller(data: Dataset) -> Callable[[Model], Any]:
     """Labels these very rows later on, or raises if they have changed by then."""
-    return partial(_label_again, data.source, data.runner.plan, data.reading, data.runner.checksums)
+    return partial(_label_again, data.input, data.runner.plan, data.reading, data.runner.checksums)
 
 
 def _label_again(
@@ -80,11 +81,11 @@ def _label_again(
 
 def describe_with_labels(data: Dataset, model: Model) -> tuple[Clusters, Any]:
     """Labels are a NumPy array for data in memory, and a lazy Dask array for other data."""
-    if not data.source.in_memory:
+    if not data.input.in_memory:
         return describe(data, [model])[0], labeller(data)(model)
     if active_client() is not None:
         settings = Settings(missing="skip", memory=data.runner.plan.budget)
-        return describe(data, [model])[0], predict(data.source, model, settings)
+        return describe(data, [model])[0], predict(data.input, model, settings)
     sink = ArraySink(np.empty(data.source.shape, np.int32))
     return describe(data, [model], [sink])[0], sink.labels
 
@@ -93,7 +94,7 @@ def predict(source: Source, model: Model, settings: Settings) -> Any:
     """Each row's nearest centre, or -1 for a skipped row."""
     reading = _checked_reading(source, model, settings)
     as_stored = model.space.metric == "euclidean" and model.space.offset is None
-    if as_stored and source.in_memory and not source.sparse:
+    if as_stored and source.in_memory and not source.sparse and not model.preparation:
         # Checking the values first would take as long as labelling them, so that waits for a fault.
         with suppress(FaultyRowsError):
             trusting = replace(reading, is_ordinary=on_trust)
@@ -110,7 +111,7 @@ def transform(source: Source, model: Model, settings: Settings) -> Any:
 def _checked_reading(source: Source, model: Model, settings: Settings) -> Reading:
     if settings.max_skipped is not None:  # lazy answers are never all counted, so it takes a read
         label(source, replace(model, centers=model.centers[:1]), settings)
-    return reading_for(source, settings, model.space)
+    return reading_for(source, settings, model)
 
 
 def _apply(

@@ -162,7 +162,7 @@ def _best_restarts(data: Dataset, states: list[RunState], restarts: int) -> list
 
 def _as_fit(data: Dataset, state: RunState) -> Fit:
     centers = np.ascontiguousarray(state.centers)
-    model = Model(data.space, centers, data.source.feature_names)
+    model = Model(data.space, centers, data.input.feature_names, data.preparation)
     return Fit(model, len(state.objectives), str(state.stop_reason), state.objectives)
 
 
@@ -188,4 +188,4 @@ def partial_fit(
         centers = np.where(lengths[:, None] > 0, centers, model.centers)
         centers = embed(as_rows(centers, None, Space("cosine"))).copy()
         masses *= lengths
-    return Model(model.space, centers, model.feature_names), masses
+    return replace(model, centers=centers), masses

@@ -18,6 +18,7 @@ from dkm.model import Model
 from dkm.passes.dataset import format_fingerprint
 from dkm.passes.grouping import CHANGED, Layout, Sorted, SortRows, write_file
 from dkm.passes.partition import Partition, ScratchChoice
+from dkm.passes.prepared import prepared
 from dkm.passes.reading import reading_for
 from dkm.passes.runner import by_blocks
 from dkm.runtime.executors import (
@@ -70,7 +71,7 @@ def write_grouped(
         4 * _USUAL_FILES + (_size(source) + source.n_rows * _zero_bytes(source)) // _LARGEST_FILE
     )
     spacing = int(source.n_rows // (most_files * _SAMPLES_PER_FILE)) | 1
-    reading = reading_for(source, settings, model.space)
+    reading = reading_for(source, settings, model)
     sort = SortRows(result, files, reading, model.centers, layout, sorter, spacing)
     no_scratch = ScratchChoice("none", "")
     part = partial(
@@ -108,7 +109,8 @@ def _plan(source: Source, model: Model, settings: Settings) -> tuple[Plan, int]:
     room = machines.budget - 2 * model.centers.nbytes
     threads = max(1, min(machines.threads, room // (_COPIES * _LEAST_SORTED + _WRITER_BYTES) + 1))
     # No centres are compared or summed, so tasks need as little as for one cluster.
-    demand = replace(memory.to_label(source, 1), cycles_per_row=_CYCLES_PER_ROW)
+    rows = prepared(source, model.preparation)
+    demand = replace(memory.to_label(rows, 1), cycles_per_row=_CYCLES_PER_ROW)
     plan = make_plan(demand, replace(machines, threads=threads))
     allowed = (room // plan.threads - max(_WRITER_BYTES, 2 * plan.block_bytes)) // _COPIES
     wanted = max(_USUAL_SORTED, 2 * _size(source) // sorting.FAN_IN)

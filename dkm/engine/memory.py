@@ -10,6 +10,7 @@ from dkm.errors import InputError
 from dkm.kernels.base.arrays import center_bytes
 from dkm.kernels.nearest.quantizer import MAX_FEATURES
 from dkm.passes.labelling import threads_share_sums
+from dkm.passes.prepared import reading_bytes
 from dkm.runtime.plan import Demand, Stage
 from dkm.settings import Settings
 from dkm.source import Source
@@ -99,10 +100,11 @@ def _demand(source: Source, ks: Sequence[int], stages: list[Stage], passes_again
     return Demand(
         source.shape,
         source.chunks,
-        source.row_bytes,
+        reading_bytes(source),
         source.in_memory,
         tuple(stages),
         cycles,
         passes_again,
         library_bytes=source.library_bytes,
+        kept_share=source.row_bytes / reading_bytes(source),
     )

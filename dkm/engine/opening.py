@@ -10,9 +10,10 @@ import numpy as np
 
 from dkm.engine import memory
 from dkm.errors import InputError
-from dkm.model import Space
+from dkm.model import Model, Space
 from dkm.passes.dataset import Dataset
 from dkm.passes.partition import ScratchChoice
+from dkm.passes.prepared import prepared
 from dkm.passes.reading import Reading, by_survey, reading_for
 from dkm.passes.runner import Runner, temporary_folder
 from dkm.passes.scratch import open_file, room_in
@@ -107,26 +108,27 @@ def open_dataset(
     settings: Settings,
     ks: Sequence[int],
     *,
-    space: Space | None = None,
+    model: Model | None = None,
     sample_rows: int | None = None,
     with_fingerprint: bool = False,
     temporary: str | None = None,
 ) -> Iterator[Dataset]:
     """Check and survey the rows. Everything that workers keep is freed on leaving.
 
-    `space` is that of an existing model, for which any number of rows will do. `sample_rows` is
+    `model` is an existing one, for which any number of rows will do. `sample_rows` is
     the most that `sample` will be asked for, if that is known. `temporary` is the job's own folder.
     """
-    runs = list(ks) if space else _runs(source, settings, ks)
-    if space is not None:
+    runs = list(ks) if model else _runs(source, settings, ks)
+    if model is not None:
         settings = replace(settings, init="forgy", scale=None)  # nothing is seeded or scaled anew
-    reading = reading_for(source, settings, space or Space(settings.metric))
+    reading = reading_for(source, settings, model)
     reading = replace(reading, again=True, seeding=True)
     if searches(settings) and settings.sample is None:
         reading = replace(reading, stash=LARGEST_SHARE)
-    drawn, lasting = _drawn(source, settings, max(ks), sample_rows)
-    demand = partial(memory.to_fit, source, settings, runs, (drawn, lasting))
-    pieces = memory.usual_pieces(source, settings)
+    rows = prepared(source, reading.preparation)
+    drawn, lasting = _drawn(rows, settings, max(ks), sample_rows)
+    demand = partial(memory.to_fit, rows, settings, runs, (drawn, lasting))
+    pieces = memory.usual_pieces(rows, settings)
     runner = Runner(source, demand(pieces), settings.memory, _usable_scratch(settings, temporary))
     with closing(runner):
         reading, statistics = _survey(runner, settings, Survey(reading, drawn, with_fingerprint))
@@ -146,7 +148,7 @@ def _survey(runner: Runner, settings: Settings, survey: Survey) -> tuple[Reading
         return reading, _first_pass(runner, reading, survey)
     unscaled = replace(reading, needs_direction=False)
     statistics = _first_pass(runner, unscaled, replace(survey, with_moments=True))
-    reading = replace(reading, space=_scaled_space(statistics, settings, runner.source.n_features))
+    reading = replace(reading, space=_scaled_space(statistics, settings))
     if reading.needs_direction:  # which rows have none shows only in the scaled space
         statistics = _first_pass(runner, reading, survey)
     return reading, statistics
@@ -164,7 +166,7 @@ def _first_pass(runner: Runner, reading: Reading, survey: Survey) -> Statistics:
     return statistics
 
 
-def _scaled_space(statistics: Statistics, settings: Settings, d: int) -> Space:
-    mean, deviation = statistics.mean_and_deviation(d)
+def _scaled_space(statistics: Statistics, settings: Settings) -> Space:
+    mean, deviation = statistics.mean_and_deviation(len(statistics.ranges.minimum))
     scale = np.where(deviation > 0, deviation, 1.0) if settings.scale == "standardize" else None
     return Space(settings.metric, mean, scale)

@@ -216,7 +216,7 @@ class StoredFit:
         return clusters
 
     def _sink(self, group: zarr.Group) -> LabelSink:
-        source = self.data.source
+        source = self.data.input
         description, digest = source.description, self.identity["coordinates"]
         if group is not self._root:  # the IDs are stored and checked once, in the root, last of all
             kept = {n: c for n, c in description.coordinates.items() if n != description.id_name}

@@ -63,7 +63,7 @@ def open_for_model(data: Any, settings: Settings, trained: Result, **options: An
 def _open(data: Any, settings: Settings, trained: Result, options: dict[str, Any]) -> Source:
     model = trained.fit.model
     # Bands are numbered from 1, and must not be taken for an array's positions.
-    numbered = model.feature_names == tuple(str(n + 1) for n in range(model.centers.shape[1]))
+    numbered = model.feature_names == tuple(str(n + 1) for n in range(model.n_features))
     chosen = settings.columns or trained.settings["columns"] or trained.settings.get("exclude")
     picked = bool(chosen) or not numbered
     features = model.feature_names if settings.match == "name" else None
@@ -72,7 +72,7 @@ def _open(data: Any, settings: Settings, trained: Result, options: dict[str, Any
     except FeatureError as error:
         advice = " To take features in their order, use --match position." if features else ""
         raise FeatureError(f"{error}{advice}") from None
-    expected = model.centers.shape[1]
+    expected = model.n_features
     if source.n_features == expected:
         return source
     source.close()

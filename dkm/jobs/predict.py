@@ -99,6 +99,7 @@ def _label(
 def _identify(job: Job, model: Model, source: Source) -> Identity:
     space = model.space
     record = {"model": f"{space.metric} {digest(model.centers, space.offset, space.scale)}"}
+    record["model"] += model.preparation.digest
     return identify("predict", record | settings_record(job.settings, (DATA,)), source)
 
 

@@ -39,9 +39,9 @@ def build_results(
     cost = describe_cost(
         time.perf_counter() - started, data.store_reads, data.scratch_reads, resumed_from
     )
-    shared = describe_input(data.source) | cost
+    shared = describe_input(data.input) | cost
     from_result = names_a_file(given.init) and not given.init.lower().endswith(CENTERS_SUFFIXES)
-    results, with_areas = [], area_adder(data.source)
+    results, with_areas = [], area_adder(data.input)
     for fit, found in zip(fits, clusters, strict=True):
         summary = with_areas(_describe_fit(fit, found, data.n_skipped) | shared)
         if from_result and start is not None:

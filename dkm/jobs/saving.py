@@ -96,7 +96,7 @@ def label_values(find: Callable[[], Any], result: Result) -> Any:
     """The labels that `find` gives, held in memory. None, with a warning, if they cannot be had."""
     import dask.array
 
-    k, n_features = result.fit.model.centers.shape
+    k, n_features = len(result.clusters.counts), result.fit.model.n_features
     try:
         labels = find()
         if not isinstance(labels, dask.array.Array):

@@ -128,6 +128,12 @@ class Block:
         weights = None if self.weights is None else self.weights[chosen]
         return replace(self, values=take_rows(self.values, chosen), weights=weights, places=places)
 
+    def take_as(self, other: "Block") -> "Block":
+        """The rows that `other` has kept of the same box."""
+        if len(other) == len(self):
+            return self
+        return self.take(np.searchsorted(self.index(), other.index()))
+
     def within(self, span: range) -> "Block":
         """The rows whose numbers are in `span`."""
         if self.places is None and len(self.box) == 1:

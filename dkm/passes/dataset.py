@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dkm.kernels.sums.rounders import Summands
-from dkm.model import Space
+from dkm.model import Preparation, Space
 from dkm.passes.base import Pass, Run
+from dkm.passes.prepared import prepared
 from dkm.passes.reading import Reading
 from dkm.passes.runner import Runner
 from dkm.passes.samples import DrawnRows
@@ -31,8 +32,17 @@ class Dataset:
     lasting_rows: int  # of the sample: the others are only for the seeding
 
     @property
-    def source(self) -> Source:
+    def input(self) -> Source:
         return self.runner.source
+
+    @cached_property
+    def source(self) -> Source:
+        """The input as it is prepared, which may have other features."""
+        return prepared(self.input, self.preparation)
+
+    @property
+    def preparation(self) -> Preparation:
+        return self.reading.preparation
 
     @property
     def space(self) -> Space:
@@ -49,7 +59,7 @@ class Dataset:
 
     @property
     def fingerprint(self) -> str:
-        return format_fingerprint(self.source, self.statistics.fingerprint)
+        return format_fingerprint(self.input, self.statistics.fingerprint)
 
     @property
     def minimum(self) -> np.ndarray:

@@ -15,7 +15,7 @@ from dkm.files import Files
 from dkm.passes.blocks import Block, size_of
 from dkm.passes.labelling import as_distances
 from dkm.passes.partition import Partition
-from dkm.passes.reading import Reading, read_block
+from dkm.passes.reading import Reading, read_stored, usable_rows
 from dkm.runtime.executors import TaskContext
 from dkm.source import Source
 from dkm.storage.arrays import get_array
@@ -113,10 +113,12 @@ class SortRows:
         for number in partition.numbers:
             context.stop_if_cancelled()
             box = blocks.box(number)
-            block, _checksum = read_block(source, number, box, self.reading)
+            stored, _checksum = read_stored(source, number, box, self.reading)
+            block = usable_rows(stored, self.reading)
+            stored = stored.take_as(block) if self.reading.preparation else block
             fingerprint += block.fingerprint()
             cursor = shared if len(box) == 1 else Cursor(columns.batches(box))
-            for table in self._tables(block, cursor):
+            for table in self._tables(block, stored, cursor):
                 sampled = np.flatnonzero(table["row"].to_numpy() % self.spacing == 0)
                 samples += [keys_at(table, sampled)] if len(sampled) else []
                 held.append(table)
@@ -125,13 +127,13 @@ class SortRows:
                     runs.append(sorter.write_run(held))
                     written = total
             # What is held would keep a large block alive beside the next.
-            if held and (block.nbytes > sorter.weight or number == partition.numbers[-1]):
+            if held and (stored.nbytes > sorter.weight or number == partition.numbers[-1]):
                 runs.append(sorter.write_run(held))
                 written = total
-            block = table = None  # type: ignore[assignment]
+            block = stored = table = None  # type: ignore[assignment]
         return Sorted(runs, samples, total, fingerprint), None
 
-    def _tables(self, block: Block, cursor: Cursor) -> Iterator[pa.Table]:
+    def _tables(self, block: Block, stored: Block, cursor: Cursor) -> Iterator[pa.Table]:
         """The block's usable rows, a few at a time. `cursor` has all the rows of its box."""
         labels = np.ravel(get_array(self.result, "labels")[block.box])
         places = block.places
@@ -140,7 +142,7 @@ class SortRows:
             raise InputError(CHANGED)
         distances = as_distances(block.space, block.costs(labels, self.centers))
         rows, count = block.index(), size_of(block.box)
-        step = math.ceil(self.sorter.weight / 8 / (100 + block.nbytes / max(1, len(block))))
+        step = math.ceil(self.sorter.weight / 8 / (100 + stored.nbytes / max(1, len(block))))
         start = 0
         for first in range(0, count, step):
             for own in cursor.take(min(step, count - first)):
@@ -153,7 +155,7 @@ class SortRows:
                     own = own[self.layout.numbered :]
                     own = own if places is None else [column.take(usable) for column in own]
                     key = labels[part], distances[part], rows[part]
-                    values = self.layout.packed(block.values[part])
+                    values = self.layout.packed(stored.values[part])
                     yield pa.table([*key, *values, *own], schema=self.layout.schema)
 
 

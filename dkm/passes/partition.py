@@ -10,6 +10,7 @@ import numpy as np
 
 from dkm.passes.base import Pass, RunCache
 from dkm.passes.blocks import Block, SpilledBlock, size_of, span_of
+from dkm.passes.prepared import prepared
 from dkm.passes.reading import Reading, read_block, take_share
 from dkm.passes.scratch import Scratch, ScratchError, read_ahead
 from dkm.runtime.executors import TaskContext
@@ -95,7 +96,11 @@ class PartitionCache:
     def follow(self, reading: Reading) -> None:
         """Forget what is out of date. Rows outlive a change of space that leaves them usable."""
         before, self.reading = self.reading, reading
-        if before is None or before.needs_direction != reading.needs_direction:
+        if (
+            before is None
+            or before.needs_direction != reading.needs_direction
+            or before.preparation.digest != reading.preparation.digest
+        ):
             self.resident, self.spilled = {}, {}
         elif (before.space.offset is None) != (reading.space.offset is None):
             for blocks in filter(None, (resident.blocks for resident in self.resident.values())):
@@ -131,6 +136,10 @@ class Reader:
     _stash: list[Block] | None = None
     _tidied: int = 0
 
+    @property
+    def source(self) -> Source:
+        return prepared(self.cache.partition.source, self.reading.preparation)
+
     def restart(self) -> None:
         if self._stash is not None:
             self._stash.clear()
@@ -143,7 +152,7 @@ class Reader:
                 del held[smaller]
         if cache.held_bytes > self.context.allowance:
             cache.resident.clear()
-        room, source = self.context.allowance - cache.held_bytes, cache.partition.source
+        room, source = self.context.allowance - cache.held_bytes, self.source
         if share not in cache.resident:
             if self._expected(share) <= room or (source.in_memory and share == 1):
                 cache.resident[share] = self._load(room)
@@ -152,7 +161,7 @@ class Reader:
         return cache.resident.get(share, Resident(None)).blocks
 
     def _expected(self, share: float) -> float:
-        row_bytes = self.cache.partition.source.row_bytes + 4 * (share < 1)
+        row_bytes = self.source.row_bytes + 4 * (share < 1)
         return self.cache.n_rows * self.reading.usable * share * row_bytes
 
     def _load(self, room: int) -> Resident:
@@ -168,7 +177,7 @@ class Reader:
         return Resident(blocks, nbytes)
 
     def _is_view(self, block: Block) -> bool:
-        source = self.cache.partition.source
+        source = self.source
         if not source.in_memory or source.sparse or block.places is not None:
             return False
         if block.values.flags.owndata:
@@ -250,7 +259,7 @@ class Reader:
         return block
 
     def _spill(self, block: Block, share: float) -> None:
-        scratch, source = self.cache.scratch, self.cache.partition.source
+        scratch, source = self.cache.scratch, self.source
         if (
             scratch
             and self.reading.again

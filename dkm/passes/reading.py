@@ -21,7 +21,7 @@ from dkm.kernels.inspection import (
     are_ordinary,
     flag_rows,
 )
-from dkm.model import Space
+from dkm.model import AS_READ, Model, Preparation, Space
 from dkm.passes.blocks import Block, span_of
 from dkm.settings import Settings
 from dkm.source import Box, Source, Values
@@ -51,6 +51,7 @@ class Reading:
     seed: int
     skip_missing: bool
     needs_direction: bool  # a row that is zero in `space` counts as missing
+    preparation: Preparation = AS_READ
     again: bool = False  # the rows will be wanted again, so checksums and rows are worth keeping
     from_input: bool = False  # and not from scratch space, to see that it has not changed
     check: bool = True  # False once all rows are known to be usable
@@ -111,10 +112,27 @@ def _read_with_retries(source: Source, box: Box) -> Values:
     return source.read(box)
 
 
+def _prepared(block: Block, reading: Reading) -> Block:
+    return block
+
+
+def usable_rows(stored: Block, reading: Reading) -> Block:
+    block = _prepared(stored, reading) if reading.preparation else stored
+    return _drop_unusable(block, reading) if reading.check else block
+
+
 def read_block(
     source: Source, number: int, box: Box, reading: Reading, checksum: int | None = None
 ) -> tuple[Block, int]:
-    """The usable rows, and their checksum. A block that was read before must still have its own."""
+    """The usable rows, prepared, and the checksum of the stored ones."""
+    stored, found = read_stored(source, number, box, reading, checksum)
+    return usable_rows(stored, reading), found
+
+
+def read_stored(
+    source: Source, number: int, box: Box, reading: Reading, checksum: int | None = None
+) -> tuple[Block, int]:
+    """A block that was read before must still have its own checksum."""
     try:
         stored = _read_with_retries(source, box)
         block = Block(number, box, source.shape, reading.space, stored.rows, stored.weights)
@@ -129,7 +147,7 @@ def read_block(
             f"{_CHANGED}, somewhere in rows {rows.start:,} to {rows.stop - 1:,}. Fit again once "
             "nothing writes to it."
         )
-    return _drop_unusable(block, reading) if reading.check else block, found
+    return block, found
 
 
 class SharedChunks:
@@ -179,6 +197,10 @@ class SharedChunks:
         return Values(*(None if each is None else each[part] for each in vars(values).values()))
 
 
-def reading_for(source: Source, settings: Settings, space: Space) -> Reading:
+def reading_for(source: Source, settings: Settings, model: Model | None = None) -> Reading:
+    """As a model reads rows, or as a fit first does."""
+    space, preparation = Space(settings.metric), AS_READ
+    if model is not None:
+        space, preparation = model.space, model.preparation
     skip = settings.missing == "skip" or source.declares_nodata
-    return Reading(space, settings.seed, skip, space.spherical)
+    return Reading(space, settings.seed, skip, space.spherical, preparation)

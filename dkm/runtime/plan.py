@@ -59,6 +59,7 @@ class Demand:
     passes_again: bool = True  # if not, there is no use in keeping rows
     seeding: tuple[Stage, ...] = ()  # come before `stages`
     library_bytes: int = 0  # the reader's, which come out of the cache
+    kept_share: float = 1.0  # of `row_bytes`, once a row is prepared
 
     def model_bytes(self, tasks: int, seeding: bool = True) -> int:
         return max(stage.nbytes(tasks) for stage in self.stages + self.seeding * seeding)
@@ -297,5 +298,5 @@ def make_plan(demand: Demand, machines: Machines, earlier: Plan | None = None) -
         iterating,
         read_ahead,
         _surely_resident(demand, machines)
-        or n * demand.row_bytes < machines.workers * iterating.cache_bytes,
+        or n * demand.row_bytes * demand.kept_share < machines.workers * iterating.cache_bytes,
     )

@@ -14,7 +14,7 @@ import zarr
 
 import dkm
 from dkm.errors import InputError
-from dkm.model import Clusters, Fit, Model, PlotData, Sample, Space
+from dkm.model import Clusters, Fit, Model, PlotData, Preparation, Sample, Space
 from dkm.source import Coordinate, InputDescription
 from dkm.storage.arrays import LabelSink, create_array, get_array, read_array
 from dkm.storage.attributes import decode_fill
@@ -22,7 +22,7 @@ from dkm.storage.coordinates import array_name, distinct_names, write_coordinate
 from dkm.storage.file_list import FILES, write_files
 from dkm.storage.paths import UNFINISHED, StoragePath
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a result that prepares no rows has 1, so that older versions read it
 DETAILS = "details"  # the subgroup that holds the model's own units, which only dkm needs
 
 # Each array's dimensions and values, by name.
@@ -30,6 +30,7 @@ Arrays = dict[str, tuple[tuple[str, ...], np.ndarray]]
 
 _CLUSTER = ("cluster",)
 _CLUSTER_FEATURE = ("cluster", "feature")
+_CLUSTER_INPUT = ("cluster", "unprojected")
 _CLUSTER_RANK = ("cluster", "rank")
 _PLOT_DIMS = {
     "labels": ("drawn",),
@@ -146,9 +147,9 @@ def _check_format(stored: StoragePath, group: zarr.Group) -> None:
     version = group.attrs.get("format_version")
     if version is None or "summary" not in group.attrs:
         raise InputError(f"{stored} is not a result of dkm fit or dkm sweep.")
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"{stored} has result format {version}, but this dkm reads format {FORMAT_VERSION}."
+            f"{stored} has result format {version}, but this dkm reads up to {FORMAT_VERSION}."
         )
     if group.attrs.get("kind") == "labels":
         raise InputError(f"{stored} holds only labels. Give the result that they came from.")
@@ -168,7 +169,15 @@ def _model(group: zarr.Group) -> Model:
     settings: Any = group.attrs["settings"]
     centers = read_array(details if "centers" in details else group, "centers")
     names = tuple(read_array(group, "feature").tolist()) if "feature" in group else None
-    return Model(Space(settings["metric"], offset, scale), centers, names)
+    preparation = _preparation(details)
+    means = None if preparation.components is None else read_array(details, "means")
+    return Model(Space(settings["metric"], offset, scale), centers, names, preparation, means)
+
+
+def _preparation(details: zarr.Group) -> Preparation:
+    listed: Any = details.attrs.get("preparation", {"numbers": {}, "arrays": []})
+    arrays = {name: read_array(details, f"prepare_{name}") for name in listed["arrays"]}
+    return Preparation(**listed["numbers"], **arrays)
 
 
 def _plot_data(details: zarr.Group) -> PlotData | None:
@@ -235,6 +244,8 @@ def write_result(group: zarr.Group, result: Result, attributes: dict[str, Any]) 
         arrays["exemplar_ids"] = (_CLUSTER_RANK, result.exemplar_ids)
     _write_arrays(group, arrays)
     _write_details(group, result)
+    if model.preparation:
+        attributes = attributes | {"format_version": FORMAT_VERSION}
     write_attributes(group, {"settings": result.settings, "summary": result.summary} | attributes)
 
 
@@ -246,7 +257,7 @@ def write_counts(group: zarr.Group, model: Model, counts: np.ndarray) -> None:
 def write_attributes(group: zarr.Group, attributes: dict[str, Any]) -> None:
     versions = {name: version(name) for name in ("dask", "numba", "numpy", "zarr")}
     versions |= {"dkm": dkm.__version__, "python": platform.python_version()}
-    group.update_attributes({"format_version": FORMAT_VERSION, "versions": versions} | attributes)
+    group.update_attributes({"format_version": 1, "versions": versions} | attributes)
 
 
 def stored_ids(group: zarr.Group, rows: np.ndarray) -> np.ndarray | None:
@@ -313,7 +324,16 @@ def _write_details(group: zarr.Group, result: Result) -> None:
         values = getattr(result.clusters, name)
         dims = _CLUSTER_RANK if name.startswith("exemplar") else _CLUSTER_FEATURE
         arrays[f"cluster_{name}"] = (dims[: values.ndim], values)
-    attributes = {}
+    attributes: dict[str, Any] = {}
+    if model.means is not None:
+        arrays["means"] = (_CLUSTER_INPUT, model.means)
+    if given := model.preparation.given:
+        listed = [name for name, value in given.items() if isinstance(value, np.ndarray)]
+        for name in listed:
+            values = given.pop(name)
+            dims = tuple(f"{name}_{axis}" for axis in range(values.ndim))
+            arrays[f"prepare_{name}"] = (dims, values)
+        attributes["preparation"] = {"numbers": given, "arrays": listed}
     if result.plot_data is not None:
         plot = attributes["plot"] = dict(vars(result.plot_data))
         arrays |= {f"plot_{name}": (dims, plot.pop(name)) for name, dims in _PLOT_DIMS.items()}

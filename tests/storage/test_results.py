@@ -166,7 +166,7 @@ def test_a_damaged_model_is_refused(tmp_path, damage):
 def test_a_later_format_is_refused():
     dkm("fit", store("data.zarr", three_groups()), *FIT)
     with pytest.warns(UserWarning):
-        zarr.open_group("out.zarr").attrs["format_version"] = 2
+        zarr.open_group("out.zarr").attrs["format_version"] = 3
         zarr.consolidate_metadata("out.zarr")
-    with pytest.raises(InputError, match="format 2"):
+    with pytest.raises(InputError, match="format 3"):
         load_model("out.zarr")
