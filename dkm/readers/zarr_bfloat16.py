@@ -24,7 +24,7 @@ class BFloat16(RawBytes):
 
     @classmethod
     def _from_json_v2(cls, data: Any) -> Self:
-        return cls._from_json_v3(data["name"])
+        return cls._from_json_v3(data["name"] if isinstance(data, dict) else None)
 
     @classmethod
     def _from_json_v3(cls, data: Any) -> Self:
