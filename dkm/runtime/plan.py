@@ -265,10 +265,12 @@ def make_plan(demand: Demand, machines: Machines, earlier: Plan | None = None) -
     per_thread = 2 * block_bytes + block_rows * _ROW_WORK_BYTES
 
     def fits(count: int, seeding: bool) -> bool:
-        model = demand.model_bytes(count, seeding)
+        # A seeding on fewer threads has as many partitions, so each holds a total beside its task.
+        model = demand.model_bytes(min(threads, 2 * count) if seeding else count, seeding)
         return count * per_thread <= budget + min(_BUFFERS, _MOST_BUFFERS - model)
 
     threads = _most_threads(threads, partial(fits, seeding=False))
+    threads = threads if fits(1, seeding=True) else 1
     # Spare partitions even out the threads' loads, but each one holds its own sums.
     sums_are_small = 16 * demand.model_bytes(2 * threads, False) <= min(
         n * demand.row_bytes, 4 * budget
@@ -278,7 +280,9 @@ def make_plan(demand: Demand, machines: Machines, earlier: Plan | None = None) -
     read_ahead = not (demand.in_memory or shared) and working <= budget / 4 + _BUFFERS
 
     def limits(count: int, seeding: bool) -> Limits:
-        model = demand.model_bytes(partitions if count == threads else count, seeding)
+        model = demand.model_bytes(
+            partitions if count == threads else min(threads, 2 * count), seeding
+        )
         working = count * (per_thread + read_ahead * block_bytes) + model
         cache = max(0, budget - max(0, working - _BUFFERS))
         return Limits(count, cache - min(demand.library_bytes, cache * 2 // 3))

@@ -62,10 +62,11 @@ def test_very_wide_rows(tmp_path):
     assert budget_that_suffices(tmp_path, noise(30, 600_000), "fit", "-k", 3) > 20
 
 
-@pytest.mark.parametrize("init", ["auto", "forgy"])
-def test_large_k(tmp_path, init):
+@pytest.mark.parametrize(("init", "k"), [("auto", 400), ("forgy", 400), ("forgy", 1100)])
+def test_large_k(tmp_path, init, k):
     rows = noise(3000, 4096)
-    assert budget_that_suffices(tmp_path, rows, "fit", "-k", 400, "--init", init) > 20
+    budget = budget_that_suffices(tmp_path, rows, "fit", "-k", k, "--init", init)
+    assert (budget == 20) == ((init, k) == ("forgy", 400))
 
 
 def test_one_tiny_value_that_lengthens_every_sum(tmp_path):
