@@ -170,7 +170,7 @@ class Describe(AfterFit[ClusterDetails]):
             profile = into.profile = into.profile or self._new_profile()
             if into.sums is None and not assigner:
                 into.sums = new_accumulator(self.sum_rounders, k).sums
-            sums = assigner.sums.report().sums if assigner else into.sums
+            sums: Any = assigner.sums.report().sums if assigner else into.sums
             if block.number in into.added:
                 row_costs = block.costs(labels, self.centers)
             else:

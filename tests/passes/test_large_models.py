@@ -16,9 +16,15 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from dkm import engine
+from dkm.kernels.base.arrays import as_centers, whole_tiles
+from dkm.kernels.base.rows import as_rows
+from dkm.kernels.nearest.bounds import sorted_places
+from dkm.kernels.nearest.quantizer import fit_quantizer
+from dkm.kernels.nearest.scan import Outputs, Scanner
+from dkm.kernels.nearest.tiles import new_tiles
 from dkm.model import Model, Space
 from dkm.passes import labelling, sums
-from dkm.passes.assigners import PartialSums
+from dkm.passes.assigners import PartialSums, groups_of
 from dkm.passes.blocks import Block
 from dkm.passes.samples import pick
 from dkm.passes.scratch import ScratchError
@@ -151,3 +157,16 @@ def test_plots_find_the_two_nearest_of_many_centres(metric, monkeypatch):
     own, other = np.sort(costs ** (0.5 if metric == "euclidean" else 1))[:, :2].T
     assert labels.tolist() == costs.argmin(axis=1).tolist()
     assert widths == pytest.approx(1 - own / other)
+
+
+@pytest.mark.parametrize("k", [70_000, 200_000])
+def test_rows_are_sorted_by_all_bits_of_their_cluster(k):
+    random = np.random.default_rng(0)
+    centers = as_centers(random.random((k, 2)))
+    rows, groups = as_rows(random.random((2000, 2))), groups_of(centers[:, :2])
+    out = Outputs(np.empty(whole_tiles(2000), np.int32), sort_keys=np.empty(2048, np.int64))
+    scanner = Scanner(fit_quantizer(rows, centers), groups)
+    scanner.scan(rows, new_tiles(rows, packed=False), centers, out)
+    places = groups.places[out.labels[sorted_places(out.sort_keys[:2000])]]
+    # A row that is rechecked is sorted by the screen's guess.
+    assert np.corrcoef(places, np.arange(2000))[0, 1] > 0.99

@@ -18,6 +18,7 @@ from dkm.kernels.nearest.screen import Ranks, TileBuffers, gaps, lower_bounds
 
 _LANE_NUMBERS = np.arange(TILE, dtype=np.int32)
 _PLACE_BITS = 22  # the low bits of a key
+_ORDER_BITS = 63 - _PLACE_BITS
 MAX_ROWS = 1 << _PLACE_BITS
 
 
@@ -117,19 +118,21 @@ def write_sort_keys(
 ) -> None:
     """Order rows by cluster, then by the runner-up's group, then by margin; out of range last."""
     runners = simd.tile_integers(0)
+    minor_bits = 24 if len(groups.places) < 1 << 17 else 17  # a cluster's number takes the rest
+    runner_mask = (1 << (minor_bits - 8)) - 1
     for i in range(chosen):
         is_runner = load_tile(buffers.minima, i * TILE) == ranks.second
-        runners = simd.where(is_runner, item(buffers.chosen, i) & 0xFFFF, runners)
+        runners = simd.where(is_runner, item(buffers.chosen, i) & runner_mask, runners)
     steps = simd.to_int32(simd.sqrt(simd.maximum(gaps(ranks), 0.0)))
     store(
         buffers.minima, 0, simd.where(ranks.uppers == np.inf, (1 << 31) - 1, runners << 8 | steps)
     )
     for lane in range(TILE):
         minor = np.int64(item(buffers.minima, lane))
-        cluster = (
-            0xFFFF if minor >> 24 else item(groups.places, item(buffers.labels, lane)) & 0xFFFF
-        )
-        put(keys, tile * TILE + lane, (cluster << 24 | minor) << _PLACE_BITS | (tile * TILE + lane))
+        order = np.int64((1 << _ORDER_BITS) - 1)
+        if not minor >> 24:
+            order = np.int64(item(groups.places, item(buffers.labels, lane))) << minor_bits | minor
+        put(keys, tile * TILE + lane, order << _PLACE_BITS | (tile * TILE + lane))
 
 
 def sorted_places(keys: np.ndarray) -> np.ndarray:
