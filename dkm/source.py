@@ -3,12 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
-from dkm.boxes import Box
+from dkm.boxes import Box, whole
 from dkm.files import Files
 
 
@@ -32,6 +32,34 @@ class Coordinate:
 
 
 @dataclass(frozen=True)
+class Field:
+    """The grid that the features fill, in C order, where each row is a whole field."""
+
+    sizes: dict[str, int]  # of each dimension
+    coordinates: dict[str, Coordinate] = field(default_factory=dict)
+    grid_mapping: str | None = None
+
+    @classmethod
+    def flat(cls, n_features: int) -> Self:
+        """For cells that fill no grid."""
+        return cls({"feature": n_features})
+
+    def of_variables(self, names: list[str]) -> Self:
+        """The grid of several such fields, one after another."""
+        along = {"variable": Coordinate(("variable",), np.array(names, object))}
+        sizes = {"variable": len(names)} | self.sizes
+        return replace(self, sizes=sizes, coordinates=self.coordinates | along)
+
+    def loaded(self) -> Self:
+        """With no reference to the input."""
+        coordinates = {
+            name: replace(each, values=np.array(each.values[whole(each.values.shape)]))
+            for name, each in self.coordinates.items()
+        }
+        return replace(self, coordinates=coordinates)
+
+
+@dataclass(frozen=True)
 class InputDescription:
     """What a result says about its input."""
 
@@ -42,6 +70,8 @@ class InputDescription:
     id_name: str | None = None  # the coordinate that identifies the rows
     left_out: tuple[str, ...] = ()  # columns or variables that are not features
     files: Files | None = None  # if the rows come from many
+    field: Field | None = None  # if several dimensions hold the features
+    calendar: str | None = None  # of the dates in the features' names
 
     @property
     def ids(self) -> Any:
@@ -117,6 +147,10 @@ class Source(Readable, ABC):
     @abstractmethod
     def read(self, box: Box) -> Values:
         """Read a box. Safe to call from several threads; damage raises `InputError`."""
+
+    def with_gaps(self) -> Self:
+        """The same rows with NaN for each missing value, in place of `Values.nodata`."""
+        return self
 
     def locate(self, row: int) -> str:
         """Sentences that tell a user where a row is, each with a space before it."""

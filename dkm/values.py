@@ -197,12 +197,22 @@ class Names(Kind):
 
 
 class Axis(Kind):
-    metavar = "NAME|AXIS"
+    """A dimension's name or an axis number, or a tuple of several."""
+
+    metavar = "NAME[,NAME]"
 
     def parse(self, text: str) -> Any:
         return int(text) if text.removeprefix("-").isdecimal() else text
 
-    def check(self, value: Any) -> str | int:
+    def check(self, value: Any) -> Any:
+        if isinstance(value, str) and "," in value:
+            value = list(map(self.parse, Names().check(value)))
+        if not isinstance(value, list | tuple) or not value:
+            return self._one(value)
+        axes = tuple(map(self._one, value))
+        return axes if len(axes) > 1 else axes[0]
+
+    def _one(self, value: Any) -> str | int:
         if _is_number(value, Integral):
             return int(value)
         if not isinstance(value, str):

@@ -32,6 +32,8 @@ def run_convert(job: Job, monitor: Monitor) -> dict[str, Any]:
         outputs.claimed() as temporary,
         open_source(job.input, job.settings, temporary=temporary) as source,
     ):
+        if source.nodata_value is None and not source.sparse:  # a gap must not blank its whole row
+            source = source.with_gaps()
         identity = identify("convert", settings_record(job.settings, (DATA,)), source)
         outputs.check(identity, source)
         monitor.say(f"Converting {source.n_rows:,} rows of {source.n_features:,} features.")
@@ -55,15 +57,26 @@ def write_source(
     """The values go to `X`, with the features last. `expected` is the coordinates' digest."""
     description = distinct_names(source.description)
     # To some disks, `X` and a coordinate `x` are one folder.
-    arrays = {array_name(name).casefold() for name in description.coordinates}
+    names = [
+        *description.coordinates,
+        *(description.field.coordinates if description.field else ()),
+    ]
+    arrays = {array_name(name).casefold() for name in names}
     name, along, weights_name = (
         _unused(word, description.dims, arrays) for word in ("X", "feature", "weights")
     )
     links = write_coordinates(group, source.description, expected=expected)
     attrs: dict[str, Any] = {"feature_dim": along, **links}
+    features = {along: source.n_features}
     if description.id_name:
         attrs["id_column"] = array_name(description.id_name)
-    if source.feature_names:
+    if (field := description.field) and len(field.sizes) > 1:
+        features, attrs["feature_dim"] = field.sizes, list(field.sizes)
+        for key in sorted(field.coordinates.keys() - description.coordinates.keys()):
+            write_coordinate(group, key, field.coordinates[key])
+            if key not in features:
+                attrs["coordinates"] = f"{attrs.get('coordinates', '')} {array_name(key)}".strip()
+    elif source.feature_names:
         write_coordinate(group, along, Coordinate((along,), np.array(source.feature_names, object)))
     chunk_bytes = min(_CHUNK_BYTES, settings.memory // 64) if settings.memory else _CHUNK_BYTES
     chunk, box = _plan(source, rows=max(1, int(chunk_bytes / source.row_bytes)))
@@ -73,20 +86,20 @@ def write_source(
         layout = {"chunks": chunk, "dimension_names": description.dims}
         weights = create_array(group, weights_name, source.shape, np.float64, **layout)
     boxes = [part for _, part in pieces(whole(source.shape), regular_starts(source.shape, box))]
-    dims = (*description.dims, along)
+    dims = (*description.dims, *features)
     if source.sparse:
         matrix = group.create_group(name, attributes=attrs | {"dims": dims})
         _write_sparse(source, matrix, weights, boxes, chunk_bytes)
     else:
-        values = _create_dense(source, group, name, chunk, dims, attrs)
+        values = _create_dense(source, group, name, chunk, dims, attrs, features)
         with ThreadPoolExecutor(_threads(source, box, settings)) as pool:
             list(pool.map(lambda box: _copy_box(source, box, values, weights), boxes))
     return {
         "n_rows": source.n_rows,
         "n_features": source.n_features,
         "array": name,
-        "shape": [*source.shape, source.n_features],
-        "chunks": [*chunk, source.n_features],
+        "shape": [*source.shape, *features.values()],
+        "chunks": [*chunk, *features.values()],
         "weights": weights_name if source.weighted else None,
         "left_out": list(description.left_out),
         "notes": source.notes(),
@@ -141,11 +154,12 @@ def _create_dense(
     chunk: tuple[int, ...],
     dims: tuple[str, ...],
     attrs: dict[str, Any],
+    features: dict[str, int],
 ) -> zarr.Array:
     dtype, fill = _storage(source)
     if fill is not None:
         attrs = attrs | {"_FillValue": encode_fill(fill, dtype)}
-    shape, chunks = (*source.shape, source.n_features), (*chunk, source.n_features)
+    shape, chunks = (*source.shape, *features.values()), (*chunk, *features.values())
     return create_array(
         group, name, shape, dtype, chunks=chunks, dimension_names=dims, attributes=attrs
     )
@@ -154,9 +168,7 @@ def _create_dense(
 def _copy_box(source: Source, box: Box, values: zarr.Array, weights: zarr.Array | None) -> None:
     found = source.read(box)
     rows = found.rows.astype(values.dtype, copy=False)
-    if found.nodata is not None and rows.dtype.kind == "f":
-        rows = np.where(found.nodata[:, None], np.nan, rows)
-    write_chunks(values, (*box, slice(0, source.n_features)), rows)
+    write_chunks(values, (*box, *whole(values.shape[len(box) :])), rows)
     if weights is not None and found.weights is not None:
         write_chunks(weights, box, found.weights)
 

@@ -1,19 +1,23 @@
 """An array of any rank, or a dataset of several: find its features, rows and coordinates."""
 
+import math
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
+import numpy as np
+
 from dkm.boxes import touched
 from dkm.errors import EmptyError, InputError
 from dkm.readers import cf
 from dkm.readers.arrays import Array, widened
+from dkm.readers.fields import Flattened, cell_names, check_cells
 from dkm.readers.options import FeatureError, ReadOptions, listing
 from dkm.readers.rows import ArraySource, ColumnGroup, DenseSource, check_numeric, check_size
 from dkm.settings import Settings
-from dkm.source import Column, Coordinate, InputDescription
+from dkm.source import Column, Coordinate, Field, InputDescription
 
 _FEATURE_DIMS = {"band", "bands", "c", "channel", "channels", "feature", "features", "variable"}
 _FEATURE_DIMS |= {"wavelength", "wavelengths"}
@@ -73,9 +77,14 @@ def open_array(
             f"{options.name} has shape {array.data.shape}, but a 2D array of rows and features is "
             "expected. Reshape your data: reshape(-1, 1) is one feature, reshape(1, -1) one row."
         )
-    along = feature_dim(array, options)
+    dims, grid = feature_dims(array, options), None
+    along = ",".join(dims)
+    if dims[1:] and not array.data.sparse:
+        grid = _field(array, dims, coordinates)
+        names, optional = _steps(array, dims, coordinates, options), ()
+        array = _flattened(array, dims)
     sizes = array.sizes
-    count = sizes.pop(along)
+    count = sizes.pop(along, 1)
     check_size(tuple(sizes.values()), count, options.name)
     names = names or names_along(along, coordinates, options)
     chosen, used = options.choose(names, count)
@@ -102,7 +111,48 @@ def open_array(
         unused = sorted(set(range(count)) - set(chosen))
         left_out = tuple(names[j] if names else str(j) for j in unused)
         source.description = replace(source.description, left_out=left_out)
+        grid = grid and Field.flat(len(chosen))
+    source.description = replace(source.description, field=grid)
     return source
+
+
+def _flattened(array: Variable, dims: tuple[str, ...]) -> Variable:
+    """With those of `dims` that it has as one last axis, which is named after them all."""
+    along = [array.axes.index(dim) for dim in dims if dim in array.axes]
+    if not along or not dims[1:]:
+        return array
+    others = [dim for dim in array.axes if dim not in dims] or ["row"]
+    data = Flattened(array.data, along)
+    attrs = dict(array.attrs)
+    for key in {"scales", "offsets"} & attrs.keys():  # a raster's, one for each band
+        if len(set(attrs[key])) > 1:
+            raise InputError("Bands with different scales or offsets cannot be read as fields.")
+        attrs[key] = attrs[key][0]
+    return replace(array, data=data, dims=(*others, ",".join(dims)), attrs=attrs)
+
+
+def _field(array: Variable, dims: tuple[str, ...], coordinates: Variables) -> Field:
+    sizes = {dim: array.sizes[dim] for dim in dims}
+    mapping = _grid_mapping(array)
+    own = {
+        name: _coordinate(each)
+        for name, each in coordinates.items()
+        if (each.axes or name == mapping) and each.sizes.items() <= sizes.items()
+    }
+    return Field(sizes, own, mapping if mapping in own else None)
+
+
+def _steps(
+    array: Variable, dims: tuple[str, ...], coordinates: Variables, options: ReadOptions
+) -> Sequence[str]:
+    """The names of the features along those of `dims` that an array has. Positions may serve."""
+    sizes = {dim: array.sizes[dim] for dim in dims if dim in array.axes}
+    check_cells(math.prod(sizes.values()) * bool(dims[1:]), options.name)
+    steps = {
+        dim: tuple(names_along(dim, coordinates, options) or map(str, range(size)))
+        for dim, size in sizes.items()
+    }
+    return cell_names(tuple(steps.items())) if dims[1:] else steps[dims[0]]
 
 
 def _is_one_band(array: Variable, options: ReadOptions) -> bool:
@@ -118,11 +168,20 @@ def _check_aligned(name: str, array: Variable, sizes: dict[str, int]) -> None:
         )
 
 
-def feature_dim(array: Variable, options: ReadOptions) -> str:
-    axes = array.axes
+def feature_dims(array: Variable, options: ReadOptions) -> tuple[str, ...]:
     given = options.settings.feature_dim
-    if given is None and array.attrs.get("feature_dim") in axes:  # as `dkm convert` writes
-        return array.attrs["feature_dim"]
+    if given is None and "feature_dim" in array.attrs:  # as `dkm convert` writes
+        stored = tuple(np.ravel(array.attrs["feature_dim"]).tolist())
+        given = stored if set(stored) <= set(array.axes) else None
+    asked = given if isinstance(given, tuple) else (given,)
+    dims = tuple(_feature_dim(array, each, options) for each in asked)
+    if len(set(dims)) < len(dims):
+        raise InputError(f"--feature-dim names {max(dims, key=dims.count)!r} more than once.")
+    return dims
+
+
+def _feature_dim(array: Variable, given: str | int | None, options: ReadOptions) -> str:
+    axes = array.axes
     if given in axes:
         if not array.sizes[str(given)]:
             raise EmptyError(f"{options.name} is empty: it has no steps along {given!r}.")
@@ -222,15 +281,23 @@ def _describe(
         kept[settings.id_column] = named[settings.id_column]
     elif id_name is None and len(dims) == 1:
         id_name = dims[0]
-    grid_mapping = str(arrays[0].attrs.get("grid_mapping", "spatial_ref")).partition(":")[0]
+    grid_mapping = _grid_mapping(arrays[0])
+    steps = (c for n, c in coordinates.items() if n not in kept and "calendar" in c.attrs)
     source.description = InputDescription(
         dims=dims,
-        coordinates={
-            n: Coordinate(c.axes, c.data, cf.without(c.attrs, *cf.LINKS)) for n, c in kept.items()
-        },
+        calendar=next((str(c.attrs["calendar"]).lower() for c in steps), None),
+        coordinates={name: _coordinate(each) for name, each in kept.items()},
         grid_mapping=grid_mapping if grid_mapping in kept else None,
         id_name=id_name if id_name in kept and kept[id_name].axes == dims else None,
     )
+
+
+def _grid_mapping(array: Variable) -> str:
+    return str(array.attrs.get("grid_mapping", "spatial_ref")).partition(":")[0]
+
+
+def _coordinate(array: Variable) -> Coordinate:
+    return Coordinate(array.axes, array.data, cf.without(array.attrs, *cf.LINKS))
 
 
 def _kept(name: str, array: Variable, sizes: dict[str, int], options: ReadOptions) -> Column:
@@ -334,24 +401,28 @@ def open_stack(
 ) -> DenseSource:
     """Variables as features. One that lacks a dimension is repeated along it."""
     widest = max(arrays.values(), key=lambda array: len(array.axes))
-    sizes = widest.sizes
-    along = None
-    steps: Sequence[Any] = ()
-    if options.settings.feature_dim is not None:
-        along = feature_dim(widest, options)
-        steps = names_along(along, coordinates, options) or range(sizes[along])
+    dims = () if options.settings.feature_dim is None else feature_dims(widest, options)
     names = []
     for name, array in arrays.items():
         check_numeric(array.data.dtype, f"Variable {name!r}")
-        _check_aligned(name, array, sizes)
-        names += [f"{name}:{step}" for step in steps] if along in array.axes else [name]
-    sizes = {dim: size for dim, size in sizes.items() if dim != along}
+        _check_aligned(name, array, widest.sizes)
+        if set(dims).isdisjoint(array.axes):
+            names.append(name)
+        else:
+            names += [f"{name}:{step}" for step in _steps(array, dims, coordinates, options)]
+    sizes = _flattened(widest, dims).sizes
+    sizes.pop(",".join(dims), None)
     check_size(tuple(sizes.values()), len(names), options.name)
     order = options.match(names)
     if order and (extra := sorted(set(names) - set(options.features or ()))):
         raise FeatureError(f"{options.name} has features that the model lacks: {listing(extra)}.")
-    groups = [_as_group(array, tuple(sizes), options) for array in arrays.values()]
+    groups = [_as_group(_flattened(a, dims), tuple(sizes), options) for a in arrays.values()]
     source = DenseSource(tuple(sizes.values()), groups, order)
     source.feature_names = options.features if order else tuple(names)
     _describe(source, list(arrays.values()), sizes, coordinates, beside or {}, options)
+    if dims[1:]:
+        grid = _field(widest, dims, coordinates).of_variables(list(arrays))
+        is_filled = not order and math.prod(grid.sizes.values()) == len(names)
+        grid = grid if is_filled else Field.flat(len(names))
+        source.description = replace(source.description, field=grid)
     return source

@@ -102,6 +102,8 @@ class Parts(Readable):
 class JoinedSource(ArraySource):
     """Files along one of their axes, or else in one dimension, each in C order."""
 
+    as_nan = False
+
     def __init__(self, parts: Parts, shape: tuple[int, ...], row_bytes: float) -> None:
         self.parts, self.shape, self.groups, self.unweighted_bytes = parts, shape, [], row_bytes
 
@@ -109,12 +111,21 @@ class JoinedSource(ArraySource):
     def row_bytes(self) -> float:
         return self.unweighted_bytes + 8 * self.weighted
 
+    def with_gaps(self) -> Self:
+        if not self.declares_nodata:
+            return self
+        dtype = np.promote_types(self.dtype, np.float32)
+        row_bytes = self.unweighted_bytes * dtype.itemsize / self.dtype.itemsize
+        return copy_with(
+            self, as_nan=True, dtype=dtype, nodata_value=None, unweighted_bytes=row_bytes
+        )
+
     def read(self, box: Box) -> Values:
         shape = extent(box)
         rows = weights = nodata = None
         matrices = []
         for file, own, place in self._pieces(box):
-            values = file.read(own)
+            values = (file.with_gaps() if self.as_nan else file).read(own)
             size = extent(place)
             if self.sparse:
                 matrices.append(values.rows.astype(self.dtype, copy=False))

@@ -92,7 +92,7 @@ def open_xarray(
             coordinates["band"] = Variable(MemoryArray(np.array(names, object)), ("band",))
         array = _data_variable(data, options)
         if alpha and (
-            len(alpha) == data.sizes["band"] or cube.feature_dim(array, options) != "band"
+            len(alpha) == data.sizes["band"] or cube.feature_dims(array, options) != ("band",)
         ):
             alpha = []
         return cube.open_array(array, options, coordinates, beside=beside, optional=alpha)

@@ -227,7 +227,12 @@ class _Joining:
             sizes = [stop - start for start, stop in pairwise(self.edges)]
             source.chunks = (tuple(sizes),) if self.is_chunked else None
         described = self.coordinates.finish(starts, length, axis)
-        source.description = replace(described, left_out=tuple(self.left_out))
+        source.description = replace(
+            described,
+            left_out=tuple(self.left_out),
+            field=first.description.field,
+            calendar=first.description.calendar,
+        )
         source.kept = {
             n: JoinedKept(source.parts, n, list(types)) for n, types in self.kept.items()
         }

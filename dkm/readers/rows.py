@@ -11,7 +11,7 @@ import numpy as np
 from dkm.boxes import Box, Starts, chunk_sizes, extent, split_box, split_in_order, within
 from dkm.errors import EmptyError, InputError
 from dkm.readers.arrays import Array, copy_with
-from dkm.source import InputDescription, Readable, Source, Values
+from dkm.source import Field, InputDescription, Readable, Source, Values
 
 _PART_BYTES = 2**22  # of stored values held at once beside the result
 _PEEKED_VALUES = 2**20
@@ -34,6 +34,7 @@ class ColumnGroup:
     scale: np.ndarray | None = None
     offset: np.ndarray | None = None
     view: np.dtype | None = None  # the true type of integers that are stored with the other sign
+    as_nan: bool = False  # a missing value marks no row, and is NaN even among integers
 
     @property
     def width(self) -> int:
@@ -44,9 +45,15 @@ class ColumnGroup:
         stored = self.view or self.data.dtype
         if self.scale is not None:
             return self.scale.dtype
+        if self.as_nan and stored.kind != "f":
+            return np.promote_types(stored, np.float32)
         if stored.kind == "b":
             return np.dtype(np.uint8)
         return np.dtype(np.float64) if stored.itemsize > 8 else stored.newbyteorder("=")
+
+    def with_gaps(self) -> "ColumnGroup":
+        declares = self.nodata or self.valid != (None, None) or self.data.masked
+        return replace(self, as_nan=True) if declares else self
 
     def narrowed(self, columns: list[int]) -> "ColumnGroup":
         """Some of the group's features."""
@@ -75,20 +82,24 @@ class ColumnGroup:
         values = np.asarray(stored)
         if self.view is not None:
             values = values.view(self.view.newbyteorder(values.dtype.byteorder))
-        missing = self._missing_rows(values, stored)
+        hits = self._missing_values(values, stored)
         if self.scale is not None:
             values = np.multiply(values, self.scale, dtype=self.scale.dtype)
             values += self.offset
-        return values, missing
+        if not hits:
+            return values, None
+        missing = reduce(np.logical_or, hits)
+        if self.dtype.kind == "f":
+            values = np.where(missing, self.dtype.type(np.nan), values)
+        return values, None if self.as_nan else missing.any(axis=-1)
 
-    def _missing_rows(self, values: np.ndarray, stored: np.ndarray) -> np.ndarray | None:
+    def _missing_values(self, values: np.ndarray, stored: np.ndarray) -> list[np.ndarray]:
         hits = [values == value for value in self.nodata]
         limits = zip((np.less, np.greater), self.valid, strict=True)
         hits += [beyond(values, limit) for beyond, limit in limits if limit is not None]
         if np.ma.is_masked(stored):
             hits.append(np.ma.getmaskarray(stored))
-        rows = [hit.any(axis=-1) for hit in hits if hit.any()]
-        return reduce(np.logical_or, rows) if rows else None
+        return [hit for hit in hits if hit.any()]
 
     def _as_rows(self, values: np.ndarray, n_axes: int) -> np.ndarray:
         places = [n_axes if axis is None else axis for axis in self.axes]
@@ -140,7 +151,11 @@ class ArraySource(Source):
         self.feature_names, self.n_features = tuple(names[j] for j in chosen), len(chosen)
         used = set(self.feature_names)
         left_out = (*self.description.left_out, *(name for name in names if name not in used))
-        self.description = replace(self.description, left_out=tuple(dict.fromkeys(left_out)))
+        self.description = replace(
+            self.description,
+            left_out=tuple(dict.fromkeys(left_out)),
+            field=self.description.field and Field.flat(len(chosen)),
+        )
 
     def _select(self, chosen: list[int]) -> None:
         raise NotImplementedError
@@ -246,6 +261,11 @@ class DenseSource(ArraySource):
         rows = values.reshape(-1, self.n_features)
         return Values(rows, self.read_weights(box), None if missing is None else missing.ravel())
 
+    def with_gaps(self) -> Self:
+        groups = [group.with_gaps() for group in self.groups]
+        dtype = np.result_type(*{group.dtype for group in groups})
+        return copy_with(self, groups=groups, dtype=dtype, nodata_value=None)
+
     def _select(self, chosen: list[int]) -> None:
         places = [self.order[j] for j in chosen] if self.order else chosen
         stored = np.sort(places)
@@ -298,7 +318,7 @@ class DenseSource(ArraySource):
 def counting_notes(source: Source) -> list[str]:
     """Flags features that look like an ID."""
     count = min(source.n_rows, 10_000, max(10, _PEEKED_VALUES // source.n_features))
-    if len(source.shape) > 1 or count < 5:
+    if len(source.shape) > 1 or count < 5 or source.description.field:
         return []
     for size in (5, count):  # a few rows rule most inputs out, and spare their other chunks
         rows = source.read((slice(0, size),)).rows

@@ -19,6 +19,7 @@ _BYTES_TO_TRANSPOSE = 48  # per value: it is held as read, as rows, and on its w
 
 class SparseSource(ArraySource):
     sparse = True
+    as_nan = False
 
     def __init__(self, array: Any, chosen: list[int] | None, nodata: float | None) -> None:
         self.groups = [ColumnGroup(array, (0, None), slice(0, array.shape[1]))]
@@ -35,6 +36,13 @@ class SparseSource(ArraySource):
     def _select(self, chosen: list[int]) -> None:
         self.chosen = [self.chosen[j] for j in chosen] if self.chosen else chosen
 
+    def with_gaps(self) -> Self:
+        if not self.nodata:
+            return self
+        if self.nodata == (0,):
+            raise InputError("Filling the zeros of a sparse input would make it dense.")
+        return copy_with(self, as_nan=True, dtype=np.promote_types(self.dtype, np.float32))
+
     def read(self, box: Box) -> Values:
         group = self.groups[0]
         rows: Any = group.data.read(group.data_box(box))
@@ -42,6 +50,9 @@ class SparseSource(ArraySource):
         if not rows.has_canonical_format:
             rows = rows.copy()
             rows.sum_duplicates()
+        if self.as_nan:
+            data = np.where(rows.data == self.nodata[0], np.nan, rows.data)
+            return Values(copy_with(rows, data=data), self.read_weights(box))
         return Values(rows, self.read_weights(box), self._missing_rows(rows))
 
     def _missing_rows(self, rows: Any) -> np.ndarray | None:

@@ -24,6 +24,7 @@ from dask.system import CPU_COUNT
 from dkm.boxes import Box, chunk_sizes, extent, pieces, whole, within
 from dkm.errors import InputError, RunError
 from dkm.readers.arrays import Array, MemoryArray, RawFileArray
+from dkm.readers.fields import Flattened
 from dkm.readers.options import ReadOptions
 from dkm.readers.rows import ColumnGroup, DenseSource
 
@@ -260,13 +261,19 @@ def decode_once(source: DenseSource, options: ReadOptions) -> DenseSource:
     box = whole(source.shape)
     for n, group in enumerate(source.groups):
         if group.data.starts is not None:
-            copy = DecodedCopy(group.data, group.data_box(box), options, threads)
+            copy = _decoded(group.data, group.data_box(box), options, threads)
             source.groups[n] = replace(group, data=copy)
     del source.chunks  # cached, and no longer true
     return source
 
 
+def _decoded(array: Array, box: Box, options: ReadOptions, threads: int) -> Array:
+    if isinstance(array, Flattened):
+        return Flattened(_decoded(array.inner, array.inner_box(box), options, threads), array.along)
+    return DecodedCopy(array, box, options, threads)
+
+
 def _chunk_bytes(group: ColumnGroup) -> int:
-    array = group.data
+    array = group.data.inner if isinstance(group.data, Flattened) else group.data
     axes = zip(array.starts or (), array.shape, strict=True)
     return math.prod(max(chunk_sizes(edges, size)) for edges, size in axes) * array.dtype.itemsize

@@ -1,6 +1,7 @@
 """Files on one grid, side by side as features: bands, or the steps of a time axis."""
 
 import pickle
+import re
 from contextlib import closing, suppress
 from dataclasses import replace
 
@@ -15,10 +16,11 @@ from dkm.readers.joined import Packer
 from dkm.readers.many import File, Opener, each_file
 from dkm.readers.options import DATE, ReadOptions, listing
 from dkm.readers.rows import ColumnGroup, DenseSource
-from dkm.source import Column
+from dkm.source import Column, Field
 from dkm.storage.location import is_url, redact
 
 _MOST_OPEN = 16  # files, in each thread
+_CELL = re.compile(r"[^:=\s]+=")
 
 
 class _Reopened(Array):
@@ -109,7 +111,8 @@ def _left_out(source: DenseSource, features: dict[str, str]) -> tuple[str, ...]:
 
 
 def _is_step(name: str) -> bool:
-    return name.isdecimal() or bool(DATE.match(name))
+    """Or a cell of a field, such as `time=2024-06-01 band=2`."""
+    return name.isdecimal() or bool(DATE.match(name) or _CELL.match(name))
 
 
 def _are_steps(names: tuple[str, ...]) -> bool:
@@ -185,7 +188,9 @@ def _side_by_side(
         steady = {name: c for name, c in described.coordinates.items() if dim not in c.dims}
         id_name = described.id_name if described.id_name in steady else None
         described = replace(described, coordinates=steady, id_name=id_name)
-    source.description = replace(described, left_out=tuple(left_out))
+    source.description = replace(
+        described, left_out=tuple(left_out), field=described.field and Field.flat(len(order))
+    )
     source.known_notes, source.declares_nodata, source.kept = tuple(notes), declares_nodata, kept
     if weights is not None:
         source.set_weights(weights)
