@@ -55,7 +55,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         path of a .npy or CSV file or of a result. Cluster j is the one that started at `init[j]`.
     metric : "euclidean", "cosine", "correlation" or "manhattan"
     scale : None, "center" or "standardize"
-    missing : "error" or "skip". Skipped rows are labelled -1.
+    missing : "error", "skip", "interpolate" or "mean". Skipped rows are labelled -1.
     max_skipped : None, or the most rows that may be skipped: a count, or a share such as "1%"
     match : "name" or "position". How features are paired with the model's, or with `init`'s.
     n_init : int. Starts to try; the best is kept.
@@ -101,7 +101,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         stack: bool = False,
         metadata: Any = None,
         id_column: str | None = None,
-        feature_dim: str | int | None = None,
+        feature_dim: Any = None,
         nodata: float | None = None,
         max_skipped: int | float | str | None = None,
         match: str = Settings.match,
@@ -274,7 +274,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
-        tags.input_tags.allow_nan = self.missing == "skip"
+        tags.input_tags.allow_nan = self.missing != "error"
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -292,7 +292,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         """Open data for the fitted model, which knows its own features."""
         result = self._fitted()
         settings = self._settings(sample_weight, result.settings["seed"])
-        changed = settings.feature_dim != result.settings["feature_dim"]
+        changed = settings.feature_dim != restored(result.settings)["feature_dim"]
         reading = Settings(
             weights=settings.weights,
             feature_dim=settings.feature_dim if changed else None,
@@ -300,6 +300,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             stack=settings.stack and not result.settings.get("stack"),
             metadata=settings.metadata if settings.weights else None,
             nodata=settings.nodata,
+            missing=settings.missing,
             match=settings.match,
             memory=settings.memory,
         )
@@ -308,7 +309,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
 
     def _fitted(self) -> Result:
         check_is_fitted(self)
-        if not np.array_equal(self.cluster_centers_, self.result_.fit.model.cluster_centers):
+        fitted = self.result_.fit.model.cluster_centers
+        if not np.array_equal(self.cluster_centers_, fitted, equal_nan=True):
             raise InputError(
                 "cluster_centers_ was changed after the fit, which does not change the model. To "
                 "use other centres, or another order, fit again with them as init."

@@ -4,9 +4,12 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from dkm.source import Field
 
 Checkpoint = dict[str, np.ndarray]
 
@@ -39,6 +42,10 @@ class Space:
 class Preparation:
     """What is done to each row as it is read, in this order. `Space` comes after."""
 
+    used: np.ndarray | None = None  # True for the input's features that count. d is their number
+    series: np.ndarray | None = None  # (d,) gaps are interpolated among features of one number,
+    positions: np.ndarray | None = None  # (d,) which lie here
+    fill: np.ndarray | None = None  # (d,) or else they take these values
     normalize: float | None = None  # the sum that each row is scaled to
     log1p: bool = False
     # A row becomes `(row - mean) / deviation @ components.T`.
@@ -54,6 +61,18 @@ class Preparation:
         """The fields that are in use."""
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         return {name: x for name, x in values.items() if x is not None and x is not False}
+
+    @property
+    def fills(self) -> bool:
+        return self.fill is not None or self.positions is not None
+
+    def for_input(self, values: np.ndarray) -> np.ndarray:
+        """Rows of d values, widened with NaN for the features that are left out."""
+        if self.used is None:
+            return values
+        widened = np.full((len(values), len(self.used)), np.nan)
+        widened[:, self.used] = values
+        return widened
 
     def __bool__(self) -> bool:
         return bool(self.digest)
@@ -82,16 +101,25 @@ class Model:
     feature_names: tuple[str, ...] | None = None  # the input's
     preparation: Preparation = AS_READ
     means: np.ndarray | None = None  # (k, d) of each cluster's rows before they are projected
+    field: "Field | None" = None  # the grid that the input's features fill
 
     @property
     def n_features(self) -> int:
         """The input's."""
+        if self.preparation.used is not None:
+            return len(self.preparation.used)
         components = self.preparation.components
         return int((self.centers if components is None else components).shape[1])
 
     @property
     def cluster_centers(self) -> np.ndarray:
-        return self.space.to_data_units(self.centers) if self.means is None else self.means
+        centers = self.space.to_data_units(self.centers) if self.means is None else self.means
+        return self.preparation.for_input(centers)
+
+    def input_feature(self, feature: int) -> int:
+        """The position in the input of one of the d features that are used."""
+        used = self.preparation.used
+        return feature if used is None else int(np.flatnonzero(used)[feature])
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ ALGORITHMS = ("lloyd", "macqueen", "hartigan-wong")
 SEEDINGS = ("auto", "forgy", "random-partition", "k-means++", "k-means||")
 METRICS = ("euclidean", "cosine", "correlation", "manhattan")
 SCALINGS = ("center", "standardize")
+FILLINGS = ("interpolate", "mean")
 
 METHOD, DATA, RUNNING, OUTPUT = "Method", "Data", "Running", "Output"
 
@@ -121,15 +122,18 @@ class Settings(_Declared):
     id_column: str | None = _option(
         None, DATA, values.Text(), "the column that names each row, carried to the output"
     )
-    feature_dim: str | int | None = _option(
-        None, DATA, values.Axis(), "the dimension of a cube that holds the features"
+    feature_dim: str | int | tuple[str | int, ...] | None = _option(
+        None, DATA, values.Axis(), "the dimensions of a cube that hold the features, as in lat,lon"
     )
     # A number, or "none". Readers see only the number.
     nodata: Any = _option(  # noqa: RUF009
         None, DATA, values.Nodata(), "a value that marks missing data; none ignores a declared one"
     )
     missing: str = _option(
-        "skip", DATA, values.Choice(("skip", "error")), "what to do with rows that lack a value"
+        "skip",
+        DATA,
+        values.Choice(("skip", "error", *FILLINGS)),
+        "what to do with rows that lack a value, or how to fill their gaps",
     )
     max_skipped: int | float | None = _option(
         None,
@@ -163,7 +167,7 @@ class Settings(_Declared):
                 "centres after every row, and a median cannot be updated from one row. Use lloyd."
             )
 
-    def check_skipped(self, skipped: int, rows: int) -> None:
+    def check_skipped(self, skipped: int, rows: int, cause: str = "") -> None:
         limit = self.max_skipped
         if limit is None:
             return
@@ -172,7 +176,7 @@ class Settings(_Declared):
             allowed = f"{100 * limit:g}%" if is_share else f"{limit:,}"
             raise InputError(
                 f"{skipped:,} of {rows:,} rows ({100 * skipped / rows:.3g}%) would be skipped as "
-                f"missing, but --max-skipped allows {allowed}."
+                f"missing, but --max-skipped allows {allowed}.{cause}"
             )
 
 

@@ -240,9 +240,12 @@ class Start(Kind):
             centers = centers.astype(np.float64, casting="same_kind")
         except (TypeError, ValueError):
             raise InputError("must be a seeding's name or a k x d array of numbers.") from None
+        if centers.ndim > 2 and hasattr(value, "dims"):  # fields, as a result holds them
+            centers = centers.reshape(len(centers), -1)
         if centers.ndim != 2:
             raise InputError(f"must be a k x d array, not one of shape {centers.shape}.")
-        if not np.isfinite(centers).all():
+        left_out = np.isnan(centers).all(axis=0)  # as a fit gives features that are always missing
+        if not (np.isfinite(centers).all(axis=0) | (left_out & ~left_out.all())).all():
             raise InputError("must not hold NaN or infinity.")
         is_labelled = hasattr(value, "columns") or hasattr(value, "dims")
         given = {"labelled": value} if is_labelled else np.asarray(value).dtype.metadata

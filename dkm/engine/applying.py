@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dkm.engine import memory
+from dkm.engine import gaps, memory
 from dkm.engine.describing import describe
 from dkm.engine.outputs import RowOutput, distances_to, labels_by, lazily, unchecked_labels_by
 from dkm.errors import InputError
@@ -35,13 +35,14 @@ class Labelled:
     counts: np.ndarray
     store_reads: float
     fingerprint: str
+    gaps: dict[str, Any]  # for the summary
 
 
-def _demand(source: Source, model: Model) -> Demand:
+def _demand(source: Source, model: Model, settings: Settings) -> Demand:
     k, d = len(model.centers), model.n_features
     if source.n_features != d:
         raise InputError(f"The data has {source.n_features} features, but the model has {d}.")
-    return memory.to_label(prepared(source, model.preparation), k)
+    return memory.to_label(prepared(source, reading_for(source, settings, model).preparation), k)
 
 
 def label(
@@ -51,12 +52,12 @@ def label(
     make_sink: Callable[[tuple[int, ...]], Sink] | None = None,
 ) -> Labelled:
     """Label all rows in one read. `make_sink` is given the shape of the blocks that it will get."""
-    with closing(Runner(source, _demand(source, model), settings.memory)) as runner:
+    with closing(Runner(source, _demand(source, model, settings), settings.memory)) as runner:
         sink = make_sink(runner.plan.block_shape) if make_sink else None
-        reading = reading_for(source, settings, model)
+        reading = replace(reading_for(source, settings, model), counts_gaps=True)
         totals = runner.run(reading, {0: Label(laid_out(model.centers), sink, sink is not None)})[0]
     n_rows = int(totals.counts.sum())
-    settings.check_skipped(source.n_rows - n_rows, source.n_rows)
+    gaps.check_skipped(runner, settings, reading, n_rows)
     return Labelled(
         n_rows,
         source.n_rows - n_rows,
@@ -64,6 +65,7 @@ def label(
         totals.counts,
         runner.store_reads,
         format_fingerprint(source, totals.fingerprint),
+        gaps.describe_gaps(source, reading.preparation, runner.gaps, source.n_rows - n_rows),
     )
 
 
@@ -94,7 +96,7 @@ def predict(source: Source, model: Model, settings: Settings) -> Any:
     """Each row's nearest centre, or -1 for a skipped row."""
     reading = _checked_reading(source, model, settings)
     as_stored = model.space.metric == "euclidean" and model.space.offset is None
-    if as_stored and source.in_memory and not source.sparse and not model.preparation:
+    if as_stored and source.in_memory and not source.sparse and not reading.preparation:
         # Checking the values first would take as long as labelling them, so that waits for a fault.
         with suppress(FaultyRowsError):
             trusting = replace(reading, is_ordinary=on_trust)
@@ -117,7 +119,7 @@ def _checked_reading(source: Source, model: Model, settings: Settings) -> Readin
 def _apply(
     source: Source, model: Model, settings: Settings, reading: Reading, output: RowOutput
 ) -> Any:
-    demand = _demand(source, model)
+    demand = _demand(source, model, settings)
     if not source.in_memory:
         row_bytes = demand.row_bytes + 8 * int(np.prod(output.shape))
         machines = find_machines(active_client(), settings.memory)

@@ -15,7 +15,7 @@ from dkm.engine.opening import restarts, searches
 from dkm.errors import InputError
 from dkm.kernels.base.rows import as_rows, embed
 from dkm.kernels.inspection import LARGEST, NOT_ZERO, flag_rows
-from dkm.model import Checkpoint, Clusters, Fit, Model, Progress, Space
+from dkm.model import AS_READ, Checkpoint, Clusters, Fit, Model, Preparation, Progress, Space
 from dkm.passes.base import Run, laid_out
 from dkm.passes.dataset import Dataset
 from dkm.passes.labelling import Label
@@ -107,18 +107,25 @@ def _seed(seeding: Seeding, init: str | np.ndarray) -> Run[np.ndarray]:
 
 def _into_space(centers: np.ndarray, seeding: Seeding) -> np.ndarray:
     """Given centres are read as `cluster_centers_` reports them."""
-    space, shape = seeding.data.space, (seeding.k, seeding.data.source.n_features)
+    data = seeding.data
+    space, shape, used = data.space, (seeding.k, data.input.n_features), data.preparation.used
     if centers.shape != shape:
         raise InputError(f"The starting centres have shape {centers.shape}, but {shape} is needed.")
+    centers = centers if used is None else centers.compress(used, axis=1)
+    if np.isnan(centers).any():
+        raise InputError("The starting centres hold NaN in a feature that the data has.")
     return _embedded(centers, space)
 
 
 def given_model(centers: np.ndarray, metric: str, names: tuple[str, ...] | None) -> Model:
-    space = Space(metric)
+    """A feature that is NaN in every centre is left out."""
+    space, preparation = Space(metric), AS_READ
+    if not (used := ~np.isnan(centers[0])).all():
+        centers, preparation = centers[:, used], Preparation(used=used)
     embedded = _embedded(np.ascontiguousarray(centers), space)
     # Normalising unit vectors again would only round them, and so move a near-tie.
     is_ready = np.abs(embedded - centers).max() < 1e-14
-    return Model(space, np.array(centers if is_ready else embedded, order="C"), names)
+    return Model(space, np.array(centers if is_ready else embedded, order="C"), names, preparation)
 
 
 def _embedded(centers: np.ndarray, space: Space) -> np.ndarray:
@@ -163,6 +170,8 @@ def _best_restarts(data: Dataset, states: list[RunState], restarts: int) -> list
 def _as_fit(data: Dataset, state: RunState) -> Fit:
     centers = np.ascontiguousarray(state.centers)
     model = Model(data.space, centers, data.input.feature_names, data.preparation)
+    if (field := data.input.description.field) and len(field.sizes) > 1:
+        model = replace(model, field=field.loaded())
     return Fit(model, len(state.objectives), str(state.stop_reason), state.objectives)
 
 

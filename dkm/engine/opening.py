@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from dkm.engine import memory
+from dkm.engine import gaps, memory
 from dkm.errors import InputError
 from dkm.model import Model, Space
 from dkm.passes.dataset import Dataset
@@ -70,6 +70,9 @@ def plan(
     else:
         budget = worker_budget(worker_memory, settings.memory) if worker_memory else settings.memory
         machines = Machines(workers, threads or 1, budget or local_budget() // workers, remote=True)
+    source = prepared(
+        source, gaps.expected(source, settings, reading_for(source, settings).preparation)
+    )
     size = _drawn(source, settings, max(ks), None)
     runs, pieces = _runs(source, settings, ks), memory.usual_pieces(source, settings)
     return make_plan(memory.to_fit(source, settings, runs, size, pieces), machines)
@@ -122,19 +125,24 @@ def open_dataset(
     if model is not None:
         settings = replace(settings, init="forgy", scale=None)  # nothing is seeded or scaled anew
     reading = reading_for(source, settings, model)
-    reading = replace(reading, again=True, seeding=True)
+    reading = replace(reading, again=True, seeding=True, counts_gaps=True)
     if searches(settings) and settings.sample is None:
         reading = replace(reading, stash=LARGEST_SHARE)
-    rows = prepared(source, reading.preparation)
+    rows = prepared(source, gaps.expected(source, settings, reading.preparation))
     drawn, lasting = _drawn(rows, settings, max(ks), sample_rows)
     demand = partial(memory.to_fit, rows, settings, runs, (drawn, lasting))
     pieces = memory.usual_pieces(rows, settings)
     runner = Runner(source, demand(pieces), settings.memory, _usable_scratch(settings, temporary))
     with closing(runner):
+        if model is None and gaps.are_learned(source, settings):
+            reading = gaps.learn(runner, settings, reading)
+            rows = prepared(source, reading.preparation)
+            drawn, lasting = _drawn(rows, settings, max(ks), sample_rows)
+            demand = partial(memory.to_fit, rows, settings, runs, (drawn, lasting))
         reading, statistics = _survey(runner, settings, Survey(reading, drawn, with_fingerprint))
-        settings.check_skipped(source.n_rows - statistics.n_rows, source.n_rows)
+        gaps.check_skipped(runner, settings, reading, statistics.n_rows, 0 if model else max(ks))
         usable = statistics.n_rows / source.n_rows
-        reading = replace(reading, check=usable < 1, usable=usable)
+        reading = replace(reading, check=usable < 1, usable=usable, counts_gaps=False)
         data = Dataset(runner, reading, statistics, lasting)
         if len(data.rounders) != pieces:
             runner.replan(demand(len(data.rounders)))
@@ -160,7 +168,8 @@ def _first_pass(runner: Runner, reading: Reading, survey: Survey) -> Statistics:
     )[0]
     if statistics is None:
         lack = " or no direction" if reading.needs_direction else ""
-        raise InputError(f"All {runner.source.n_rows:,} rows have a missing value{lack}.")
+        cause = gaps.blame(runner.source, reading.preparation, runner.gaps)
+        raise InputError(f"All {runner.source.n_rows:,} rows have a missing value{lack}.{cause}")
     if not len(statistics.sample):
         raise InputError("All weights are zero. At least one must be positive.")
     return statistics

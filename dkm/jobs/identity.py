@@ -32,9 +32,8 @@ def settings_record(settings: Settings, groups: tuple[str, ...] = (METHOD, DATA)
 
 
 def restored(record: dict[str, Any]) -> dict[str, Any]:
-    """A `settings_record` with a nodata value that JSON cannot hold, such as NaN, as a number."""
-    nodata = record["nodata"]
-    return record | {"nodata": OPTIONS["nodata"].check(nodata, "nodata")}
+    """A `settings_record` with what JSON cannot hold: a nodata value such as NaN, or a tuple."""
+    return record | {n: OPTIONS[n].check(record[n], n) for n in ("nodata", "feature_dim")}
 
 
 def identify(command: str, record: dict[str, Any], source: Source) -> Identity:

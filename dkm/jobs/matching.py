@@ -41,7 +41,7 @@ def open_for_model(data: Any, settings: Settings, trained: Result, **options: An
     later = ["stack", "exclude"] if by_exclusion else ["stack"]
     names += [n for n in later if earlier.get(n) and not getattr(settings, n)]
     subsets = [some for size in range(len(names), -1, -1) for some in combinations(names, size)]
-    by_number = isinstance(earlier["feature_dim"], int)
+    by_number = np.asarray(earlier["feature_dim"]).dtype.kind == "i"
     mismatch: InputError | None = None
     for some in subsets:
         if mismatch and "feature_dim" in set(names) - set(some) and not by_number:
@@ -74,7 +74,8 @@ def _open(data: Any, settings: Settings, trained: Result, options: dict[str, Any
         raise FeatureError(f"{error}{advice}") from None
     expected = model.n_features
     if source.n_features == expected:
-        return source
+        has_gaps = model.preparation.fills or model.preparation.used is not None
+        return source.with_gaps() if has_gaps else source
     source.close()
     has = f"has {source.n_features} features"
     if location := source.description.location:
@@ -100,6 +101,10 @@ def load_start(settings: Settings, source: Source, ks: Sequence[int]) -> Setting
             f"init has {rows} centres of {columns} features, but k is {ks[0]} and the data has "
             f"{source.n_features} features."
         )
+    if np.isnan(settings.init).any() and not (
+        source.description.field or settings.missing == "mean"
+    ):
+        raise InputError("init must not hold NaN or infinity.")
     return settings
 
 
@@ -138,6 +143,7 @@ def _named_centers(init: Any, settings: Settings, features: Names) -> tuple[np.n
     else:
         along = settings.feature_dim if settings.feature_dim in init.dims else None
         along = along or (0 if init.dims[1] == "cluster" else None)
+        along = init.dims[1:] if init.ndim > 2 else along
         # Centres are in the data's units, so only the attribute that names bands counts.
         bare = init.drop_attrs(deep=False).assign_attrs(long_name=init.attrs.get("long_name"))
         named = open_source(bare, Settings(feature_dim=along))

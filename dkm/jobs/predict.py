@@ -112,6 +112,6 @@ def _describe(
         "n_skipped": int(labelled.n_skipped),
         "inertia": float(labelled.inertia),
         "counts": labelled.counts.tolist(),
-        **describe_input(source),
+        **describe_input(source, labelled.gaps),
         **describe_cost(seconds, labelled.store_reads, 0.0, None),
     }

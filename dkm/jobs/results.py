@@ -36,10 +36,18 @@ def build_results(
 
     `given` are the settings as the user gave them, and `start` the centres that their `init` names.
     """
+    from dkm.engine.gaps import describe_gaps
+
     cost = describe_cost(
         time.perf_counter() - started, data.store_reads, data.scratch_reads, resumed_from
     )
-    shared = describe_input(data.input) | cost
+    shared = (
+        describe_input(
+            data.input,
+            describe_gaps(data.input, data.preparation, data.runner.gaps, data.n_skipped),
+        )
+        | cost
+    )
     from_result = names_a_file(given.init) and not given.init.lower().endswith(CENTERS_SUFFIXES)
     results, with_areas = [], area_adder(data.input)
     for fit, found in zip(fits, clusters, strict=True):
@@ -69,20 +77,26 @@ def given_result(model: Model, settings: Settings) -> Result:
         "stop_reason": fit.stop_reason,
         "counts": counts.tolist(),
         "input": None,
-        "n_features": d,
+        "n_features": model.n_features,
         "features": names and list(names),
     }
     return Result(fit, clusters, summary, settings_record(settings))
 
 
-def describe_input(source: Source) -> dict[str, Any]:
+def describe_input(source: Source, gaps: dict[str, Any] | None = None) -> dict[str, Any]:
+    """`gaps` is what a pass found of missing values."""
+    names, notes, gaps = source.feature_names, source.notes(), gaps or {"notes": []}
+    if field := source.description.field:  # whose cells are too many to list
+        grid = ", ".join(f"{dim}: {size:,}" for dim, size in field.sizes.items())
+        names, notes = None, [f"Each row is a field on ({grid}).", *notes]
     return {
         "input": source.description.location,
         **({"n_files": len(files.paths)} if (files := source.description.files) else {}),
         "n_features": source.n_features,
-        "features": None if source.feature_names is None else list(source.feature_names),
+        "features": None if names is None else list(names),
         "left_out": list(source.description.left_out),
-        "notes": source.notes(),
+        **gaps,
+        "notes": notes + gaps["notes"],
     }
 
 
@@ -117,6 +131,7 @@ def describe_sweep(choice: dict[str, Any], results: Sequence[Result]) -> dict[st
 def _drift(start: np.ndarray, model: Model) -> dict[str, Any]:
     """Each centre's Euclidean distance from its start, in scaled units where the fit has them."""
     moves = model.cluster_centers - start
+    moves = moves if model.preparation.used is None else moves[:, model.preparation.used]
     if model.space.scale is not None and not model.space.spherical:
         moves = moves / model.space.scale
     lengths = np.linalg.norm(moves, axis=1)

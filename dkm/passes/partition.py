@@ -10,8 +10,9 @@ import numpy as np
 
 from dkm.passes.base import Pass, RunCache
 from dkm.passes.blocks import Block, SpilledBlock, size_of, span_of
+from dkm.passes.gaps import Gaps
 from dkm.passes.prepared import prepared
-from dkm.passes.reading import Reading, read_block, take_share
+from dkm.passes.reading import Reading, read_stored, take_share, usable_rows
 from dkm.passes.scratch import Scratch, ScratchError, read_ahead
 from dkm.runtime.executors import TaskContext
 from dkm.runtime.memory import return_free_memory
@@ -65,6 +66,7 @@ class Answers:
     rows_read: int  # from the input
     scratch_bytes: int  # read back
     checksums: dict[int, int]  # of the blocks, until the client has them
+    gaps: Gaps  # if the reading counts them
 
 
 class PartitionCache:
@@ -81,6 +83,8 @@ class PartitionCache:
         self.settled: tuple[list[int], int] | None = None  # resident rows' runs and allowance
         self.last: Block | None = None  # for passes that work along the rows
         self.checksums: dict[int, int] = {}  # kept, as Dask may run the first pass here again
+        self.with_gaps: dict[int, Block | SpilledBlock] = {}  # kept as read, until next wanted
+        self.gaps, self.counted = Gaps(), set[int]()  # and the blocks that they are of
         self._folder, self._damage = partition.scratch.folder(context.worker_folder), 0
         self.scratch = self._new_scratch()
         self._kept_bytes = 0.0
@@ -98,16 +102,23 @@ class PartitionCache:
         before, self.reading = self.reading, reading
         if (
             before is None
+            or before.keeps_gaps != reading.keeps_gaps
             or before.needs_direction != reading.needs_direction
             or before.preparation.digest != reading.preparation.digest
         ):
+            self.with_gaps = self._all_blocks() if before and before.keeps_gaps else {}
             self.resident, self.spilled = {}, {}
+            self.gaps, self.counted = Gaps(), set()
         elif (before.space.offset is None) != (reading.space.offset is None):
             for blocks in filter(None, (resident.blocks for resident in self.resident.values())):
                 blocks[:] = [replace(block, space=reading.space) for block in blocks]
         elif before.share == reading.share:
             return
         self.runs, self.last = {}, None
+
+    def _all_blocks(self) -> dict[int, Block | SpilledBlock]:
+        resident = self.resident.get(1.0, Resident(None)).blocks or ()
+        return {**self.spilled.get(1.0, {}), **{block.number: block for block in resident}}
 
     def tidy(self) -> None:
         """Out of core, hand back the memory of caches that have ended: it is in small pieces."""
@@ -121,7 +132,7 @@ class PartitionCache:
         self.runs = {}
         if error.damaged:
             self._damage += 1
-            self.spilled, self.scratch = {}, self._new_scratch()
+            self.spilled, self.with_gaps, self.scratch = {}, {}, self._new_scratch()
 
 
 @dataclass
@@ -248,11 +259,27 @@ class Reader:
         return block
 
     def _read(self, number: int) -> Block:
+        cache, reading = self.cache, self.reading
+        gaps: list[Gaps] | None = (
+            [] if reading.counts_gaps and number not in cache.counted else None
+        )
+        stored = cache.with_gaps.pop(number, None)
+        if stored is None:
+            stored = self._read_input(number, gaps)
+        elif isinstance(stored, SpilledBlock):
+            stored = stored.read(reading.space)
+        block = usable_rows(stored, reading)
+        if gaps is not None:
+            cache.gaps = sum(gaps, cache.gaps + Gaps.between(stored, block, reading.preparation))
+            cache.counted.add(number)
+        return block
+
+    def _read_input(self, number: int, gaps: list[Gaps] | None) -> Block:
         box, known = self.cache.boxes[number], self.context.checksums
         self.rows_read += size_of(box)
         checksum = None if known is None else int(known[number])
-        block, checksum = read_block(
-            self.cache.partition.source, number, box, self.reading, checksum
+        block, checksum = read_stored(
+            self.cache.partition.source, number, box, self.reading, checksum, gaps
         )
         if known is None:
             self.cache.checksums[number] = checksum
@@ -298,7 +325,8 @@ class Round:
                 read_back, scratch.bytes_read = read_back + scratch.bytes_read, 0
             if summaries is not None:
                 cache.tidy()
-                return Answers(summaries, reader.rows_read, read_back, cache.checksums), cache
+                gaps = cache.gaps if self.reading.counts_gaps else Gaps()
+                return Answers(summaries, reader.rows_read, read_back, cache.checksums, gaps), cache
 
     def _run_caches(self, cache: PartitionCache, reader: Reader) -> dict[int, RunCache]:
         """Runs that have ended lose their caches, and so do those that hold over their share."""

@@ -17,7 +17,13 @@ class Prepared:
         self._source, self.feature_names = source, source.feature_names
         self.n_features, self.dtype, self.sparse = source.n_features, source.dtype, source.sparse
         self.row_bytes = self.reading_bytes = source.row_bytes  # the latter while a row is made
-        if preparation.normalize or preparation.log1p:
+        if preparation.used is not None:
+            self.n_features, self.feature_names = int(preparation.used.sum()), None
+            unused = 0 if self.sparse else source.n_features - self.n_features
+            self.row_bytes -= unused * self.dtype.itemsize
+            self.reading_bytes += self.row_bytes
+        fills = preparation.fills and self.dtype.kind == "f"
+        if fills or preparation.normalize or preparation.log1p:
             stored = (self.row_bytes - 8 - 8 * source.weighted) / (self.dtype.itemsize + 4)
             count = stored if self.sparse else self.n_features
             self._become(self.row_bytes + count * (8 - self.dtype.itemsize))

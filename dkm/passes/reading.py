@@ -22,7 +22,8 @@ from dkm.kernels.inspection import (
     flag_rows,
 )
 from dkm.model import AS_READ, Model, Preparation, Space
-from dkm.passes.blocks import Block, span_of
+from dkm.passes.blocks import Block, span_of, take_rows
+from dkm.passes.gaps import Gaps, interpolating, without_gaps
 from dkm.settings import Settings
 from dkm.source import Box, Source, Values
 
@@ -55,6 +56,8 @@ class Reading:
     again: bool = False  # the rows will be wanted again, so checksums and rows are worth keeping
     from_input: bool = False  # and not from scratch space, to see that it has not changed
     check: bool = True  # False once all rows are known to be usable
+    keeps_gaps: bool = False  # rows are left as read, and the next pass takes them over
+    counts_gaps: bool = False
     is_ordinary: Callable[[Block], bool] = by_scanning  # free of NaN and values that are too large
     usable: float = 1.0  # the share of rows that are, once known
     share: float = 1.0  # only rows whose sampling key is below this are read
@@ -113,7 +116,7 @@ def _read_with_retries(source: Source, box: Box) -> Values:
 
 
 def _prepared(block: Block, reading: Reading) -> Block:
-    return block
+    return without_gaps(block, reading.preparation)
 
 
 def usable_rows(stored: Block, reading: Reading) -> Block:
@@ -130,14 +133,25 @@ def read_block(
 
 
 def read_stored(
-    source: Source, number: int, box: Box, reading: Reading, checksum: int | None = None
+    source: Source,
+    number: int,
+    box: Box,
+    reading: Reading,
+    checksum: int | None = None,
+    gaps: list[Gaps] | None = None,
 ) -> tuple[Block, int]:
-    """A block that was read before must still have its own checksum."""
+    """A block that was read before must still have its own checksum.
+
+    `gaps` gains those of the rows that a nodata value rules out.
+    """
     try:
         stored = _read_with_retries(source, box)
         block = Block(number, box, source.shape, reading.space, stored.rows, stored.weights)
         if stored.nodata is not None:
             block = _without(block, stored.nodata, reading, _HOLDS_NAN)
+            if gaps is not None:
+                skipped = take_rows(stored.rows, np.flatnonzero(stored.nodata))
+                gaps.append(Gaps.of_skipped(skipped, source.nodata_value))
     except InputError as error:
         raise error if checksum is None else InputError(f"{_CHANGED}: {error}") from None
     found = block.checksum() if reading.again else 0
@@ -202,5 +216,6 @@ def reading_for(source: Source, settings: Settings, model: Model | None = None) 
     space, preparation = Space(settings.metric), AS_READ
     if model is not None:
         space, preparation = model.space, model.preparation
-    skip = settings.missing == "skip" or source.declares_nodata
+    preparation = interpolating(preparation, source, settings, model is not None)
+    skip = settings.missing != "error" or source.declares_nodata
     return Reading(space, settings.seed, skip, space.spherical, preparation)

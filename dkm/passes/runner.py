@@ -11,6 +11,7 @@ import numpy as np
 
 from dkm.errors import InputError, RowError
 from dkm.passes.base import Pass
+from dkm.passes.gaps import Gaps
 from dkm.passes.partition import Answers, Partition, Round, ScratchChoice
 from dkm.passes.reading import Reading, SharedChunks
 from dkm.passes.scratch import BYTES_PER_MEMORY_BYTE
@@ -34,7 +35,7 @@ class _Merge:
         for run in left.summaries.keys() & right.summaries.keys():
             summaries[run] = self.by_run[run](left.summaries[run], right.summaries[run])
         reads = left.rows_read + right.rows_read, left.scratch_bytes + right.scratch_bytes
-        return Answers(summaries, *reads, left.checksums | right.checksums)
+        return Answers(summaries, *reads, left.checksums | right.checksums, left.gaps + right.gaps)
 
 
 def temporary_folder(beside_output: str | None = None) -> str:
@@ -65,6 +66,7 @@ class Runner:
         self._client = None if local else active_client()
         self._machines = find_machines(self._client, memory)
         self.checksums: np.ndarray | None = None  # of each block, from the first pass
+        self.gaps = Gaps()  # from the last pass that counted them
         self._rows_read = self._scratch_bytes = 0
         self.plan = make_plan(demand, self._machines)
         self._is_large = demand.model_bytes(1) > self.plan.budget / 4 + _UNTIDY_BYTES
@@ -120,6 +122,8 @@ class Runner:
         # Later passes reuse the same few buffers, unless the budget has nothing to spare for them.
         if (self._is_large and reading.seeding) or not limits.cache_bytes:
             return_free_memory()
+        if reading.counts_gaps:
+            self.gaps = answers.gaps
         self._rows_read += answers.rows_read
         self._scratch_bytes += answers.scratch_bytes
         return {number: answers.summaries.get(number) for number in passes}

@@ -33,7 +33,7 @@ from dkm.readers.objects import as_array, given_weights, is_instance, named_weig
 from dkm.readers.options import ReadOptions, can_match_by
 from dkm.readers.rows import ArraySource, DenseSource
 from dkm.readers.table_objects import open_table
-from dkm.settings import Settings
+from dkm.settings import FILLINGS, Settings
 from dkm.source import Source
 from dkm.storage.location import (
     Location,
@@ -107,7 +107,9 @@ def open_source(
         from dkm.readers.kept import in_order
 
         source.kept = in_order(source, options)
-    return _decoded(source, options)
+    source = _decoded(source, options)
+    has_gaps = settings.missing in FILLINGS or source.description.field
+    return source.with_gaps() if has_gaps else source
 
 
 def as_paths(data: Any) -> list[Location] | None:

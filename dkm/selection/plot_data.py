@@ -52,7 +52,7 @@ def _projected(
 ) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
     """The rows on a plane, each axis's share of the variance, and each model's centres there."""
     if rows.shape[1] <= 2:
-        centers = [model.cluster_centers for model in models]
+        centers = [model.space.to_data_units(model.centers) for model in models]
         return _coarse(models[0].space.to_data_units(rows)), np.ones(rows.shape[1]), centers
     slices = [some for model in models for some in _slices(model.centers)]
     points, *parts = project(rows, *slices, count=2)

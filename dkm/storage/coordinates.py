@@ -43,6 +43,10 @@ def write_coordinates(
             "The input changed after it was first read, in its IDs or coordinates. Run the job "
             "again once nothing writes to it."
         )
+    return links_to(stored)
+
+
+def links_to(stored: InputDescription) -> dict[str, str]:
     auxiliary = [array_name(name) for name in stored.coordinates if name not in stored.dims]
     links = {"coordinates": " ".join(auxiliary), "grid_mapping": stored.grid_mapping}
     return {key: value for key, value in links.items() if value}

@@ -15,10 +15,16 @@ import zarr
 import dkm
 from dkm.errors import InputError
 from dkm.model import Clusters, Fit, Model, PlotData, Preparation, Sample, Space
-from dkm.source import Coordinate, InputDescription
+from dkm.source import Coordinate, Field, InputDescription
 from dkm.storage.arrays import LabelSink, create_array, get_array, read_array
 from dkm.storage.attributes import decode_fill
-from dkm.storage.coordinates import array_name, distinct_names, write_coordinates
+from dkm.storage.coordinates import (
+    array_name,
+    distinct_names,
+    links_to,
+    write_coordinate,
+    write_coordinates,
+)
 from dkm.storage.file_list import FILES, write_files
 from dkm.storage.paths import UNFINISHED, StoragePath
 
@@ -168,10 +174,24 @@ def _model(group: zarr.Group) -> Model:
     offset, scale = _read_optional(details, "offset"), _read_optional(details, "scale")
     settings: Any = group.attrs["settings"]
     centers = read_array(details if "centers" in details else group, "centers")
-    names = tuple(read_array(group, "feature").tolist()) if "feature" in group else None
+    field = _field(group, details)
+    names = _read_optional(details if field else group, "feature")
     preparation = _preparation(details)
     means = None if preparation.components is None else read_array(details, "means")
-    return Model(Space(settings["metric"], offset, scale), centers, names, preparation, means)
+    space, named = Space(settings["metric"], offset, scale), names is not None
+    return Model(
+        space, centers, tuple(names.tolist()) if named else None, preparation, means, field
+    )
+
+
+def _field(group: zarr.Group, details: zarr.Group) -> Field | None:
+    stored: Any = details.attrs.get("field")
+    if stored is None:
+        return None
+    centers = get_array(group, "centers")
+    sizes = dict(zip(_dims(centers)[1:], centers.shape[1:], strict=True))
+    coordinates = {name: _coordinate(get_array(group, name)) for name in stored["coordinates"]}
+    return Field(sizes, coordinates, stored["grid_mapping"]).loaded()
 
 
 def _preparation(details: zarr.Group) -> Preparation:
@@ -237,21 +257,45 @@ def write_result(group: zarr.Group, result: Result, attributes: dict[str, Any]) 
     model, clusters = result.fit.model, result.clusters
     arrays = _model_arrays(model, clusters.counts) | {
         "wcss": (_CLUSTER, clusters.scatter.sum(axis=1)),
-        "spread": (_CLUSTER_FEATURE, _spread(model, clusters)),
+        "spread": (_CLUSTER_FEATURE, model.preparation.for_input(_spread(model, clusters))),
         "exemplars": (_CLUSTER_RANK, clusters.exemplars),
     }
     if result.exemplar_ids is not None:
         arrays["exemplar_ids"] = (_CLUSTER_RANK, result.exemplar_ids)
-    _write_arrays(group, arrays)
-    _write_details(group, result)
-    if model.preparation:
+    _write_details(group, result, _write_on_grid(group, arrays, model))
+    if model.preparation or model.field:
         attributes = attributes | {"format_version": FORMAT_VERSION}
     write_attributes(group, {"settings": result.settings, "summary": result.summary} | attributes)
 
 
 def write_counts(group: zarr.Group, model: Model, counts: np.ndarray) -> None:
     """What predicted labels have beside them."""
-    _write_arrays(group, _model_arrays(model, counts))
+    _write_on_grid(group, _model_arrays(model, counts), model)
+
+
+def _write_on_grid(group: zarr.Group, arrays: Arrays, model: Model) -> dict[str, Any] | None:
+    """With the features on their field's grid, if they have one. Returns what `_field` needs."""
+    if (field := model.field) is None:
+        _write_arrays(group, arrays)
+        return None
+    grid = InputDescription(None, tuple(field.sizes), field.coordinates, field.grid_mapping)
+    grid = distinct_names(grid, OWN_NAMES)
+    for name, coordinate in grid.coordinates.items():
+        if array_name(name) not in group:  # the labels share the CRS
+            write_coordinate(group, name, coordinate)
+    fields = {
+        name: ((*_CLUSTER, *grid.dims), values.reshape(-1, *field.sizes.values()))
+        for name, (dims, values) in arrays.items()
+        if dims == _CLUSTER_FEATURE
+    }
+    _write_arrays(group, arrays | fields)
+    if links := links_to(grid):
+        for name in fields:
+            group[name].attrs.update(links)
+    return {
+        "coordinates": list(map(array_name, grid.coordinates)),
+        "grid_mapping": grid.grid_mapping,
+    }
 
 
 def write_attributes(group: zarr.Group, attributes: dict[str, Any]) -> None:
@@ -277,15 +321,20 @@ def stored_ids(group: zarr.Group, rows: np.ndarray) -> np.ndarray | None:
 
 def stored_description(group: zarr.Group) -> InputDescription:
     """The labels' dimensions and coordinates, under the names that the result gave them."""
-    coordinates = {}
-    for name, array in group.arrays():
-        if name not in OWN_NAMES:
-            attrs: dict[str, Any] = array.attrs.asdict()
-            attrs["_FillValue"] = decode_fill(attrs.get("_FillValue"))
-            coordinates[name] = Coordinate(_dims(array), array, attrs)
     labels = get_array(group, "labels")
+    coordinates = {
+        name: _coordinate(array)
+        for name, array in group.arrays()
+        if name not in OWN_NAMES and set(_dims(array)) <= set(_dims(labels))
+    }
     grid_mapping: Any = labels.attrs.get("grid_mapping")
     return InputDescription(None, _dims(labels), coordinates, grid_mapping)
+
+
+def _coordinate(array: zarr.Array) -> Coordinate:
+    attrs: dict[str, Any] = array.attrs.asdict()
+    attrs["_FillValue"] = decode_fill(attrs.get("_FillValue"))
+    return Coordinate(_dims(array), array, attrs)
 
 
 def _dims(array: zarr.Array) -> tuple[str, ...]:
@@ -305,12 +354,15 @@ def _model_arrays(model: Model, counts: np.ndarray) -> Arrays:
         "centers": (_CLUSTER_FEATURE, model.cluster_centers),
         "counts": (_CLUSTER, counts),
     }
-    if model.feature_names is not None:
-        arrays["feature"] = (("feature",), np.array(model.feature_names, dtype=object))
-    return arrays
+    return arrays if model.field else arrays | _names(model)
 
 
-def _write_details(group: zarr.Group, result: Result) -> None:
+def _names(model: Model) -> Arrays:
+    names = model.feature_names
+    return {} if names is None else {"feature": (("feature",), np.array(names, dtype=object))}
+
+
+def _write_details(group: zarr.Group, result: Result, field: dict[str, Any] | None) -> None:
     model = result.fit.model
     arrays: Arrays = {"history": (("iteration",), result.fit.objectives)}
     if result.seen is not None:
@@ -318,13 +370,16 @@ def _write_details(group: zarr.Group, result: Result) -> None:
     for name in ("offset", "scale"):
         if (values := getattr(model.space, name)) is not None:
             arrays[name] = (("feature",), values)
-    if not np.array_equal(model.centers, model.cluster_centers):
+    if field or not np.array_equal(model.centers, model.cluster_centers):
         arrays["centers"] = (_CLUSTER_FEATURE, model.centers)  # rescaling would round them
     for name in _array_fields(Clusters):
         values = getattr(result.clusters, name)
         dims = _CLUSTER_RANK if name.startswith("exemplar") else _CLUSTER_FEATURE
         arrays[f"cluster_{name}"] = (dims[: values.ndim], values)
     attributes: dict[str, Any] = {}
+    if field:
+        attributes["field"] = field
+        arrays |= {name: (("cell",), names) for name, (_, names) in _names(model).items()}
     if model.means is not None:
         arrays["means"] = (_CLUSTER_INPUT, model.means)
     if given := model.preparation.given:
