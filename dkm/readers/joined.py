@@ -15,6 +15,8 @@ from dkm.readers.rows import ArraySource, counting_notes
 from dkm.readers.spill import Spill, TemporaryFolder
 from dkm.source import Column, Readable, Values
 
+_WRITTEN_BYTES = 2**20  # at a time
+
 
 class Packer(pickle.Pickler):
     """Pickles an opened file. That drops its handles, and keeps what its header said."""
@@ -44,12 +46,20 @@ class Pickles(Readable):
     def __init__(self, options: ReadOptions) -> None:
         self.spill, self.packer = Spill(options, np.uint8), Packer()
         self.ends: Any = [0]
+        self.pending = bytearray()
 
     def append(self, value: Any) -> None:
-        self.spill.append(np.frombuffer(self.packer.pack(value), np.uint8))
-        self.ends.append(self.spill.count)
+        self.pending += self.packer.pack(value)
+        self.ends.append(self.spill.count + len(self.pending))
+        if len(self.pending) > _WRITTEN_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        self.spill.append(np.frombuffer(self.pending, np.uint8))
+        self.pending = bytearray()
 
     def finish(self) -> Self:
+        self._flush()
         self.data, self.folders = self.spill.finish(), self.packer.folders
         self.ends = np.array(self.ends)
         del self.spill, self.packer
