@@ -63,6 +63,10 @@ def unclustered(kind, rng):
     n = int(rng.choice([60, 150, 400, 1_000, 3_000, 8_000]))
     d = int(rng.choice([1, 2, 2, 3, 5, 10, 30, 100]))
     stretch = 10 ** rng.uniform(-0.7, 0.7, d)
+
+    def tilted(rows):
+        return rows * stretch @ np.linalg.qr(rng.standard_normal((d, d)))[0]
+
     return {
         "uniform": lambda: rng.random((n, d)),
         "uniform-stretched": lambda: rng.random((n, d)) * stretch,
@@ -70,6 +74,8 @@ def unclustered(kind, rng):
         "gaussian-stretched": lambda: rng.standard_normal((n, d)) * stretch,
         "skewed": lambda: rng.lognormal(0, 0.7, (n, d)),
         "long-tailed": lambda: rng.standard_t(4, (n, d)),
+        "uniform-tilted": lambda: tilted(rng.random((n, d))),
+        "gaussian-tilted": lambda: tilted(rng.standard_normal((n, d))),
     }[kind]()
 
 
@@ -94,4 +100,6 @@ UNCLUSTERED = [
     "gaussian-stretched",
     "skewed",
     "long-tailed",
+    "uniform-tilted",
+    "gaussian-tilted",
 ]

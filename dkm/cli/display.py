@@ -149,7 +149,12 @@ def _printable(text: str) -> str:
 
 
 def _page(job: Job, summary: Summary, facts: list[tuple[str, str]], table: str) -> str:
-    return f"{table}\n\n{format_facts([*facts, *_cost_facts(job, summary)])}"
+    parts = [*map(_caution, summary.get("cautions", ())), table]
+    return "\n\n".join([*parts, format_facts([*facts, *_cost_facts(job, summary)])])
+
+
+def _caution(sentence: str) -> str:
+    return f"Caution: {_printable(sentence)}"
 
 
 def _clusters(summary: Summary, centers: Any) -> str:
@@ -205,16 +210,27 @@ def describe_plan(plan: Summary) -> str:
 
 
 def describe_sweep(job: Job, summary: Summary) -> str:
-    facts = [*input_facts(summary["results"][0])]
+    facts = [*input_facts(summary["results"][0]), ("Method", _method(job))]
     if sampled := summary["indices"].get("silhouette"):
         facts.append(("Sample", f"{sampled['sample_size']:,} rows for the silhouette"))
     best = next(result for result in summary["results"] if result["k"] == summary["best_k"])
     if areas := best.get("areas"):
         facts.append(("Areas", f"{_listed([*map(_square_kilometres, areas)])} km² at the best k"))
     facts += _cost_facts(job, summary)
-    return "\n\n".join(
-        [_index_table(summary), _choices(summary), format_facts(facts), _verdict(summary)]
-    )
+    # What is wrong with every fit comes first, as it makes the rest moot.
+    leading = [line for line in summary["cautions"] if line in best.get("cautions", ())]
+    tables = [_index_table(summary), _choices(summary), format_facts(facts)]
+    return "\n\n".join([*map(_caution, leading), *tables, _verdict(summary, leading)])
+
+
+def _method(job: Job) -> str:
+    settings = job.settings
+    scaling = {None: "unscaled", "center": "centred", "standardize": "standardised"}
+    parts = [settings.algorithm, f"{settings.metric} metric", f"features {scaling[settings.scale]}"]
+    for name in ("normalize", "log1p", "pca", "whiten"):
+        if value := getattr(settings, name, None):
+            parts.append(f"--{name}" if value is True else f"--{name} {value:g}")
+    return ", ".join([*parts, f"--init {redact(str(settings.init))}", f"--seed {settings.seed}"])
 
 
 def _index_table(summary: Summary) -> str:
@@ -245,8 +261,9 @@ def _choices(summary: Summary) -> str:
 
     chosen_by: dict[int, list[str]] = {}
     for name, index in summary["indices"].items():
-        if index["choice"]:
-            chosen_by.setdefault(index["choice"], []).append(INDICES[name].title)
+        if index["choice"] and index["votes"]:
+            title = f"{INDICES[name].title}\N{NO-BREAK SPACE}({index['votes']})"
+            chosen_by.setdefault(index["choice"], []).append(title)
     lines = [
         textwrap.fill(
             ", ".join(titles),
@@ -254,14 +271,22 @@ def _choices(summary: Summary) -> str:
             initial_indent=f"k={k}".ljust(12),
             subsequent_indent=" " * 12,
             break_on_hyphens=False,
-        )
+        ).replace("\N{NO-BREAK SPACE}", " ")
         for k, titles in sorted(chosen_by.items())
     ]
-    return "\n".join(["Each index's choice:", *lines])
+    rule = (
+        "An index gives its votes to its first choice, half as many to its second, and so on.\n"
+        "A k's support is its share of the most that it could get. The best k has the most support."
+    )
+    return "\n".join(["Each index's choice, with its votes:", *lines, rule])
 
 
-def _verdict(summary: Summary) -> str:
-    headline = f"Best k: {summary['best_k']}"
+def _verdict(summary: Summary, leading: list[str]) -> str:
+    from dkm.selection.consensus import verdict
+
+    headline = verdict(summary)
     if summary["has_clusters"] is False:
-        headline = f"No clusters found. The stored default is k={summary['best_k']}."
-    return "\n".join([headline, *summary["cautions"]])
+        headline += f". The stored labels are those of k={summary['best_k']}."
+    if leading:
+        headline = f"{headline.removesuffix('.')}. But see the caution above."
+    return "\n".join([headline, *(line for line in summary["cautions"] if line not in leading)])

@@ -7,15 +7,18 @@ from typing import Any, cast
 import numpy as np
 
 from dkm import engine
+from dkm.kernels.base.random import Numbers, stream, uniform
 from dkm.model import Clusters, Fit, Model, Sample
 from dkm.selection import ROWS_PER_CLUSTER, exact_indices, resampling
-from dkm.selection.consensus import Measurements, as_curves, recommend
+from dkm.selection.consensus import Measurements, as_curves, recommend, shows_groups
 from dkm.selection.exact_indices import pooled
 from dkm.selection.geometry import MetricSample
+from dkm.selection.one_cloud import is_one_cloud
 from dkm.selection.radii import MeasuredClusters, about_means
 from dkm.selection.sample_indices import find_valleys, pairwise_indices
 
 _MEDIAN_ROWS = 10_000
+_CLOUD_ROWS = 2_000
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,8 @@ def measure(
     """Measure models of rising k. The first has a single cluster, and is the baseline."""
     found = Measurements([len(model.centers) for model in models])
     metric = models[0].space.metric
+    if len(sample.rows) >= clusters[0].counts.sum():  # the same rows then get the same advice
+        sample, seed = _as_drawn_by(0, sample), 0
     with np.errstate(all="ignore"):
         _add_exact(found, clusters, metric)
         served = _count_served(found.ks, len(sample.rows), clusters[0].counts.sum())
@@ -83,7 +88,16 @@ def measure(
                 found, models[1:served], clusters[1:served], MetricSample(sample, metric)
             )
             _add_refitted(found, sample, metric, seed)
+        if served > 1 and not shows_groups(found):
+            rows, weights = sample.rows[:_CLOUD_ROWS], sample.weights[:_CLOUD_ROWS]
+            found.is_one_cloud = is_one_cloud(rows, weights, models[0].space.spherical)
     return found
+
+
+def _as_drawn_by(seed: int, sample: Sample) -> Sample:
+    numbers = Numbers(len(sample.index), 0, np.ascontiguousarray(sample.index))
+    order = np.argsort(uniform(stream(seed, "sample"), numbers))
+    return Sample(sample.index[order], sample.rows[order], sample.weights[order])
 
 
 def _count_served(ks: Sequence[int], n_sampled: int, n_rows: int) -> int:

@@ -96,6 +96,7 @@ class Measurements:
     sample_sizes: dict[str, int] = field(default_factory=dict)  # of the sampled indices
     has_valleys: bool | None = None  # None if every k is too large for the sample
     isolation: float = 0.0
+    is_one_cloud: bool = False  # tested only where nothing else shows groups
 
     def add_sampled(self, curves: Curves, first: int, sample_size: int) -> None:
         """Add curves that start at position `first` in `ks`, and may stop short of the end."""
@@ -128,6 +129,15 @@ def recommend(found: Measurements, ks: Sequence[int]) -> dict[str, Any]:
         },
     }
     return outcome | {"cautions": _cautions(outcome, found, choices, ks)}
+
+
+def verdict(outcome: dict[str, Any]) -> str:
+    """The headline."""
+    if outcome["has_clusters"] is False:
+        return "No clusters found"
+    return f"Best k: {outcome['best_k']}" + (
+        "" if outcome["has_clusters"] else ", on weak evidence"
+    )
 
 
 def _scores(found: Measurements) -> dict[str, np.ndarray]:
@@ -163,13 +173,18 @@ def _share_choosing(choices: dict[str, int | None], k: int) -> float:
 
 def _has_clusters(found: Measurements) -> bool | None:
     """None where the evidence points neither way."""
+    if shows_groups(found):
+        return True
+    is_lumpy = (found.curves.get("lumpiness", np.zeros(1)) > LUMPY).any()
+    return False if found.is_one_cloud and not is_lumpy else None
+
+
+def shows_groups(found: Measurements) -> bool:
     lumpiness = found.curves.get("lumpiness", np.zeros(len(found.ks)))
     # Clusters that overlap in many dimensions leave no valley, but do leave an elbow.
     at = np.nan_to_num(found.curves["elbow"], nan=-np.inf).argmax()
     bends = found.curves["elbow_ratio"][at] > SHARP_ELBOW and lumpiness[at] > LUMPY / 2
-    if found.has_valleys or found.isolation > ISOLATED or bends:
-        return True
-    return None if (lumpiness > LUMPY).any() else found.has_valleys
+    return bool(found.has_valleys or found.isolation > ISOLATED or bends)
 
 
 def _entry(found: Measurements, name: str, choice: int | None, asked: slice) -> dict[str, Any]:
@@ -195,15 +210,17 @@ def _cautions(
     if outcome["has_clusters"] is False:
         return [
             f"The data shows no clusters for k from {ks[0]} to {ks[-1]}: the rows do not thin out "
-            "between the centres. Any such k only cuts one cloud into pieces."
+            "between the centres, and group no more tightly than noise. Any such k only cuts one "
+            "cloud into pieces."
         ]
     cautions = []
     if outcome["has_clusters"] is None and found.has_valleys is None:
         cautions.append("The sample is too small to tell whether clusters this many are real.")
     elif outcome["has_clusters"] is None:
         cautions.append(
-            "The clusters are not distinct: the rows are lumpier than noise, but do not thin out "
-            "between the centres. They form overlapping groups, or one skewed cloud."
+            "The evidence is weak, as the clusters are not distinct: the rows are lumpier than "
+            "noise, but do not thin out between the centres. They form overlapping groups, or one "
+            "skewed cloud."
         )
     if len(ks) > 1 and outcome["agreement"] < AGREED and best_k != ks[-1]:
         cautions.append(_disagreement(outcome, ks))

@@ -14,7 +14,8 @@ from dkm.selection.geometry import principal_axes, serial_blas
 
 MAX_K = 200  # beyond it a sample has too few rows in each cluster
 COMPONENTS = 16
-REFERENCES = 5
+REFERENCES, MOST_REFERENCES = 5, 40
+REFERENCE_ROWS = 2_000  # in all, as far as those allow: the mean of a few small sets is noisy
 RESAMPLES = 4
 TRIALS = 6  # rows tried for each new centre
 ITERATIONS = 4  # after each new k; earlier centres have had their turns already
@@ -60,13 +61,12 @@ def gap_statistic(
     def log_wcss(values: np.ndarray) -> np.ndarray:
         return np.log([wcss for _, wcss in growing_fits(values, weights, ks, rng)])
 
+    count = int(np.clip(REFERENCE_ROWS // len(rows), REFERENCES, MOST_REFERENCES))
     low, high = rows.min(axis=0), rows.max(axis=0)
     with np.errstate(all="ignore"):
         observed = log_wcss(rows)
-        expected = np.array(
-            [log_wcss(rng.uniform(low, high, rows.shape)) for _ in range(REFERENCES)]
-        )
-        return expected.mean(axis=0) - observed, expected.std(axis=0) * np.sqrt(1 + 1 / REFERENCES)
+        expected = np.array([log_wcss(rng.uniform(low, high, rows.shape)) for _ in range(count)])
+        return expected.mean(axis=0) - observed, expected.std(axis=0) * np.sqrt(1 + 1 / count)
 
 
 def stability(

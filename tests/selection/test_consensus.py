@@ -96,3 +96,56 @@ def test_groups_of_clusters_make_the_indices_disagree():
 
 def test_a_stepped_range_finds_the_true_k():
     assert sweep(grid(4), "4:40:4").best_k == 16
+
+
+@pytest.mark.parametrize(
+    ("name", "k", "found"), [("usarrests", 4, None), ("wine", 3, True), ("penguins", 2, True)]
+)
+def test_textbook_tables_get_one_answer_whatever_the_seed(shared, name, k, found):
+    features = json.loads((shared / "data/datasets.json").read_text())[name]["features"]
+    rows = pd.read_csv(shared / f"data/{name}.csv.gz")[features].dropna()
+    for seed in range(3):
+        one = sweep(rows, "1:10", scale="standardize", random_state=seed)
+        assert (one.best_k, one.has_clusters) == (k, found)
+
+
+def overlapping(n_rows, n_features):
+    """Two groups, 2.6 standard deviations apart."""
+    rows = np.random.default_rng(0).normal(size=(n_rows, n_features))
+    rows[::2, 0] += 2.6
+    return rows
+
+
+@pytest.mark.parametrize("shape", [(180, 2), (400, 2), (1_000, 10)])
+def test_overlapping_groups_get_their_k_on_weak_evidence(shape):
+    found = sweep(overlapping(*shape), "1:8")
+    assert (found.best_k, found.has_clusters) == (2, None)
+    assert "evidence is weak" in found.cautions[0]
+
+
+@pytest.mark.parametrize("shape", [(300, 2), (3_000, 5), (500, 40)])
+@pytest.mark.parametrize("draw", ["uniform", "normal"])
+def test_a_stretched_and_tilted_cloud_has_no_clusters(draw, shape):
+    rng, d = np.random.default_rng(0), shape[1]
+    turn = np.linalg.qr(rng.normal(size=(d, d)))[0]
+    rows = getattr(rng, draw)(size=shape) * np.linspace(1, 4, d) @ turn
+    assert sweep(rows, "2:8").has_clusters is False
+
+
+def test_directions_from_one_cloud_have_no_clusters():
+    rows = np.random.default_rng(0).normal(size=(1_000, 6))
+    assert sweep(rows, "2:8", metric="cosine").has_clusters is False
+
+
+def test_weights_can_make_groups_of_even_rows():
+    rows = np.random.default_rng(0).uniform(-3, 6, (1_500, 1))
+    weights = np.exp(-(rows[:, 0] ** 2) / 2) + np.exp(-((rows[:, 0] - 3) ** 2) / 2)
+    assert sweep(rows, "2:6").has_clusters is False
+    assert sweep(rows, "2:6", sample_weight=weights).has_clusters is not False
+
+
+def test_the_terminal_explains_the_vote_and_names_the_method(tmp_path):
+    path = store(tmp_path / "rows", overlapping(400, 2))
+    text, _ = dkm("sweep", path, "-k", "2:5", "--scale", "center", "-o", tmp_path / "out")
+    assert "Best k: 2, on weak evidence" in text and "half as many to its second" in text
+    assert "Elbow (3)" in text and "lloyd, euclidean metric, features centred" in text
