@@ -58,4 +58,7 @@ class Report(Extra):
         write_report(job.path.url, draft.path)
 
     def recipe(self, job: Finished) -> Any:
-        return job.result.attrs["summary"]  # the page shows the cost of the run
+        from dkm.storage.kept_summary import read_kept
+
+        summary = job.result.attrs["summary"]  # the page shows the cost of the run
+        return [summary, kept] if (kept := read_kept(job.result)) else summary

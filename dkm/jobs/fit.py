@@ -53,6 +53,10 @@ def run_fit(job: Job, monitor: Monitor, command: str = "fit") -> dict[str, Any]:
                 identity = identity | {"values": data.fingerprint}
                 StoredFit(outputs, data, settings, identity, monitor).complete(started)
         release_unless_grouping(workers, job, monitor)
+        if source.kept:
+            from dkm.jobs.kept_summary import add_kept_summary
+
+            add_kept_summary(outputs.workspace, source)
         return outputs.finish(identity, source)
 
 

@@ -12,12 +12,13 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from dkm.errors import InputError, suggestion
-from dkm.report import data, fit_plots, sweep_plots
+from dkm.report import data, distributions, fit_plots, sweep_plots
 from dkm.report.data import ReportData
 from dkm.report.drawing import STYLE, Panel
 from dkm.report.label_map import label_map
-from dkm.selection.colours import cluster_colours
-from dkm.selection.consensus import INDICES
+from dkm.selection import standouts
+from dkm.selection.consensus import INDICES, verdict
+from dkm.selection.standouts import MOST_LISTED
 from dkm.storage.location import overlaps
 from dkm.storage.paths import StoragePath
 from dkm.storage.result import Result, read_result
@@ -30,7 +31,9 @@ FIT_PLOTS: Plots = {
     "projection": fit_plots.projection,
     "silhouette": fit_plots.silhouette,
     "centers": fit_plots.centers,
-    "sizes": fit_plots.sizes,
+    "sizes": distributions.sizes,
+    "spread": distributions.spread,
+    "drift": distributions.drift,
     "convergence": fit_plots.convergence,
 }
 SWEEP_PLOTS: Plots = {
@@ -39,7 +42,6 @@ SWEEP_PLOTS: Plots = {
     "silhouette": sweep_plots.silhouettes,
     "gap": sweep_plots.gap,
 }
-MOST_LISTED = 1_000  # clusters, or values of k
 MOST_IN_NOTEBOOK = 20
 _OPENING = b'<!doctype html>\n<html lang="en" data-generator="dkm">'
 
@@ -65,7 +67,8 @@ def plot(subject: Any, name: str, *, k: int | None = None) -> Figure:
 
     `subject` is a fitted `KMeans`, a `Sweep` or a result's path. A sweep has "vote", "elbow",
     "silhouette" and "gap", and the plots of its best model, or of the one that `k` names:
-    "projection", "silhouette", "centers", "sizes", "convergence", "map" and "images".
+    "projection", "silhouette", "centers", "sizes", "spread", "drift", "convergence", "map"
+    and "images".
     """
     result = as_result(subject, k)
     known = FIT_PLOTS | SWEEP_PLOTS if result.sweep else FIT_PLOTS
@@ -82,14 +85,18 @@ def plot(subject: Any, name: str, *, k: int | None = None) -> Figure:
 
 def report_html(subject: Any, *, k: int | None = None) -> str:
     """The report on a fitted `KMeans`, a `Sweep` or a result's path, as one HTML page."""
-    return _render("report.html", as_result(subject, k), MOST_LISTED, FIT_PLOTS, SWEEP_PLOTS)
+    report = ReportData(as_result(subject, k))
+    leading = ("sizes", "spread", "drift") if report.has_many else ()
+    left_out = {"spread", *leading, *(["centers"] if report.is_embedding else [])}
+    of_fit = [name for name in FIT_PLOTS if name not in left_out]
+    return _render("report.html", report, MOST_LISTED, of_fit, SWEEP_PLOTS, leading)
 
 
 def notebook_html(subject: Any) -> str:
     """A short form of the report that sits inside another page."""
     result = as_result(subject)
     of_fit = () if result.sweep else ("projection", "sizes")
-    return _render("notebook.html", result, MOST_IN_NOTEBOOK, of_fit, ("vote", "elbow"))
+    return _render("notebook.html", ReportData(result), MOST_IN_NOTEBOOK, of_fit, ("vote", "elbow"))
 
 
 def write_report(
@@ -135,17 +142,24 @@ def _templates() -> jinja2.Environment:
         "precise": data.precise,
         "percent": data.percent,
         "short": data.shortened,
+        "start": data.start_of,
         "count": "{:,}".format,
+        "hex": to_hex,
     }
-    environment.globals |= {"INDICES": INDICES, "MOST_LISTED": MOST_LISTED}
+    environment.globals["verdict"] = verdict
+    environment.globals |= {"INDICES": INDICES, "MOST_LISTED": MOST_LISTED, "standouts": standouts}
     return environment
 
 
 def _render(
-    template: str, result: Result, listed: int, of_fit: Iterable[str], of_sweep: Iterable[str]
+    template: str,
+    report: ReportData,
+    listed: int,
+    of_fit: Iterable[str],
+    of_sweep: Iterable[str],
+    leading: Iterable[str] = (),
 ) -> str:
-    report = ReportData(result)
-    colours = cluster_colours(report.model.centers)
+    result = report.result
 
     def panels(plots: Plots, names: Iterable[str]) -> list[Panel]:
         with matplotlib.rc_context(STYLE):
@@ -158,7 +172,8 @@ def _render(
             summary=result.summary,
             settings=result.settings,
             sweep=result.sweep,
-            colours={int(one): to_hex(colours[one]) for one in report.largest(listed)},
+            largest=report.largest(listed),
+            leading_panels=panels(FIT_PLOTS, leading),
             fit_panels=panels(FIT_PLOTS, of_fit),
             sweep_panels=panels(SWEEP_PLOTS, of_sweep) if result.sweep else [],
         )

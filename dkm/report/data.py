@@ -1,18 +1,25 @@
 """What the plots and tables say about a fit, in numbers and in words."""
 
 import math
+import re
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from dkm.model import PlotData
+from dkm.report.kept import Kept
+from dkm.selection import standouts
+from dkm.selection.colours import cluster_colours
 from dkm.selection.exact_indices import pooled
 from dkm.selection.plot_data import with_plot_data
+from dkm.selection.units import stem_of
+from dkm.storage.kept_summary import read_kept
 from dkm.storage.result import Result
 
 MOST_TRAITS = 3
 MOST_EXEMPLARS = 3
+EMBEDDING_FEATURES = 32  # from so many on, features that are only numbered mean nothing alone
 _DEGREES = ((1.5, "very "), (0.6, ""), (0.25, "slightly "))  # in standard deviations
 
 
@@ -52,6 +59,10 @@ def shortened(name: str, most: int = 60) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in name)
 
 
+def start_of(text: str, most: int) -> str:
+    return shortened(text if len(text) <= most else f"{text[: most - 1]}…", most)
+
+
 class ReportData:
     def __init__(self, result: Result) -> None:
         self.result = result
@@ -59,6 +70,35 @@ class ReportData:
         self.clusters = result.clusters
         self.k, self.n_features = self.model.centers.shape
         self.whole = pooled(self.clusters, self.model.space.spherical)
+        self.has_many = self.k > standouts.MANY
+        self.kept = Kept(read_kept(result.group))
+        self.spreads = standouts.spreads(self.clusters, self.model.space.metric)
+        drift = result.summary.get("drift")
+        self.drifts = np.array(drift["clusters"]) if drift else None
+
+    @cached_property
+    def colours(self) -> np.ndarray:
+        return cluster_colours(self.model.centers)
+
+    @cached_property
+    def is_embedding(self) -> bool:
+        """Whether naming a feature would tell a reader nothing."""
+        if self.is_cube or self.n_features < (2 if self.kept.text_name else EMBEDDING_FEATURES):
+            return False
+        names = self.model.feature_names or ()
+        # Numbers that start elsewhere are dates or wavelengths, which do say something.
+        counts_up = not names or re.fullmatch(r"\D*0*[01]]?", names[0]) is not None
+        return counts_up and len({stem_of(name) for name in names}) <= 1
+
+    @property
+    def spread_wording(self) -> str:
+        names = {"euclidean": "root mean square distance", "manhattan": "mean L1 distance"}
+        name = names.get(self.model.space.metric, "mean of 1 − similarity")
+        return f"its rows' {name} to its centre"
+
+    @cached_property
+    def extremes(self) -> dict[str, np.ndarray]:
+        return standouts.extremes(self.clusters, self.model.space.metric)
 
     @property
     def is_cube(self) -> bool:
@@ -76,21 +116,20 @@ class ReportData:
 
     def largest(self, count: int) -> np.ndarray:
         """The numbers of the largest clusters, in order of number."""
-        return np.sort(np.argsort(-self.clusters.weights, kind="stable")[:count])
+        return np.sort(standouts.largest(self.clusters, count))
 
     @property
     def explained(self) -> float:
         total = self.whole.scatter.sum()
         return float(1 - self.clusters.scatter.sum() / total) if total else 0.0
 
-    @cached_property
-    def contrasts(self) -> np.ndarray:
-        """(k, d) how far each cluster's mean is from that of all rows, in standard deviations."""
+    def contrasts(self, clusters: np.ndarray | list[int]) -> np.ndarray:
+        """How far these clusters' means are from that of all rows, in standard deviations."""
         variances = self.whole.scatter / self.whole.weights
         # A constant feature has at most the rounding of its means for a spread.
         varying = variances > np.square(1e-14 * self.whole.means)
         deviations = np.sqrt(np.where(varying, variances, np.inf))
-        return (self.clusters.means - self.whole.means) / deviations
+        return (self.clusters.means[clusters] - self.whole.means) / deviations
 
     @cached_property
     def plot_data(self) -> PlotData | None:
@@ -102,7 +141,7 @@ class ReportData:
 
     def traits(self, cluster: int) -> list[Trait]:
         """The features whose means in a cluster are farthest from those of all rows."""
-        contrasts, space = self.contrasts[cluster], self.model.space
+        contrasts, space = self.contrasts([cluster])[0], self.model.space
         means, overall = space.to_data_units(
             np.array([self.clusters.means[cluster], self.whole.means[0]])
         )

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import StrMethodFormatter
 
 from dkm.model import PlotData
 from dkm.report import drawing
 from dkm.report.data import ReportData, number
 from dkm.report.drawing import Panel
-from dkm.selection.colours import DISTINCT_COLOURS, cluster_colours
+from dkm.selection.colours import DISTINCT_COLOURS
 
 MOST_CLUSTERS = 40
 MOST_FEATURES = 30
@@ -38,29 +37,10 @@ def convergence(report: ReportData) -> Panel | None:
     return Panel("Convergence", figure, caption)
 
 
-def sizes(report: ReportData) -> Panel:
-    counts = report.clusters.counts
-    if report.k <= MOST_CLUSTERS:
-        figure, axes = drawing.chart("cluster", "rows")
-        axes.bar(range(report.k), counts, color=cluster_colours(report.model.centers))
-        axes.set_xticks(range(0, report.k, 1 if report.k <= 20 else 5))
-    else:
-        figure, axes = drawing.chart("clusters, from largest to smallest", "rows")
-        steps, widths = np.unique(-counts, return_counts=True)  # one for each size, whatever k is
-        axes.stairs(-steps, np.append(0, widths.cumsum()), fill=True, color=drawing.INK)
-    axes.locator_params(axis="y", integer=True)
-    if counts.max() > 20 * max(np.median(counts), 1):  # or one cluster would flatten the rest
-        axes.set(yscale="log", ylim=(0.7, None), ylabel="rows (log scale)")
-    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    median = number(float(np.median(counts)))
-    caption = f"From {counts.min():,} to {counts.max():,} rows; the median is {median}."
-    return Panel("Sizes", figure, caption)
-
-
 def centers(report: ReportData) -> Panel:
     clusters = report.largest(MOST_CLUSTERS)
-    features = _distinctive_features(report.contrasts[clusters])
-    contrasts = report.contrasts[np.ix_(clusters, features)].T
+    features = _distinctive_features(report.contrasts(clusters))
+    contrasts = report.contrasts(clusters)[:, features].T
     reach = float(np.clip(np.abs(contrasts).max(), 0.5, 3))
     figure, axes = _heat_map(contrasts, reach)
     names = [drawing.literal(report.feature_name(feature)) for feature in features]
@@ -152,7 +132,7 @@ def projection(report: ReportData) -> Panel | None:
         return None
     view = {1: _along_the_feature, 2: _on_the_features}.get(report.n_features, _on_components)
     plane = view(report, drawn)
-    colours = cluster_colours(report.model.centers)
+    colours = report.colours
     figure, axes = drawing.chart(*plane.axis_names, height=4.4)
     area = 18 if len(drawn.labels) < 500 else 7
     x, y = plane.points.T
@@ -206,7 +186,7 @@ def silhouette(report: ReportData) -> Panel | None:
     name = "simplified silhouette" if drawn.simplified else "silhouette"
     figure, axes = drawing.chart(name, "cluster", height=4.4)
     if report.k <= MOST_BANDS:
-        _stack_bands(axes, widths, drawn.labels, cluster_colours(report.model.centers))
+        _stack_bands(axes, widths, drawn.labels, report.colours)
     else:
         _stack_bands(axes, widths, np.zeros_like(drawn.labels), np.array([drawing.INK]))
         axes.set(ylabel="rows, best first", yticks=[])

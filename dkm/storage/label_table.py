@@ -85,7 +85,7 @@ class LabelTable(Extra):
         columns = RowColumns(result, kept, files)
         names = columns.names(*("label", "distance")[: 1 + distances])
         arrays = (get_array(result, name) for name in ("labels", "distances")[: 1 + distances])
-        readers = [_RowReader(array, self._read_rows) for array in arrays]
+        readers = [RowReader(array, self._read_rows) for array in arrays]
         batches = (
             [*batch, *(pa.array(each.take(len(batch[0])), from_pandas=True) for each in readers)]
             for batch in columns.batches(whole(columns.shape))
@@ -146,7 +146,7 @@ def as_text(column: pa.Array) -> pa.Array:
     return pc.if_else(risky, pc.binary_join_element_wise("'", column, ""), column)
 
 
-class _RowReader:
+class RowReader:
     """Hands out an array's values in row order, from reads far larger than a batch."""
 
     def __init__(self, array: zarr.Array, rows: int) -> None:

@@ -98,7 +98,7 @@ def test_the_worst_case_stays_under_five_megabytes(tmp_path, opened, k):
     model.report(tmp_path / "big.html")
     page = opened(tmp_path / "big.html")
     assert "Map" in titles(page) and "before it settled" in page.inner_text("body")
-    assert page.locator("tbody tr").count() == min(k, 1_000)
+    assert page.locator(".clusters tbody tr").count() == min(k, 1_000)
 
 
 @pytest.mark.parametrize(
