@@ -46,8 +46,11 @@ def _tighter(scores: np.ndarray) -> float:
 
 
 def _different(scores: np.ndarray) -> float:
-    """From a box. Groups may be just as tight, but they have tails."""
-    return np.abs(scores).max()
+    """From a box. Groups may be just as tight, but they have tails.
+
+    A box's first axis is as flat as the references' only if its sides differ enough.
+    """
+    return np.abs(scores[:-1]).max()
 
 
 def _each_has_one_peak(features: np.ndarray, weights: np.ndarray) -> bool:
@@ -56,16 +59,20 @@ def _each_has_one_peak(features: np.ndarray, weights: np.ndarray) -> bool:
     errors = np.sqrt(2 * np.log(10 * features.shape[1]))  # the largest that chance gives
     unit = (features - features.min(axis=0)) / np.ptp(features, axis=0)
     mean = np.average(unit, 0, weights)
-    squares = np.square(unit - mean)
-    variance = np.average(squares, 0, weights)
-    skewness = np.average(squares * (unit - mean), 0, weights) / variance**1.5
-    kurtosis = np.average(np.square(squares), 0, weights) / variance**2
-
-    is_peaked = np.log((kurtosis - skewness**2) / 3) > -errors * np.sqrt(2 / (n + 15))
+    variance = np.average(np.square(unit - mean), 0, weights)
+    is_peaked = np.log(_peakedness(unit, weights) / 3) > -errors * np.sqrt(2 / (n + 15))
     # Both in standard errors of uniform values.
     off_center = (mean - 0.5) * np.sqrt(12 * n)
     off_width = np.log(12 * variance * (1 - 3 / (n + 3))) * np.sqrt(n / 0.8)
     return bool((is_peaked | (np.hypot(off_center, off_width) < errors + 1.5)).all())
+
+
+def _peakedness(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Kurtosis less squared skewness: 3 for a Gaussian, 1.8 if uniform, and 1 for two points."""
+    centred = features - np.average(features, 0, weights)
+    squares = np.square(centred)
+    second, third, fourth = (np.average(squares * x, 0, weights) for x in (1, centred, squares))
+    return fourth / second**2 - third**2 / second**3
 
 
 def _are_independent(features: np.ndarray) -> bool:
@@ -117,9 +124,10 @@ class _References:
             return rows @ (axes / np.sqrt(variances) @ axes.T)
 
     def _measure(self, rows: np.ndarray) -> np.ndarray:
-        """The logs of Mardia's kurtosis, and then of the WCSS at each k."""
+        """The logs of Mardia's kurtosis, the WCSS at each k, and the first axis's peakedness."""
         kurtosis = (self.weights * np.square(np.square(rows / self.spreads).sum(axis=1))).sum()
         # With few rows, a fit's luck would hide the difference, so the best of several counts.
         rows, tries = np.ascontiguousarray(rows), 5 if len(rows) < FEW_ROWS else 1
         fits = (growing_fits(rows, self.weights, self.ks, self.rng) for _ in range(tries))
-        return np.log([kurtosis, *np.min([[wcss for _, wcss in each] for each in fits], axis=0)])
+        least = np.min([[wcss for _, wcss in each] for each in fits], axis=0)
+        return np.log([kurtosis, *least, *_peakedness(rows[:, :1], self.weights)])
