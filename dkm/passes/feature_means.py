@@ -1,0 +1,31 @@
+"""Each cluster's mean in the features that its rows were projected from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dkm.kernels.base.rows import Moves
+from dkm.kernels.sums.accumulator import Accumulator, apply_moves, new_accumulator
+from dkm.passes.assigners import PartialSums
+from dkm.passes.base import Pass, RunCache
+from dkm.passes.blocks import Block
+from dkm.passes.steps import PreparedBlock
+
+
+@dataclass(frozen=True)
+class FeatureSums(Pass[PartialSums]):
+    """Needs a reading `with_unprojected`."""
+
+    centers: np.ndarray
+    rounders: np.ndarray
+
+    merge = staticmethod(PartialSums.beside)
+
+    def visit(self, cache: RunCache, state: Accumulator | None, block: Block) -> Accumulator:
+        assert isinstance(block, PreparedBlock) and block.unprojected is not None
+        state = state or new_accumulator(self.rounders, len(self.centers))
+        apply_moves(block.unprojected.rows, Moves(new=block.nearest(self.centers)), state)
+        return state
+
+    def finish(self, state: Accumulator) -> PartialSums:
+        return PartialSums(self.rounders, state.sums, state.counts)
