@@ -9,10 +9,11 @@ from threadpoolctl import threadpool_limits
 
 from dkm.errors import InputError
 from dkm.kernels.base.arrays import center_bytes
-from dkm.kernels.projection import GROUP
+from dkm.kernels.projection import BATCH_ROWS, GROUP
 from dkm.model import Preparation
 from dkm.passes.covariance import BATCH_BYTES, MOST_ROWS, Covariance, CovarianceTimes, step_for
 from dkm.passes.dataset import Dataset
+from dkm.passes.prepared import prepared
 from dkm.passes.steps import Centring, Projection
 from dkm.runtime.plan import Demand, Stage
 from dkm.settings import Settings
@@ -33,25 +34,29 @@ def holds_covariance(d: int, count: int) -> bool:
     return d <= max(1024, 6 * axes_at_once(count))
 
 
-def with_room(demand: Demand, rows: Source, count: int, k: int, fitting: bool) -> Demand:
-    """Add the stages that hold all features. `rows` are not yet projected."""
+def with_room(
+    demand: Demand, source: Source, preparation: Preparation, pca: int | None, k: int
+) -> Demand:
+    """Add what rows with all their features take. `k` clusters need their means in those."""
+    known = preparation.components
+    if not (count := pca if known is None else len(known)):
+        return demand
+    rows = prepared(source, preparation.unprojected)
     d, axes = rows.n_features, axes_at_once(count)
     row = center_bytes(d)
-    held = (2 * count + axes) * row  # the components, and the kernel's table of them
-    if not fitting:
-        finding = Stage(0, 0)
-    elif holds_covariance(d, count):
-        finding = Stage(4 * d * row, 2 * d * row + max(d * row, BATCH_BYTES))
-    else:  # a basis of three sets of axes, their images, and the copies of a step
-        finding = Stage(12 * axes * row, 2 * axes * row + 2 * BATCH_BYTES)
-    survey = Stage(_SURVEY_ROWS * row, _SURVEY_ROWS * row)
     means = Stage(3 * k * row, k * (3 + 2 * rows.weighted) * row, merge_copies=False)
-    stages = (replace(s, shared=s.shared + held) for s in (*demand.stages, means))
-    return replace(
-        demand,
-        stages=tuple(stages),
-        seeding=(survey, finding, *(replace(s, shared=s.shared + held) for s in demand.seeding)),
+    held = (2 * count + axes) * row  # the components, and the kernel's table of them
+    stages, seeding = (
+        [Stage(one.shared + held, one.per_task + BATCH_ROWS * row, one.merge_copies) for one in each]
+        for each in ((*demand.stages, means), demand.seeding)
     )
+    seeding += [Stage(_SURVEY_ROWS * row, _SURVEY_ROWS * row)] * (k > 0)
+    if known is None and holds_covariance(d, count):
+        seeding.append(Stage(4 * d * row, 2 * d * row + max(d * row, BATCH_BYTES)))
+    elif known is None:  # a basis of three sets of axes, their images, and a step's copies
+        seeding.append(Stage(12 * axes * row, 2 * axes * row + 2 * BATCH_BYTES))
+    cycles = demand.cycles_per_row + rows.row_bytes * axes / 32
+    return replace(demand, stages=tuple(stages), seeding=tuple(seeding), cycles_per_row=cycles)
 
 
 def check_count(count: int, rows: int, d: int) -> None:

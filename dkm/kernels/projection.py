@@ -16,7 +16,7 @@ from dkm.kernels.base.rows import Batch, Rows, keeps_zeros, load_run
 from dkm.kernels.base.simd import LANES, floats, item, load, put, store
 
 GROUP = 4 * LANES  # axes that are worked on side by side
-_BATCH_ROWS = 16
+BATCH_ROWS = 16
 _DENSE_RUN, _SPARSE_RUN = 96, 2048  # features whose axes fit the first- and second-level caches
 
 
@@ -121,8 +121,8 @@ def project(rows: Rows, table: np.ndarray, axes: int) -> np.ndarray:
         for group, part in zip(table, out, strict=True):
             _project_sparse(rows, values, group, rows.starts[:-1].copy(), part)
     else:
-        picks = aligned_zeros(4 * _BATCH_ROWS, dtype=np.int64)
-        batch = Batch(picks, aligned_zeros(_BATCH_ROWS, rows.width), _BATCH_ROWS)
+        picks = aligned_zeros(4 * BATCH_ROWS, dtype=np.int64)
+        batch = Batch(picks, aligned_zeros(BATCH_ROWS, rows.width), BATCH_ROWS)
         _project_dense(rows, batch, table, out)
     return ungrouped(out[:, : rows.n], axes)
 

@@ -9,7 +9,7 @@ from dkm.kernels.sums.accumulator import Accumulator, apply_moves, new_accumulat
 from dkm.passes.assigners import PartialSums
 from dkm.passes.base import Pass, RunCache
 from dkm.passes.blocks import Block
-from dkm.passes.steps import PreparedBlock
+from dkm.passes.steps import ProjectedBlock
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class FeatureSums(Pass[PartialSums]):
     merge = staticmethod(PartialSums.beside)
 
     def visit(self, cache: RunCache, state: Accumulator | None, block: Block) -> Accumulator:
-        assert isinstance(block, PreparedBlock) and block.unprojected is not None
+        assert isinstance(block, ProjectedBlock) and block.unprojected is not None
         state = state or new_accumulator(self.rounders, len(self.centers))
         apply_moves(block.unprojected.rows, Moves(new=block.nearest(self.centers)), state)
         return state

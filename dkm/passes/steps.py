@@ -1,6 +1,6 @@
 """The steps that rescale and project the rows of a block."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -24,12 +24,20 @@ def row_error(block: Block, row: int, fault: str) -> RowError:
 
 
 @dataclass(frozen=True)
-class PreparedBlock(Block):
-    origin: int = 0  # the fingerprint of the rows as they were read
+class ProjectedBlock(Block):
+    """Projected rows."""
+
+    origin: int = 0  # their fingerprint before
     unprojected: Block | None = None  # the same rows, where a pass asks for them
 
+    @classmethod
+    def of(cls, block: Block, preparation: Preparation) -> "ProjectedBlock":
+        own = {each.name: getattr(block, each.name) for each in fields(block)}
+        own["values"] = projected(block.values, preparation)
+        return cls(**own, origin=block.fingerprint())
+
     def fingerprint(self) -> int:
-        """The input's, whose last bits do not depend on the components."""
+        """One that is known before the components are, and does not depend on their last bits."""
         return self.origin
 
 
