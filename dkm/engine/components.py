@@ -47,7 +47,10 @@ def with_room(
     means = Stage(3 * k * row, k * (3 + 2 * rows.weighted) * row, merge_copies=False)
     held = (2 * count + axes) * row  # the components, and the kernel's table of them
     stages, seeding = (
-        [Stage(one.shared + held, one.per_task + BATCH_ROWS * row, one.merge_copies) for one in each]
+        [
+            Stage(one.shared + held, one.per_task + BATCH_ROWS * row, one.merge_copies)
+            for one in each
+        ]
         for each in ((*demand.stages, means), demand.seeding)
     )
     seeding += [Stage(_SURVEY_ROWS * row, _SURVEY_ROWS * row)] * (k > 0)
@@ -90,7 +93,8 @@ def with_components(data: Dataset, settings: Settings, count: int) -> Preparatio
         return found
     # A component with no variance holds only rounding, which must not be blown up.
     steps = step_for(_reach(data, mean)) / scaled.divisors * (deviation > 0)
-    rounding = np.square(components * steps).sum(axis=1) + 1e-14 * variances[0]
+    error = 1e-14 if holds_covariance(d, count) else 1e-6
+    rounding = np.square(components * steps).sum(axis=1) + error * variances[0]
     lengths = np.sqrt(np.where(variances > rounding, variances, variances[0] or 1.0))
     return replace(found, lengths=lengths)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dkm.kernels.base import simd
-from dkm.kernels.base.arrays import aligned_empty, aligned_zeros
+from dkm.kernels.base.arrays import aligned_zeros
 from dkm.kernels.base.decoding import DTYPES
 from dkm.kernels.base.jit import inline, kernel
 from dkm.kernels.base.rows import Batch, Rows, keeps_zeros, load_run
