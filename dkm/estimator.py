@@ -38,6 +38,7 @@ from dkm.storage.location import is_url, redact
 from dkm.storage.result import Result, read_result
 
 _SAMPLE_BYTES = 2**21  # kept in memory until the plots need it
+_OF_COMPONENTS = "components_", "explained_variance_", "explained_variance_ratio_"
 _PARAMETERS = [name for name in Settings.names() if name not in ("seed", "weights")]
 
 
@@ -54,7 +55,11 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     init : "auto", "forgy", "random-partition", "k-means++", "k-means||", a (k, d) array, or the
         path of a .npy or CSV file or of a result. Cluster j is the one that started at `init[j]`.
     metric : "euclidean", "cosine", "correlation" or "manhattan"
+    normalize : None, or the sum that each row is first scaled to
+    log1p : bool. Then take log(1 + x) of each value.
     scale : None, "center" or "standardize"
+    pca : None, or how many leading principal components to cluster on
+    whiten : bool. Give each component unit variance.
     missing : "error", "skip", "interpolate" or "mean". Skipped rows are labelled -1.
     max_skipped : None, or the most rows that may be skipped: a count, or a share such as "1%"
     match : "name" or "position". How features are paired with the model's, or with `init`'s.
@@ -70,7 +75,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
 
     Attributes
     ----------
-    cluster_centers_ : (k, d) float64, in the data's units; unit vectors for cosine and correlation
+    cluster_centers_ : (k, d) float64, in the data's units; unit vectors for cosine and correlation.
+        They follow `normalize` and `log1p`. With `pca` they are the clusters' means.
+    components_ : (pca, d), with `explained_variance_` and `explained_variance_ratio_`
     labels_ : shaped like `X` without its feature axis; NumPy for data in memory, otherwise Dask
     inertia_ : the objective of the final centres on every row
     n_iter_, converged_, n_features_in_, feature_names_in_
@@ -87,7 +94,11 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         algorithm: str = Settings.algorithm,
         init: Any = Settings.init,
         metric: str = Settings.metric,
+        normalize: float | None = None,
+        log1p: bool = False,
         scale: str | None = None,
+        pca: int | None = None,
+        whiten: bool = False,
         missing: str = "error",
         n_init: int = Settings.n_init,
         max_iter: int = Settings.max_iter,
@@ -110,7 +121,11 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self.algorithm = algorithm
         self.init = init
         self.metric = metric
+        self.normalize = normalize
+        self.log1p = log1p
         self.scale = scale
+        self.pca = pca
+        self.whiten = whiten
         self.missing = missing
         self.n_init = n_init
         self.max_iter = max_iter
@@ -135,11 +150,15 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
 
         `options` are other parameters, such as `missing`. `fit` would start from these centres.
         """
-        if fixed := [name for name in ("n_clusters", "init", "scale") if name in options]:
+        if fixed := [
+            name for name in ("n_clusters", "init", "scale", "pca", "whiten") if name in options
+        ]:
             raise InputError(f"from_centers takes no {fixed[0]}: the centres are used as given.")
         settings = cls(metric=metric, **options)._settings(None, 0)
         init, names = given_centers(centers, settings)
         model = engine.given_model(init, metric, names)
+        steps = replace(model.preparation, normalize=settings.normalize, log1p=settings.log1p)
+        model = replace(model, preparation=steps)
         start = init if names is None else centers
         estimator = cls(len(init), init=start, metric=metric, **options)
         return estimator._adopt(given_result(model, replace(settings, init=init)), None)
@@ -150,7 +169,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         k = self._k()
         source, given = open_for_fit(self, X, sample_weight)
         settings = load_start(given, source, [k])
-        opening = engine.open_dataset(source, settings, [k], sample_rows=_sample_rows(source, k))
+        opening = engine.open_dataset(
+            source, settings, [k], sample_rows=_sample_rows(settings.pca or source.n_features, k)
+        )
         with compile_notice(), opening as data:
             (fit,) = engine.fit(data, settings, [k])
             result = _labelled_result(data, fit, given, started, settings.init)
@@ -180,7 +201,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             model, seen = engine.partial_fit(data, settings, k, model, seen)
             fit = Fit(model, len(history) + 1, "max_iter", history)
             result = _labelled_result(data, fit, given, started)
-        fit = replace(fit, objectives=np.append(history, result.clusters.inertia))
+        fit = replace(result.fit, objectives=np.append(history, result.clusters.inertia))
         return self._adopt(replace(result, fit=fit, seen=seen), source.description)
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
@@ -327,7 +348,12 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             del self.labels_
         self.inertia_ = float(result.clusters.inertia)
         self.n_iter_, self.converged_ = int(result.fit.n_iter), result.fit.converged
-        self.__dict__.pop("feature_names_in_", None)
+        for name in ("feature_names_in_", *_OF_COMPONENTS):
+            self.__dict__.pop(name, None)
+        if (found := model.preparation).components is not None:
+            self.components_ = np.nan_to_num(found.for_input(found.components))
+            self.explained_variance_ = np.array(found.variances)
+            self.explained_variance_ratio_ = found.variance_shares
         if model.feature_names is not None:
             self.feature_names_in_ = np.array(model.feature_names, dtype=object)
         return self
@@ -357,13 +383,13 @@ def _labelled_result(
     data: engine.Dataset, fit: Fit, given: Settings, started: float, start: Any = None
 ) -> Result:
     clusters, labels = engine.describe_with_labels(data, fit.model)
-    sample = engine.sample(data, _sample_rows(data.source, len(clusters.counts)))
+    sample = engine.sample(data, _sample_rows(data.source.n_features, len(clusters.counts)))
     (result,) = build_results(data, [fit], [clusters], sample, given, started, start=start)
     return replace(result, labels=labels, dims=data.source.description.dims)
 
 
-def _sample_rows(source: Source, k: int) -> int:
-    return plot_rows(k, source.n_features, _SAMPLE_BYTES)
+def _sample_rows(d: int, k: int) -> int:
+    return plot_rows(k, d, _SAMPLE_BYTES)
 
 
 def _seed(random_state: Any) -> int:

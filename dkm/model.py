@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -48,13 +48,13 @@ class Preparation:
     fill: np.ndarray | None = None  # (d,) or else they take these values
     normalize: float | None = None  # the sum that each row is scaled to
     log1p: bool = False
-    # A row becomes `(row - mean) / deviation @ components.T`.
+    # A row becomes `(row - mean) / divisors @ components.T / lengths`.
     mean: np.ndarray | None = None  # (d,)
-    deviation: np.ndarray | None = None  # (d,) all ones, unless features are standardised
+    deviation: np.ndarray | None = None  # (d,)
+    standardize: bool = False
     components: np.ndarray | None = None  # (N, d) orthonormal
     variances: np.ndarray | None = None  # (N,) along the components
-    total_variance: float | None = None
-    whitening: np.ndarray | None = None  # (N,) what the projected row is then divided by
+    lengths: np.ndarray | None = None  # (N,) if they are whitened
 
     @property
     def given(self) -> dict[str, Any]:
@@ -74,6 +74,17 @@ class Preparation:
         widened[:, self.used] = values
         return widened
 
+    @property
+    def divisors(self) -> np.ndarray:
+        assert self.deviation is not None
+        return np.where(self.standardize & (self.deviation > 0), self.deviation, 1.0)
+
+    @property
+    def variance_shares(self) -> np.ndarray:
+        """Of all the features' variance, along each component."""
+        assert self.variances is not None
+        return self.variances / (np.square(self.deviation / self.divisors).sum() or 1.0)
+
     def __bool__(self) -> bool:
         return bool(self.digest)
 
@@ -85,7 +96,7 @@ class Preparation:
     @cached_property
     def unprojected(self) -> "Preparation":
         """The steps before the scaling and projection."""
-        later = "mean", "deviation", "components", "variances", "total_variance", "whitening"
+        later = "mean", "deviation", "standardize", "components", "variances", "lengths"
         return Preparation(**{name: x for name, x in self.given.items() if name not in later})
 
 
@@ -148,6 +159,8 @@ class Clusters:
     scatter: np.ndarray  # (k, d) sum of squared differences from the mean
     exemplars: np.ndarray  # (k, m) numbers of the rows nearest the centre, padded with -1
     exemplar_distances: np.ndarray  # (k, m)
+    _: KW_ONLY
+    unprojected: np.ndarray | None = None  # a fit's `Model.means`, until the model has them
 
 
 @dataclass(frozen=True)

@@ -81,9 +81,17 @@ class Settings(_Declared):
         f"the start: {', '.join(SEEDINGS)}, a .npy or CSV file of centres, or an earlier result",
     )
     metric: str = _option("euclidean", METHOD, values.Choice(METRICS), "the distance")
+    normalize: float | None = _option(
+        None, METHOD, values.Positive(), "first scale each row to this sum, such as 1e4"
+    )
+    log1p: bool = _option(False, METHOD, values.Flag(), "then take log(1 + x) of each value")
     scale: str | None = _option(
         None, METHOD, values.Choice(SCALINGS), "rescale each feature before clustering"
     )
+    pca: int | None = _option(
+        None, METHOD, values.Count(), "cluster on this many leading principal components"
+    )
+    whiten: bool = _option(False, METHOD, values.Flag(), "give each component unit variance")
     n_init: int = _option(1, METHOD, values.Count(), "starts to try; the best is kept")
     max_iter: int = _option(300, METHOD, values.Count(), "the most iterations")
     tol: float = _option(
@@ -161,6 +169,8 @@ class Settings(_Declared):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.whiten and not self.pca:
+            raise InputError("--whiten rescales the components of --pca. Give that too.")
         if self.metric == "manhattan" and self.algorithm != "lloyd":
             raise InputError(
                 f"The {self.algorithm} algorithm cannot use the manhattan metric: it updates the "

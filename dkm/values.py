@@ -133,6 +133,13 @@ class Tolerance(Number):
         return float(value)
 
 
+class Positive(Number):
+    def check(self, value: Any) -> float:
+        if not 1e-100 <= super().check(value) <= 1e100:
+            raise InputError(f"must be a positive number, from 1e-100 to 1e100, not {value!r}.")
+        return float(value)
+
+
 class CountOrShare(Number):
     metavar = "N|SHARE"
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dkm.engine import gaps, memory
+from dkm.engine import components, gaps, memory
 from dkm.engine.describing import describe
 from dkm.engine.outputs import RowOutput, distances_to, labels_by, lazily, unchecked_labels_by
 from dkm.errors import InputError
@@ -42,7 +42,9 @@ def _demand(source: Source, model: Model, settings: Settings) -> Demand:
     k, d = len(model.centers), model.n_features
     if source.n_features != d:
         raise InputError(f"The data has {source.n_features} features, but the model has {d}.")
-    return memory.to_label(prepared(source, reading_for(source, settings, model).preparation), k)
+    preparation = reading_for(source, settings, model).preparation
+    demand = memory.to_label(prepared(source, preparation), k)
+    return components.with_room(demand, source, preparation, None, 0)
 
 
 def label(

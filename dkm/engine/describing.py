@@ -1,6 +1,7 @@
 """What a model's clusters look like on the data."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +12,9 @@ from dkm.model import Clusters, Model, Sample
 from dkm.passes.base import laid_out
 from dkm.passes.blocks import nearest_in
 from dkm.passes.dataset import Dataset
+from dkm.passes.feature_means import FeatureSums
 from dkm.passes.labelling import ClusterDetails, Describe, Sink, as_distances
+from dkm.passes.steps import unprojected
 from dkm.passes.sums import cluster_runs
 from dkm.seeding.base import sample_size
 
@@ -31,8 +34,25 @@ def describe(
     """Label the rows by each model, all in one read."""
     sinks = sinks or [None] * len(models)
     passes = [_describing(data, *pair) for pair in zip(models, sinks, strict=True)]
+    if data.unprojected and all(model.preparation.components is not None for model in models):
+        return _with_unprojected(data, passes, data.unprojected.rounders)
     found = data.run_passes(passes)
     return [_summarize(data, found.pop(0), each) for each in passes]
+
+
+def _with_unprojected(
+    data: Dataset, passes: list[Describe], rounders: np.ndarray
+) -> list[Clusters]:
+    """The read of the rows before their projection also shows that the input has not changed."""
+    data = replace(data, reading=replace(data.reading, from_input=False, with_unprojected=True))
+    found = data.run_passes([*passes, *(FeatureSums(each.centers, rounders) for each in passes)])
+    clusters = [_summarize(data, found.pop(0), each) for each in passes]
+    means = (
+        found.pop(0).means(unprojected(each.centers, data.preparation), False) for each in passes
+    )
+    return [
+        replace(one, unprojected=np.array(own)) for one, own in zip(clusters, means, strict=True)
+    ]
 
 
 def _describing(data: Dataset, model: Model, sink: Sink | None) -> Describe:

@@ -19,6 +19,7 @@ from dkm.model import AS_READ, Checkpoint, Clusters, Fit, Model, Preparation, Pr
 from dkm.passes.base import Run, laid_out
 from dkm.passes.dataset import Dataset
 from dkm.passes.labelling import Label
+from dkm.passes.steps import projected
 from dkm.seeding.base import Seeding
 from dkm.seeding.forgy import distinct_rows, forgy, random_partition
 from dkm.seeding.plusplus import parallel, plusplus
@@ -114,7 +115,7 @@ def _into_space(centers: np.ndarray, seeding: Seeding) -> np.ndarray:
     centers = centers if used is None else centers.compress(used, axis=1)
     if np.isnan(centers).any():
         raise InputError("The starting centres hold NaN in a feature that the data has.")
-    return _embedded(centers, space)
+    return _embedded(projected(np.ascontiguousarray(centers), data.preparation), space)
 
 
 def given_model(centers: np.ndarray, metric: str, names: tuple[str, ...] | None) -> Model:
@@ -197,4 +198,8 @@ def partial_fit(
         centers = np.where(lengths[:, None] > 0, centers, model.centers)
         centers = embed(as_rows(centers, None, Space("cosine"))).copy()
         masses *= lengths
+    if model.means is not None and batch.unprojected is not None:
+        model = replace(
+            model, means=model.means + share[:, None] * (batch.unprojected - model.means)
+        )
     return replace(model, centers=centers), masses

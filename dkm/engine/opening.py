@@ -1,16 +1,16 @@
 """Plan a job, and make its first pass."""
 
 import errno
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from dkm.engine import gaps, memory
+from dkm.engine import components, gaps, memory
 from dkm.errors import InputError
-from dkm.model import Model, Space
+from dkm.model import Model, Preparation, Space
 from dkm.passes.dataset import Dataset
 from dkm.passes.partition import ScratchChoice
 from dkm.passes.prepared import prepared
@@ -20,12 +20,15 @@ from dkm.passes.scratch import open_file, room_in
 from dkm.passes.statistics import Statistics, Survey
 from dkm.runtime.executors import active_client, find_machines
 from dkm.runtime.memory import local_budget, worker_budget
-from dkm.runtime.plan import Machines, Plan, make_plan
+from dkm.runtime.plan import Demand, Machines, Plan, make_plan
 from dkm.seeding.base import MANY_CLUSTERS, sample_size
 from dkm.seeding.search import LARGEST_SHARE
 from dkm.settings import Settings
 from dkm.source import Source
 from dkm.storage.location import absolute, is_url, redact
+
+Recall = Callable[[str], Preparation | None]
+_PROBES = 8
 
 
 def _runs(source: Source, settings: Settings, ks: Sequence[int]) -> list[int]:
@@ -34,6 +37,7 @@ def _runs(source: Source, settings: Settings, ks: Sequence[int]) -> list[int]:
             f"k={max(ks)} is more than the {source.n_rows} rows of the data "
             f"(n_samples={source.n_rows}). Ask for fewer clusters."
         )
+    components.check_count(settings.pca or 0, source.n_rows, source.n_features)
     return list(ks) * restarts(settings)
 
 
@@ -55,6 +59,22 @@ def _drawn(source: Source, settings: Settings, k: int, sample_rows: int | None) 
     return drawn, drawn if k < MANY_CLUSTERS else max(usual, sample_size(source, 64))
 
 
+def _demand(
+    source: Source,
+    preparation: Preparation,
+    settings: Settings,
+    runs: list[int],
+    sample_rows: int | None,
+    pieces: int | None = None,
+) -> Demand:
+    """Until the first pass has counted the `pieces` of each sum, they are the usual number."""
+    rows = prepared(source, preparation, settings.pca)
+    size = _drawn(rows, settings, max(runs), sample_rows)
+    pieces = pieces or memory.usual_pieces(rows, settings)
+    demand = memory.to_fit(rows, settings, runs, size, pieces)
+    return components.with_room(demand, source, preparation, settings.pca, sum(runs))
+
+
 def plan(
     source: Source,
     settings: Settings,
@@ -70,12 +90,10 @@ def plan(
     else:
         budget = worker_budget(worker_memory, settings.memory) if worker_memory else settings.memory
         machines = Machines(workers, threads or 1, budget or local_budget() // workers, remote=True)
-    source = prepared(
-        source, gaps.expected(source, settings, reading_for(source, settings).preparation)
+    preparation = gaps.expected(source, settings, reading_for(source, settings).preparation)
+    return make_plan(
+        _demand(source, preparation, settings, _runs(source, settings, ks), None), machines
     )
-    size = _drawn(source, settings, max(ks), None)
-    runs, pieces = _runs(source, settings, ks), memory.usual_pieces(source, settings)
-    return make_plan(memory.to_fit(source, settings, runs, size, pieces), machines)
 
 
 def _scratch_choice(settings: Settings, temporary: str | None) -> ScratchChoice:
@@ -115,38 +133,61 @@ def open_dataset(
     sample_rows: int | None = None,
     with_fingerprint: bool = False,
     temporary: str | None = None,
+    recall: Recall | None = None,
 ) -> Iterator[Dataset]:
     """Check and survey the rows. Everything that workers keep is freed on leaving.
 
     `model` is an existing one, for which any number of rows will do. `sample_rows` is
     the most that `sample` will be asked for, if that is known. `temporary` is the job's own folder.
+    `recall` gives the components that an earlier run found for rows with this fingerprint.
     """
     runs = list(ks) if model else _runs(source, settings, ks)
-    if model is not None:
-        settings = replace(settings, init="forgy", scale=None)  # nothing is seeded or scaled anew
+    if model is not None:  # nothing is seeded, scaled or projected anew
+        settings = replace(settings, init="forgy", scale=None, pca=None, whiten=False)
     reading = reading_for(source, settings, model)
     reading = replace(reading, again=True, seeding=True, counts_gaps=True)
     if searches(settings) and settings.sample is None:
         reading = replace(reading, stash=LARGEST_SHARE)
-    rows = prepared(source, gaps.expected(source, settings, reading.preparation))
-    drawn, lasting = _drawn(rows, settings, max(ks), sample_rows)
-    demand = partial(memory.to_fit, rows, settings, runs, (drawn, lasting))
-    pieces = memory.usual_pieces(rows, settings)
-    runner = Runner(source, demand(pieces), settings.memory, _usable_scratch(settings, temporary))
+    demand = partial(_demand, source, settings=settings, runs=runs, sample_rows=sample_rows)
+    expected = demand(gaps.expected(source, settings, reading.preparation))
+    runner = Runner(source, expected, settings.memory, _usable_scratch(settings, temporary))
     with closing(runner):
         if model is None and gaps.are_learned(source, settings):
             reading = gaps.learn(runner, settings, reading)
-            rows = prepared(source, reading.preparation)
-            drawn, lasting = _drawn(rows, settings, max(ks), sample_rows)
-            demand = partial(memory.to_fit, rows, settings, runs, (drawn, lasting))
+        unprojected = None
+        if settings.pca or reading.preparation.components is not None:
+            reading, unprojected = _project(
+                runner, settings, reading, 0 if model else max(ks), recall
+            )
+            settings = replace(settings, scale=None)  # which the projection has done
+        rows = prepared(source, reading.preparation)
+        drawn, lasting = _drawn(rows, settings, max(ks), sample_rows)
         reading, statistics = _survey(runner, settings, Survey(reading, drawn, with_fingerprint))
         gaps.check_skipped(runner, settings, reading, statistics.n_rows, 0 if model else max(ks))
         usable = statistics.n_rows / source.n_rows
         reading = replace(reading, check=usable < 1, usable=usable, counts_gaps=False)
-        data = Dataset(runner, reading, statistics, lasting)
-        if len(data.rounders) != pieces:
-            runner.replan(demand(len(data.rounders)))
+        data = Dataset(runner, reading, statistics, lasting, unprojected)
+        if unprojected or len(data.rounders) != memory.usual_pieces(rows, settings):
+            runner.replan(demand(reading.preparation, pieces=len(data.rounders)))
         yield data
+
+
+def _project(
+    runner: Runner, settings: Settings, reading: Reading, k: int, recall: Recall | None
+) -> tuple[Reading, Dataset]:
+    """Survey the rows before their projection, and find the components unless a model has them."""
+    preparation, fitting = reading.preparation, bool(settings.pca)
+    wide = replace(reading, space=Space(), needs_direction=False, stash=0.0)
+    wide = replace(wide, preparation=preparation.unprojected, from_input=not fitting)
+    statistics = _first_pass(runner, wide, Survey(wide, _PROBES, recall is not None, fitting))
+    gaps.check_skipped(runner, settings, wide, statistics.n_rows, k)
+    usable = statistics.n_rows / runner.source.n_rows
+    wide = replace(wide, check=usable < 1, usable=usable, counts_gaps=False)
+    data = Dataset(runner, wide, statistics, _PROBES)
+    if settings.pca:
+        earlier = recall(data.fingerprint) if recall else None
+        preparation = earlier or components.with_components(data, settings, settings.pca)
+    return replace(reading, preparation=preparation), data
 
 
 def _survey(runner: Runner, settings: Settings, survey: Survey) -> tuple[Reading, Statistics]:

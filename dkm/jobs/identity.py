@@ -13,7 +13,7 @@ from dkm.storage.location import redact
 Identity = dict[str, Any]
 
 # Options that are younger than some stored jobs, whose records must stay as they are.
-_WHEN_SET = ("stack", "exclude")
+_WHEN_SET = ("stack", "exclude", "normalize", "log1p", "pca", "whiten")
 _CONTENTS = {
     "model": "the model differs",
     "features": "the input has other features",
@@ -52,6 +52,8 @@ def identify(command: str, record: dict[str, Any], source: Source) -> Identity:
 
 def differences(earlier: Identity, now: Identity) -> list[str]:
     """How two jobs differ, as far as both are known."""
+    if "command" in earlier and "command" in now:
+        earlier, now = (dict.fromkeys(_WHEN_SET) | each for each in (earlier, now))
     keys = [key for key in now if key in earlier and earlier[key] != now[key]]
     if "command" in keys:
         return [f"it came from {earlier['command']}"]

@@ -131,6 +131,13 @@ def _read_centers(settings: Settings, source: Source, k: int) -> np.ndarray:
     if stored.is_file():
         return _in_order(*read_centers(settings.init), settings, source, str(stored))
     model = read_model(settings.init, k)
+    normalize, log1p = model.preparation.normalize, model.preparation.log1p
+    if (normalize or log1p) and (normalize, log1p) != (settings.normalize, settings.log1p):
+        steps = " ".join([f"--normalize {normalize}"] * bool(normalize) + ["--log1p"] * log1p)
+        raise InputError(
+            f"The centres of {stored} are in the units of {steps}. Give just the same options or, "
+            "for rows that are in those units already, a file of its --centers."
+        )
     return _in_order(model.cluster_centers, model.feature_names, settings, source, str(stored))
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from dkm.jobs import CENTERS_SUFFIXES, names_a_file
 from dkm.jobs.areas import area_adder
 from dkm.jobs.identity import settings_record
-from dkm.model import Clusters, Fit, Model, Sample
+from dkm.model import Clusters, Fit, Model, Preparation, Sample
 from dkm.selection.exact_indices import scatter_between
 from dkm.settings import Settings
 from dkm.source import Source
@@ -51,6 +52,9 @@ def build_results(
     from_result = names_a_file(given.init) and not given.init.lower().endswith(CENTERS_SUFFIXES)
     results, with_areas = [], area_adder(data.input)
     for fit, found in zip(fits, clusters, strict=True):
+        if found.unprojected is not None and fit.model.means is None:
+            fit = replace(fit, model=replace(fit.model, means=found.unprojected))
+        found = replace(found, unprojected=None)
         summary = with_areas(_describe_fit(fit, found, data.n_skipped) | shared)
         if from_result and start is not None:
             summary["drift"] = _drift(start, fit.model)
@@ -113,7 +117,15 @@ def _describe_fit(fit: Fit, clusters: Clusters, n_skipped: int) -> dict[str, Any
         "stop_reason": fit.stop_reason,
         "counts": clusters.counts.tolist(),
         "sums_of_squares": {"total": within + between, "within": within, "between": between},
+        **_describe_components(fit.model.preparation),
     }
+
+
+def _describe_components(preparation: Preparation) -> dict[str, Any]:
+    if preparation.variances is None:
+        return {}
+    variances, explained = preparation.variances.tolist(), float(preparation.variance_shares.sum())
+    return {"components": {"variances": variances, "explained": min(explained, 1.0)}}
 
 
 def describe_cost(
@@ -134,6 +146,8 @@ def _drift(start: np.ndarray, model: Model) -> dict[str, Any]:
     moves = moves if model.preparation.used is None else moves[:, model.preparation.used]
     if model.space.scale is not None and not model.space.spherical:
         moves = moves / model.space.scale
+    if model.preparation.standardize:
+        moves = moves / model.preparation.divisors
     lengths = np.linalg.norm(moves, axis=1)
     return {
         "max": float(lengths.max()),

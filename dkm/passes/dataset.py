@@ -30,6 +30,7 @@ class Dataset:
     reading: Reading
     statistics: Statistics
     lasting_rows: int  # of the sample: the others are only for the seeding
+    unprojected: "Dataset | None" = None  # what is known of the rows before any projection
 
     @property
     def input(self) -> Source:

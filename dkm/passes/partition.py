@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from dkm.model import Space
 from dkm.passes.base import Pass, RunCache
 from dkm.passes.blocks import Block, SpilledBlock, size_of, span_of
 from dkm.passes.gaps import Gaps
 from dkm.passes.prepared import prepared
 from dkm.passes.reading import Reading, read_stored, take_share, usable_rows
 from dkm.passes.scratch import Scratch, ScratchError, read_ahead
+from dkm.passes.steps import ProjectedBlock
 from dkm.runtime.executors import TaskContext
 from dkm.runtime.memory import return_free_memory
 from dkm.runtime.plan import Blocks, cut_evenly
@@ -285,6 +287,13 @@ class Reader:
             self.cache.checksums[number] = checksum
         return block
 
+    def with_unprojected(self, block: Block) -> Block:
+        """The projected rows are cached, so only the others are read."""
+        assert isinstance(block, ProjectedBlock)
+        reading = replace(self.reading, preparation=self.reading.preparation.unprojected)
+        stored = replace(self._read_input(block.number, None), space=Space()).take_as(block)
+        return replace(block, unprojected=usable_rows(stored, replace(reading, check=False)))
+
     def _spill(self, block: Block, share: float) -> None:
         scratch, source = self.cache.scratch, self.source
         if (
@@ -378,6 +387,7 @@ class Round:
         states: dict[int, Any] = {}
         for block in blocks:
             reader.stash(block)
+            block = reader.with_unprojected(block) if self.reading.with_unprojected else block
             for run in wanted_by(block.number):
                 if len(block) or passes[run].visits_empty_blocks:
                     states[run] = passes[run].visit(caches[run], states.get(run), block)

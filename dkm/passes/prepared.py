@@ -13,7 +13,7 @@ class Prepared:
 
     in_memory = False  # they are copies, which count against the budget
 
-    def __init__(self, source: Source, preparation: Preparation) -> None:
+    def __init__(self, source: Source, preparation: Preparation, pca: int | None) -> None:
         self._source, self.feature_names = source, source.feature_names
         self.n_features, self.dtype, self.sparse = source.n_features, source.dtype, source.sparse
         self.row_bytes = self.reading_bytes = source.row_bytes  # the latter while a row is made
@@ -27,8 +27,8 @@ class Prepared:
             stored = (self.row_bytes - 8 - 8 * source.weighted) / (self.dtype.itemsize + 4)
             count = stored if self.sparse else self.n_features
             self._become(self.row_bytes + count * (8 - self.dtype.itemsize))
-        if preparation.components is not None:
-            self.n_features, self.sparse = len(preparation.components), False
+        if pca := pca if preparation.components is None else len(preparation.components):
+            self.n_features, self.sparse = pca, False
             self.feature_names = tuple(f"PC{n + 1}" for n in range(self.n_features))
             self._become(8 * (self.n_features + source.weighted))
 
@@ -42,8 +42,9 @@ class Prepared:
         return getattr(self._source, name)
 
 
-def prepared(source: Source, preparation: Preparation) -> Source:
-    return cast(Source, Prepared(source, preparation)) if preparation else source
+def prepared(source: Source, preparation: Preparation, pca: int | None = None) -> Source:
+    """`pca` is the number of components that are yet to be found."""
+    return cast(Source, Prepared(source, preparation, pca)) if preparation or pca else source
 
 
 def reading_bytes(source: Source) -> float:

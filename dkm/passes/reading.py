@@ -4,13 +4,13 @@ import threading
 import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from dkm.boxes import whole
-from dkm.errors import InputError, RowError
+from dkm.errors import InputError
 from dkm.kernels.base.random import stream, uniform
 from dkm.kernels.inspection import (
     HAS_NAN,
@@ -24,6 +24,7 @@ from dkm.kernels.inspection import (
 from dkm.model import AS_READ, Model, Preparation, Space
 from dkm.passes.blocks import Block, span_of, take_rows
 from dkm.passes.gaps import Gaps, interpolating, without_gaps
+from dkm.passes.steps import ProjectedBlock, rescaled, row_error
 from dkm.settings import Settings
 from dkm.source import Box, Source, Values
 
@@ -55,6 +56,7 @@ class Reading:
     preparation: Preparation = AS_READ
     again: bool = False  # the rows will be wanted again, so checksums and rows are worth keeping
     from_input: bool = False  # and not from scratch space, to see that it has not changed
+    with_unprojected: bool = False  # blocks come with the rows that they were projected from
     check: bool = True  # False once all rows are known to be usable
     keeps_gaps: bool = False  # rows are left as read, and the next pass takes them over
     counts_gaps: bool = False
@@ -70,10 +72,7 @@ class Reading:
 
 def _refuse_first(block: Block, faulty: np.ndarray, fault: str) -> None:
     if faulty.any():
-        number = int(block.index()[faulty.argmax()])
-        cell = tuple(map(int, np.unravel_index(number, block.shape)))
-        name = f"Row {number}" if len(cell) == 1 else f"The cell at {cell}"
-        raise RowError(f"{name} (counting from 0) {fault}", number)
+        raise row_error(block, int(faulty.argmax()), fault)
 
 
 def _without(block: Block, missing: np.ndarray, reading: Reading, fault: str) -> Block:
@@ -116,7 +115,16 @@ def _read_with_retries(source: Source, box: Box) -> Values:
 
 
 def _prepared(block: Block, reading: Reading) -> Block:
-    return without_gaps(block, reading.preparation)
+    preparation = reading.preparation
+    block = without_gaps(block, preparation)
+    if not (preparation.normalize or preparation.log1p or preparation.components is not None):
+        return block
+    if reading.check:  # or these steps could turn infinity into NaN, which is only skipped
+        block = _drop_unusable(
+            block, replace(reading, needs_direction=False, is_ordinary=by_scanning)
+        )
+    block = rescaled(block, preparation)
+    return block if preparation.components is None else ProjectedBlock.of(block, preparation)
 
 
 def usable_rows(stored: Block, reading: Reading) -> Block:
@@ -213,7 +221,8 @@ class SharedChunks:
 
 def reading_for(source: Source, settings: Settings, model: Model | None = None) -> Reading:
     """As a model reads rows, or as a fit first does."""
-    space, preparation = Space(settings.metric), AS_READ
+    space = Space(settings.metric)
+    preparation = Preparation(normalize=settings.normalize, log1p=settings.log1p)
     if model is not None:
         space, preparation = model.space, model.preparation
     preparation = interpolating(preparation, source, settings, model is not None)

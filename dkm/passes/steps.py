@@ -12,6 +12,7 @@ from dkm.kernels.projection import grouped, project
 from dkm.kernels.rescaling import as_floats, log1p, scale_to_sum
 from dkm.model import Preparation, Space
 from dkm.passes.blocks import Block
+from dkm.passes.gaps import with_data
 
 _FAR = 100  # deviations between zero and a feature's mean
 
@@ -55,15 +56,7 @@ def rescaled(block: Block, preparation: Preparation) -> Block:
             row = int(np.searchsorted(starts, (flat <= -1).argmax(), "right")) - 1
             raise row_error(block, row, "holds a value of -1 or less, which --log1p cannot take.")
         log1p(flat)
-    return replace(block, values=values if block.is_dense else _with_data(rows, values))
-
-
-def _with_data(rows: Any, data: np.ndarray) -> Any:
-    other = type(rows)(rows.shape, dtype=data.dtype)  # SciPy would check and copy the arrays
-    # A reader's indices may be a view of much more than this block.
-    indices = rows.indices if rows.indices.flags.owndata else rows.indices.copy()
-    other.data, other.indices, other.indptr = data, indices, rows.indptr
-    return other
+    return replace(block, values=with_data(rows, values))
 
 
 class Centring(NamedTuple):

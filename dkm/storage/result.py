@@ -257,7 +257,7 @@ def write_result(group: zarr.Group, result: Result, attributes: dict[str, Any]) 
     model, clusters = result.fit.model, result.clusters
     arrays = _model_arrays(model, clusters.counts) | {
         "wcss": (_CLUSTER, clusters.scatter.sum(axis=1)),
-        "spread": (_CLUSTER_FEATURE, model.preparation.for_input(_spread(model, clusters))),
+        "spread": _spread(model, clusters),
         "exemplars": (_CLUSTER_RANK, clusters.exemplars),
     }
     if result.exemplar_ids is not None:
@@ -341,12 +341,16 @@ def _dims(array: zarr.Array) -> tuple[str, ...]:
     return tuple(getattr(array.metadata, "dimension_names", None) or ())
 
 
-def _spread(model: Model, clusters: Clusters) -> np.ndarray:
-    """The standard deviation of each feature in each cluster, in the units of the centres."""
+def _spread(model: Model, clusters: Clusters) -> tuple[tuple[str, ...], np.ndarray]:
+    """Each cluster's standard deviations: in the units of the centres, or along the components."""
     weights = np.where(clusters.weights > 0, clusters.weights, np.nan)
     deviations = np.sqrt(clusters.scatter / weights[:, None])
     space = model.space
-    return deviations if space.spherical or space.scale is None else deviations * space.scale
+    if model.preparation.components is not None:
+        return ("cluster", "component"), deviations
+    if not space.spherical and space.scale is not None:
+        deviations = deviations * space.scale
+    return _CLUSTER_FEATURE, model.preparation.for_input(deviations)
 
 
 def _model_arrays(model: Model, counts: np.ndarray) -> Arrays:
