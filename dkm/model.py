@@ -48,13 +48,13 @@ class Preparation:
     fill: np.ndarray | None = None  # (d,) or else they take these values
     normalize: float | None = None  # the sum that each row is scaled to
     log1p: bool = False
-    # A row becomes `(row - mean) / divisors @ components.T / lengths`.
+    # A row becomes `(row - mean) / divisors @ components.T / whitening`.
     mean: np.ndarray | None = None  # (d,)
     deviation: np.ndarray | None = None  # (d,)
     standardize: bool = False
     components: np.ndarray | None = None  # (N, d) orthonormal
     variances: np.ndarray | None = None  # (N,) along the components
-    lengths: np.ndarray | None = None  # (N,) if they are whitened
+    whitening: np.ndarray | None = None  # (N,) if they are whitened
 
     @property
     def given(self) -> dict[str, Any]:
@@ -96,7 +96,7 @@ class Preparation:
     @cached_property
     def unprojected(self) -> "Preparation":
         """The steps before the scaling and projection."""
-        later = "mean", "deviation", "standardize", "components", "variances", "lengths"
+        later = "mean", "deviation", "standardize", "components", "variances", "whitening"
         return Preparation(**{name: x for name, x in self.given.items() if name not in later})
 
 

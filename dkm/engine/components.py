@@ -95,8 +95,8 @@ def with_components(data: Dataset, settings: Settings, count: int) -> Preparatio
     steps = step_for(_reach(data, mean)) / scaled.divisors * (deviation > 0)
     error = 1e-14 if holds_covariance(d, count) else 1e-6
     rounding = np.square(components * steps).sum(axis=1) + error * variances[0]
-    lengths = np.sqrt(np.where(variances > rounding, variances, variances[0] or 1.0))
-    return replace(found, lengths=lengths)
+    whitening = np.sqrt(np.where(variances > rounding, variances, variances[0] or 1.0))
+    return replace(found, whitening=whitening)
 
 
 def _reach(data: Dataset, origin: np.ndarray) -> np.ndarray:
@@ -123,7 +123,10 @@ def _by_iterating(
     data: Dataset, centring: Centring, scaled: Preparation, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
     d, divisors = len(centring.before), scaled.divisors[:, None]
-    steps, reach = step_for(_reach(data, centring.before)), _reach(data, sum(centring))
+    steps, reach = (
+        step_for(_reach(data, centring.before)),
+        _reach(data, centring.before + centring.after),
+    )
 
     def covariance_times(axes: np.ndarray) -> np.ndarray:
         axes = axes / divisors
@@ -136,7 +139,7 @@ def _by_iterating(
 
     axes = np.random.default_rng(data.reading.seed).random((d, axes_at_once(count))) - 0.5
     # Small data can afford to be exact. Large data stops with well over 99% of the variance.
-    tolerance = float(np.clip(1e-12 * data.n_rows * d, 1e-7, 1e-3))
+    tolerance = float(np.clip(3e-12 * data.n_rows * d, 1e-7, 3e-3))
     warms_up = data.n_rows * _WARM_SHARE > _LEAST_WARM_ROWS
     for part in [data.share(_WARM_SHARE)] * warms_up + [data]:
         enough = tolerance if part is data else 1e-2

@@ -97,7 +97,7 @@ def projected(values: Any, preparation: Preparation) -> Any:
         return values
     if (projection := _projections.get(preparation)) is None:
         axes = components.T / preparation.divisors[:, None]
-        axes = axes if preparation.lengths is None else axes / preparation.lengths
+        axes = axes if preparation.whitening is None else axes / preparation.whitening
         projection = _projections[preparation] = Projection(Centring.of(mean, deviation), axes)
     return projection(values)
 
@@ -105,7 +105,7 @@ def projected(values: Any, preparation: Preparation) -> Any:
 def unprojected(points: np.ndarray, preparation: Preparation) -> np.ndarray:
     """The rows in the components' span that project to these points."""
     assert preparation.components is not None
-    points = points if preparation.lengths is None else points * preparation.lengths
+    points = points if preparation.whitening is None else points * preparation.whitening
     rows = project(
         as_rows(np.array(points)), grouped(preparation.components), len(preparation.divisors)
     )

@@ -196,7 +196,7 @@ def _field(group: zarr.Group, details: zarr.Group) -> Field | None:
 
 def _preparation(details: zarr.Group) -> Preparation:
     listed: Any = details.attrs.get("preparation", {"numbers": {}, "arrays": []})
-    arrays = {name: read_array(details, f"prepare_{name}") for name in listed["arrays"]}
+    arrays: Any = {name: read_array(details, f"prepare_{name}") for name in listed["arrays"]}
     return Preparation(**listed["numbers"], **arrays)
 
 
@@ -390,8 +390,8 @@ def _write_details(group: zarr.Group, result: Result, field: dict[str, Any] | No
         listed = [name for name, value in given.items() if isinstance(value, np.ndarray)]
         for name in listed:
             values = given.pop(name)
-            dims = tuple(f"{name}_{axis}" for axis in range(values.ndim))
-            arrays[f"prepare_{name}"] = (dims, values)
+            axes = tuple(f"{name}_{axis}" for axis in range(values.ndim))
+            arrays[f"prepare_{name}"] = (axes, values)
         attributes["preparation"] = {"numbers": given, "arrays": listed}
     if result.plot_data is not None:
         plot = attributes["plot"] = dict(vars(result.plot_data))
