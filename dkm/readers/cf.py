@@ -18,7 +18,7 @@ NODATA = ("_FillValue", "missing_value", "nodata", "nodatavals")
 RANGES = ("valid_range", "valid_min", "valid_max")
 PACKING = ("scale_factor", "add_offset", "scales", "offsets", "_Unsigned")
 
-_ADVICE = "Rows with such a value are skipped; --nodata none keeps them."
+_ADVICE = "Rows with such a value are skipped unless --missing fills it; --nodata none keeps them."
 
 
 def declared(attrs: dict[str, Any], keys: tuple[str, ...] = NODATA) -> list[Any]:

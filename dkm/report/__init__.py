@@ -12,7 +12,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from dkm.errors import InputError, suggestion
-from dkm.report import data, distributions, fit_plots, sweep_plots
+from dkm.report import data, distributions, field_maps, fit_plots, sweep_plots
 from dkm.report.data import ReportData
 from dkm.report.drawing import STYLE, Panel
 from dkm.report.label_map import label_map
@@ -27,6 +27,8 @@ Plots = dict[str, Callable[[ReportData], Panel | None]]  # None where there is n
 
 FIT_PLOTS: Plots = {
     "map": label_map,
+    "fields": field_maps.center_maps,
+    "anomalies": field_maps.anomaly_maps,
     "images": fit_plots.images,
     "projection": fit_plots.projection,
     "silhouette": fit_plots.silhouette,
@@ -67,8 +69,8 @@ def plot(subject: Any, name: str, *, k: int | None = None) -> Figure:
 
     `subject` is a fitted `KMeans`, a `Sweep` or a result's path. A sweep has "vote", "elbow",
     "silhouette" and "gap", and the plots of its best model, or of the one that `k` names:
-    "projection", "silhouette", "centers", "sizes", "spread", "drift", "convergence", "map"
-    and "images".
+    "projection", "silhouette", "centers", "sizes", "spread", "drift", "convergence", "map",
+    "fields", "anomalies" and "images".
     """
     result = as_result(subject, k)
     known = FIT_PLOTS | SWEEP_PLOTS if result.sweep else FIT_PLOTS

@@ -83,7 +83,8 @@ class ReportData:
     @cached_property
     def is_embedding(self) -> bool:
         """Whether naming a feature would tell a reader nothing."""
-        if self.is_cube or self.n_features < (2 if self.kept.text_name else EMBEDDING_FEATURES):
+        is_mapped = self.is_cube or self.model.field
+        if is_mapped or self.n_features < (2 if self.kept.text_name else EMBEDDING_FEATURES):
             return False
         names = self.model.feature_names or ()
         # Numbers that start elsewhere are dates or wavelengths, which do say something.
@@ -110,7 +111,7 @@ class ReportData:
         return names.get(self.model.space.metric, "sum of 1 − similarity")
 
     def feature_name(self, feature: int) -> str:
-        names = self.model.feature_names
+        names, feature = self.model.feature_names, self.model.input_feature(feature)
         name = str(feature) if names is None else names[feature]
         return f"feature {name}" if name.isdecimal() else name
 

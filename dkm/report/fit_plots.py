@@ -87,7 +87,7 @@ def _distinctive_features(contrasts: np.ndarray) -> np.ndarray:
 
 
 def _write_values(axes: Axes, report: ReportData, features: np.ndarray, dark: np.ndarray) -> None:
-    values = report.model.cluster_centers[:, features].T
+    values = report.model.cluster_centers[:, list(map(report.model.input_feature, features))].T
     steps = np.ptp(values, axis=1)
     for (row, column), value in np.ndenumerate(values):
         # Beside the feature's range, a value this small is noise, and its digits would not fit.
@@ -100,7 +100,7 @@ def _write_values(axes: Axes, report: ReportData, features: np.ndarray, dark: np
 
 def images(report: ReportData) -> Panel | None:
     side = report.plot_data.image_side if report.plot_data else None
-    if side is None:
+    if side is None or report.model.field or side**2 != report.model.n_features:
         return None
     clusters = report.largest(MOST_CLUSTERS)
     values = report.model.cluster_centers

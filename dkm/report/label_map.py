@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -19,6 +19,12 @@ from dkm.storage.result import Result
 # In all slices together, so that the report stays small. Many colours compress less well than few.
 MOST_CELLS, MOST_CELLS_IN_MANY_COLOURS = 600_000, 300_000
 MOST_SLICES = 6
+
+
+class MapAxis(NamedTuple):
+    name: str
+    size: int
+    edges: tuple[float, float] | None
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ def label_map(report: ReportData) -> Panel | None:
     shape = result.labels.shape
     figure = _frames(len(planes), shape[slices.up] / shape[slices.across])
     for axes, position, plane in zip(figure.axes, slices.positions, planes, strict=True):
-        _draw(axes, palette[plane], result, slices)
+        draw_map(axes, palette[plane], _axis(result, slices.up), _axis(result, slices.across))
         title = ", ".join(f"{_dim(result, axis)} {at}" for axis, at in position.items())
         axes.set_title(title, size=10)
     if few_colours:
@@ -82,11 +88,11 @@ def _choose_slices(result: Result, most_cells: int) -> _Slices:
     for number in np.linspace(0, total - 1, min(total, MOST_SLICES)).round().astype(int):
         position = map(int, np.unravel_index(number, tuple(others.values())))
         positions.append(dict(zip(others, position, strict=True)))
-    step = _stride(shape[up], shape[across], most_cells // len(positions))
+    step = stride(shape[up], shape[across], most_cells // len(positions))
     return _Slices(up, across, positions, total, step)
 
 
-def _stride(height: int, width: int, cells: int) -> int:
+def stride(height: int, width: int, cells: int) -> int:
     return math.ceil(max(math.sqrt(height * width / cells), max(height, width) / 2_000))
 
 
@@ -94,17 +100,21 @@ def _dim(result: Result, axis: int) -> str:
     return drawing.literal(result.dims[axis])
 
 
-def _edges(result: Result, axis: int) -> tuple[float, float] | None:
-    """The outer edges of an axis's first and last cells, if its coordinates are evenly spaced."""
+def _axis(result: Result, axis: int) -> MapAxis:
     name, size = result.dims[axis], result.labels.shape[axis]
-    if result.group is None or size < 2 or name not in result.group:
-        return None
+    if result.group is None or name not in result.group:
+        return MapAxis(name, size, None)
     array = get_array(result.group, name)
-    if array.shape != (size,) or array.dtype.kind not in "fiu":
+    return MapAxis(name, size, edges_of(array, array.attrs, size))
+
+
+def edges_of(array: Any, attrs: Any, size: int) -> tuple[float, float] | None:
+    """The outer edges of an axis's first and last cells, if its coordinates are evenly spaced."""
+    if size < 2 or array.shape != (size,) or array.dtype.kind not in "fiu":
         return None
     positions = np.linspace(0, size - 1, 9).astype(int)
-    values: Any = np.asarray(array.oindex[positions], float)
-    values = values * array.attrs.get("scale_factor", 1) + array.attrs.get("add_offset", 0)
+    values: Any = np.asarray(array[positions], float)
+    values = values * attrs.get("scale_factor", 1) + attrs.get("add_offset", 0)
     cell = (values[-1] - values[0]) / (size - 1)
     if not np.abs(values[0] + positions * cell - values).max() < abs(cell) / 2:
         return None
@@ -122,13 +132,13 @@ def _frames(count: int, tallness: float) -> drawing.Plot:
     return figure
 
 
-def _draw(axes: Axes, pixels: np.ndarray, result: Result, slices: _Slices) -> None:
-    height, width = (result.labels.shape[axis] for axis in (slices.up, slices.across))
-    ys = _edges(result, slices.up)
+def draw_map(axes: Axes, pixels: np.ndarray, up: MapAxis, across: MapAxis, **colours: Any) -> Any:
+    height, width, ys = up.size, across.size, up.edges
     top, bottom = ys or (-0.5, height - 0.5)
-    left, right = _edges(result, slices.across) or (-0.5, width - 0.5)
-    axes.set(xlabel=_dim(result, slices.across), ylabel=_dim(result, slices.up))
-    axes.imshow(pixels, extent=(left, right, bottom, top), interpolation="none", aspect="auto")
+    left, right = across.edges or (-0.5, width - 0.5)
+    axes.set(xlabel=drawing.literal(across.name), ylabel=drawing.literal(up.name))
+    extent = left, right, bottom, top
+    image = axes.imshow(pixels, extent=extent, interpolation="none", aspect="auto", **colours)
     axes.set_box_aspect(float(np.clip(height / width, 0.1, 4)))
     axes.set_xlim(min(left, right), max(left, right))
     if ys:  # north is up; without coordinates, the first row is on top, as in any image
@@ -137,3 +147,4 @@ def _draw(axes: Axes, pixels: np.ndarray, result: Result, slices: _Slices) -> No
     axes.locator_params(nbins=5)
     axes.tick_params(labelsize=8)
     axes.spines[:].set_visible(True)
+    return image

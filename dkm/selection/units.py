@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -23,7 +24,11 @@ def units_cautions(model: Model, clusters: Clusters, is_grid: bool) -> list[str]
     space, k, d = model.space, len(model.centers), model.n_features
     if space.scale is not None or space.spherical or d < 2 or _evens_out(model.preparation):
         return []
-    names = model.feature_names or [str(feature) for feature in range(d)]
+    if model.field and "variable" not in model.field.sizes:  # its cells share a unit
+        return []
+    names = model.feature_names or tuple(map(str, range(d)))
+    if model.preparation.used is not None:
+        names = tuple(compress(names, model.preparation.used))
     stems = [stem_of(name) for name in names]
     unnamed = len(set(stems)) == 1
     if unnamed and (is_grid or d > MOST_UNNAMED or _ITEM.fullmatch(names[0])):

@@ -59,9 +59,14 @@ def test_satellite_cube(random):
     variables = follow("how-to-satellite-cube.md")
     assert variables["seasons"].shape == (4, 4)
     ndvi = (values[1] - values[0]) / (values[1] + values[0])
-    filled = variables["ndvi"].values
-    assert filled[1, 2, 3] == pytest.approx((ndvi[0, 2, 3] + ndvi[2, 2, 3]) / 2)
-    assert filled[0, 5, 5] == ndvi[1, 5, 5]
+    red = values[0].copy()
+    for filled in (ndvi, red):
+        filled[1, 2, 3], filled[0, 5, 5] = (filled[0, 2, 3] + filled[2, 2, 3]) / 2, filled[1, 5, 5]
+    costs = np.square(np.moveaxis(ndvi, 0, -1)[:, :, None] - variables["seasons"]).sum(axis=3)
+    assert np.array_equal(variables["model"].labels_, costs.argmin(axis=2))
+    courses = np.moveaxis(np.concatenate([red, values[1]]), 0, -1)
+    costs = np.square(courses[:, :, None] - xr.open_zarr("seasons.zarr").centers.values).sum(axis=3)
+    assert np.array_equal(rioxarray.open_rasterio("seasons.tif")[0], costs.argmin(axis=2))
     classes = rioxarray.open_rasterio("classes.tif")
     assert (classes.rio.crs, classes.rio.transform()) == (cube.rio.crs, cube.rio.transform())
     assert np.argwhere(classes.values[0] == classes.rio.nodata).tolist() == [[2, 3]]
@@ -69,6 +74,24 @@ def test_satellite_cube(random):
     assert labels.dims == ("time", "y", "x")
     assert labels.equals(xr.open_zarr("next-cover.zarr").labels)
     assert labels.equals(xr.load_dataset("next-cover.nc", mask_and_scale=False).labels)
+
+
+def test_weather_regimes(random):
+    regimes, patterns = random.integers(4, size=200), random.normal(0, 50, (4, 7, 9))
+    values = patterns[regimes] + random.normal(0, 10, (200, 7, 9))
+    grid = {"lat": np.linspace(90, 30, 7, dtype="f4"), "lon": np.linspace(-80, 40, 9)}
+    days = pd.date_range("2000-12-01", periods=200)
+    xr.DataArray(values, {"time": days, **grid}, name="z500").to_netcdf("anomalies.nc")
+
+    variables = follow("how-to-weather-regimes.md")
+    table = pd.read_csv("days.csv", parse_dates=["time"])
+    assert table.time.tolist() == days.tolist()
+    for labels, maps in (
+        (table.label, xr.open_zarr("regimes.zarr").centers),
+        (variables["regime"], variables["composites"]),
+    ):
+        assert np.abs(maps.values[labels] - patterns[regimes]).max() < 8
+    assert "Centres as maps" in Path("regimes.html").read_text("utf-8")
 
 
 def test_anndata(random):
