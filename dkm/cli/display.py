@@ -116,6 +116,9 @@ def input_facts(summary: Summary) -> Iterator[tuple[str, str]]:
     yield "Rows", rows
     names = f": {_listed(summary['features'])}" if summary.get("features") else ""
     yield "Features", f"{summary['n_features']:,}{names}"
+    if found := summary.get("components"):
+        kept = f"{found['explained']:.1%} of the variance"
+        yield "Components", f"{len(found['variances']):,}, with {kept}"
     if summary.get("left_out"):
         yield "Left out", _listed(summary["left_out"])
     yield from (("Note", note) for note in summary.get("notes", ()))

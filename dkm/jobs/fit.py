@@ -4,9 +4,10 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import zarr
 
 from dkm import engine
@@ -15,7 +16,7 @@ from dkm.jobs.identity import Identity, identify, settings_record
 from dkm.jobs.matching import load_start
 from dkm.jobs.outputs import JobOutputs, check_written
 from dkm.jobs.results import build_results, describe_input, describe_sweep
-from dkm.model import Clusters, Fit, Model, Progress
+from dkm.model import Clusters, Fit, Model, Preparation, Progress
 from dkm.readers import open_source
 from dkm.runtime.clusters import connect
 from dkm.selection import plot_rows, sample_size
@@ -35,6 +36,9 @@ from dkm.storage.result import (
 )
 
 
+_PREPARE = "prepare_"  # begins the names of its fields in a checkpoint
+
+
 def run_fit(job: Job, monitor: Monitor, command: str = "fit") -> dict[str, Any]:
     """`command` is "fit" or "sweep". Returns the result's summary."""
     started = time.perf_counter()
@@ -47,8 +51,11 @@ def run_fit(job: Job, monitor: Monitor, command: str = "fit") -> dict[str, Any]:
         settings, identity = _prepare(outputs, source, command)
         with outputs.begun(identity):
             workers.enter_context(running(job, monitor))
+            if settings.pca:
+                monitor.say("Projecting the rows on their principal components.")
+            recall = partial(_earlier_preparation, outputs, identity)
             with engine.open_dataset(
-                source, settings, job.ks, with_fingerprint=True, temporary=temporary
+                source, settings, job.ks, with_fingerprint=True, temporary=temporary, recall=recall
             ) as data:
                 identity = identity | {"values": data.fingerprint}
                 StoredFit(outputs, data, settings, identity, monitor).complete(started)
@@ -120,6 +127,22 @@ def _prepare(outputs: JobOutputs, source: Source, command: str) -> tuple[Setting
     identity = identify(command, {"k": list(job.ks)} | settings_record(settings), source)
     outputs.check(identity, source)
     return settings, identity
+
+
+def _earlier_preparation(
+    outputs: JobOutputs, identity: Identity, fingerprint: str
+) -> Preparation | None:
+    """Finding components again would take long, and might give other bits on another CPU."""
+    identity, workspace = identity | {"values": fingerprint}, outputs.workspace
+    if outputs.is_done(identity):
+        return read_model(workspace.output.url).preparation
+    checkpoint = load_checkpoint(workspace)[0] if workspace.unfinished() == identity else None
+    saved: Any = {
+        name.removeprefix(_PREPARE): np.array(value) if value.ndim else value.item()
+        for name, value in (checkpoint or {}).items()
+        if name.startswith(_PREPARE)
+    }
+    return Preparation(**saved) if saved else None
 
 
 @dataclass
@@ -197,7 +220,11 @@ class StoredFit:
         data, outputs = self.data, self.outputs
         outputs.adopt(self.identity)
         checkpoint, resumed_from = load_checkpoint(outputs.workspace)
-        self.monitor.say(f"Clustering {data.n_rows:,} rows of {data.source.n_features:,} features.")
+        kind = "principal components" if data.unprojected else "features"
+        self.monitor.say(f"Clustering {data.n_rows:,} rows of {data.source.n_features:,} {kind}.")
+        if data.unprojected:
+            given = data.preparation.given.items()
+            checkpoint = (checkpoint or {}) | {_PREPARE + name: np.asarray(x) for name, x in given}
         if resumed_from is not None:
             self.monitor.say(f"Resuming from iteration {resumed_from}.")
         with Checkpointer(outputs.workspace) as checkpointer:

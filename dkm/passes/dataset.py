@@ -60,7 +60,7 @@ class Dataset:
 
     @property
     def fingerprint(self) -> str:
-        return format_fingerprint(self.input, self.statistics.fingerprint)
+        return format_fingerprint(self.input, (self.unprojected or self).statistics.fingerprint)
 
     @property
     def minimum(self) -> np.ndarray:
