@@ -228,7 +228,7 @@ class RunOptions(_Declared):
         None, OUTPUT, values.Count(), "limit --grouped to the rows nearest each centre"
     )
     keep: tuple[str, ...] | None = _option(
-        None, OUTPUT, values.Names(), "input columns to carry into --table and --grouped"
+        None, OUTPUT, values.Names(), "input columns to carry into --table, --grouped and --report"
     )
     report: str | None = _option(
         None, OUTPUT, values.File(), "also write the HTML report, as dkm report does"
@@ -239,8 +239,10 @@ class RunOptions(_Declared):
         super().__post_init__()
         if self.per_cluster and not self.grouped:
             raise InputError("--per-cluster limits the rows of --grouped. Give that too.")
-        if self.keep and not (self.table or self.grouped):
-            raise InputError("--keep adds columns to --table or --grouped. Give one of them.")
+        if self.keep and not (self.table or self.grouped or self.report):
+            raise InputError(
+                "--keep adds columns to --table, --grouped or --report. Give one of them."
+            )
 
 
 OPTIONS = {

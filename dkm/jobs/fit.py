@@ -35,7 +35,6 @@ from dkm.storage.result import (
     write_result,
 )
 
-
 _PREPARE = "prepare_"  # begins the names of its fields in a checkpoint
 
 

@@ -12,6 +12,7 @@ from dkm.jobs.areas import area_adder
 from dkm.jobs.identity import settings_record
 from dkm.model import Clusters, Fit, Model, Preparation, Sample
 from dkm.selection.exact_indices import scatter_between
+from dkm.selection.units import units_cautions
 from dkm.settings import Settings
 from dkm.source import Source
 from dkm.storage.result import Result
@@ -56,6 +57,8 @@ def build_results(
             fit = replace(fit, model=replace(fit.model, means=found.unprojected))
         found = replace(found, unprojected=None)
         summary = with_areas(_describe_fit(fit, found, data.n_skipped) | shared)
+        is_grid, is_counts = len(data.input.shape) > 1, data.input.sparse
+        summary["cautions"] = [] if is_counts else units_cautions(fit.model, found, is_grid)
         if from_result and start is not None:
             summary["drift"] = _drift(start, fit.model)
         results.append(Result(fit, found, summary, settings_record(given), sample))
@@ -137,7 +140,10 @@ def describe_cost(
 def describe_sweep(choice: dict[str, Any], results: Sequence[Result]) -> dict[str, Any]:
     """The fits of a sweep share their reads, so each of their summaries has the whole cost."""
     cost = {key: results[0].summary[key] for key in _COST}
-    return choice | cost | {"results": [result.summary for result in results]}
+    summaries = [result.summary for result in results]
+    # Only a k that is large enough can show that a wide column has clusters far apart along it.
+    of_all = min((summary["cautions"] for summary in summaries), key=len)
+    return choice | cost | {"cautions": of_all + choice["cautions"], "results": summaries}
 
 
 def _drift(start: np.ndarray, model: Model) -> dict[str, Any]:
