@@ -208,10 +208,13 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         return self.fit(X, sample_weight=sample_weight).labels_
 
     def predict(self, X: Any) -> Any:
-        """The nearest centre of each row. Named features are matched by name."""
+        """The nearest centre of each row. Named features are matched by name.
+
+        Data that is unlike the fit's gets a warning from the logger "dkm".
+        """
         source, settings = self._open(X)
         with compile_notice():
-            return engine.predict(source, self.result_.fit.model, settings)
+            return engine.predict(source, self.result_.fit.model, settings, self.result_.clusters)
 
     def transform(self, X: Any) -> Any:
         """The distance from each row to every centre."""

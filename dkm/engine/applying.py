@@ -18,6 +18,7 @@ from dkm.model import Clusters, Model
 from dkm.passes.base import laid_out
 from dkm.passes.dataset import Dataset, format_fingerprint
 from dkm.passes.labelling import ArraySink, Label, Sink, WriteOutput
+from dkm.passes.likeness import Baseline, Watch
 from dkm.passes.prepared import prepared
 from dkm.passes.reading import Reading, on_trust, reading_for
 from dkm.passes.runner import Runner
@@ -94,16 +95,28 @@ def describe_with_labels(data: Dataset, model: Model) -> tuple[Clusters, Any]:
     return describe(data, [model], [sink])[0], sink.labels
 
 
-def predict(source: Source, model: Model, settings: Settings) -> Any:
-    """Each row's nearest centre, or -1 for a skipped row."""
+def predict(
+    source: Source, model: Model, settings: Settings, fitted: Clusters | None = None
+) -> Any:
+    """Each row's nearest centre, or -1 for a skipped row. Warns if they are unlike the `fitted`."""
+    baseline = fitted and Baseline.of(model, fitted, source.n_rows)
+
+    def apply(reading: Reading, output: RowOutput) -> Any:
+        if baseline is None:
+            return _apply(source, model, settings, reading, output)
+        watch = Watch(output.compute, baseline, model.centers, is_lazy=not source.in_memory)
+        labels = _apply(source, model, settings, reading, replace(output, compute=watch))
+        watch.warn(watch.found)
+        return labels
+
     reading = _checked_reading(source, model, settings)
     as_stored = model.space.metric == "euclidean" and model.space.offset is None
     if as_stored and source.in_memory and not source.sparse and not reading.preparation:
         # Checking the values first would take as long as labelling them, so that waits for a fault.
         with suppress(FaultyRowsError):
             trusting = replace(reading, is_ordinary=on_trust)
-            return _apply(source, model, settings, trusting, unchecked_labels_by(model))
-    return _apply(source, model, settings, reading, labels_by(model))
+            return apply(trusting, unchecked_labels_by(model))
+    return apply(reading, labels_by(model))
 
 
 def transform(source: Source, model: Model, settings: Settings) -> Any:
