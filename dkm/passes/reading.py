@@ -77,7 +77,9 @@ def _refuse_first(block: Block, faulty: np.ndarray, fault: str) -> None:
 
 def _without(block: Block, missing: np.ndarray, reading: Reading, fault: str) -> Block:
     if not reading.skip_missing:
-        _refuse_first(block, missing, f'{fault} Set missing to "skip" to leave such rows out.')
+        fill = ', or to "interpolate" or "mean" to fill them' if fault == _HOLDS_NAN else ""
+        advice = f'Set missing to "skip" to leave such rows out{fill}.'
+        _refuse_first(block, missing, f"{fault} {advice}")
     return block.take(np.flatnonzero(~missing)) if missing.any() else block
 
 

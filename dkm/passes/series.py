@@ -7,7 +7,8 @@ gathered from files.
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,8 +47,8 @@ def _since_first(dates: list[str], calendar: str | None) -> np.ndarray:
     if calendar not in (None, "standard", "gregorian", "proleptic_gregorian"):
         import cftime
 
-        parts = (map(int, re.findall(r"\d+", date)[:6]) for date in dates)
-        times = [cftime.datetime(*each, calendar=calendar) for each in parts]
+        parts: Any = (map(int, re.findall(r"\d+", date)[:6]) for date in dates)
+        times = [partial(cftime.datetime, calendar=calendar)(*each) for each in parts]
         return np.array([(time - times[0]).total_seconds() for time in times])
     stamps = np.array(dates, "datetime64")
     return np.asarray((stamps - stamps[0]).astype(float))

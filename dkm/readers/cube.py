@@ -161,10 +161,11 @@ def _is_one_band(array: Variable, options: ReadOptions) -> bool:
     return not (has_features or array.data.sparse)
 
 
-def _check_aligned(name: str, array: Variable, sizes: dict[str, int]) -> None:
+def _check_aligned(name: str, array: Variable, sizes: dict[str, int], advice: str = "") -> None:
     if not array.sizes.items() <= sizes.items():
         raise InputError(
             f"{name!r} has dimensions {_shown(array.sizes)}, which are not among {_shown(sizes)}."
+            + advice
         )
 
 
@@ -270,7 +271,7 @@ def _describe(
     if settings.weights in named:
         weights = named[settings.weights]
         check_numeric(weights.data.dtype, f"Variable {settings.weights!r}")
-        _check_aligned(settings.weights, weights, sizes)
+        _check_aligned(settings.weights, weights, sizes, " Weights are for rows, not for features.")
         source.set_weights(_as_group(weights, dims, replace(options, settings=Settings())))
     source.kept = {n: _kept(n, named[n], sizes, options) for n in options.kept_among(named)}
     kept = {n: c for n, c in coordinates.items() if c.sizes.items() <= sizes.items()}

@@ -91,7 +91,7 @@ class ColumnGroup:
         missing = reduce(np.logical_or, hits)
         if self.dtype.kind == "f":
             values = np.where(missing, self.dtype.type(np.nan), values)
-        return values, None if self.as_nan else missing.any(axis=-1)
+        return values, None if self.as_nan else np.asarray(missing.any(axis=-1))
 
     def _missing_values(self, values: np.ndarray, stored: np.ndarray) -> list[np.ndarray]:
         hits = [values == value for value in self.nodata]

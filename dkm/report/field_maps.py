@@ -80,7 +80,8 @@ def _panel(
 
 def _axis(field: Field, dim: str) -> MapAxis:
     size, coordinate = field.sizes[dim], field.coordinates.get(dim)
-    return MapAxis(dim, size, coordinate and edges_of(coordinate.values, coordinate.attrs, size))
+    edges = edges_of(coordinate.values, coordinate.attrs, size) if coordinate else None
+    return MapAxis(dim, size, edges)
 
 
 def _colours(values: np.ndarray, is_anomaly: bool) -> dict[str, object]:

@@ -175,13 +175,12 @@ def _model(group: zarr.Group) -> Model:
     settings: Any = group.attrs["settings"]
     centers = read_array(details if "centers" in details else group, "centers")
     field = _field(group, details)
-    names = _read_optional(details if field else group, "feature")
+    named = details if field else group
+    names = tuple(read_array(named, "feature").tolist()) if "feature" in named else None
     preparation = _preparation(details)
     means = None if preparation.components is None else read_array(details, "means")
-    space, named = Space(settings["metric"], offset, scale), names is not None
-    return Model(
-        space, centers, tuple(names.tolist()) if named else None, preparation, means, field
-    )
+    space = Space(settings["metric"], offset, scale)
+    return Model(space, centers, names, preparation, means, field)
 
 
 def _field(group: zarr.Group, details: zarr.Group) -> Field | None:

@@ -131,3 +131,18 @@ def test_a_conversion_is_still_of_fields(folder, tmp_path):
     dkm("fit", tmp_path / "in.zarr", "-k", 3, "-o", tmp_path / "out.zarr")
     results = (xr.open_zarr(path).centers for path in (tmp_path / "out.zarr", folder / "fit.zarr"))
     xr.testing.assert_identical(*results)
+
+
+def test_gaps_scaling_and_components_on_a_cluster(cluster, tmp_path):
+    from distributed import Client
+
+    data, options = fields(), {"missing": "mean", "scale": "standardize", "pca": 4}
+    data.values[np.random.default_rng(0).random(data.shape) < 0.1] = np.nan
+    model = fit(data, 3, feature_dim="lat,lon", **options)
+    check(model, data.fillna(data.mean("time")), **options)
+    data.chunk(time=10, lat=2).to_zarr(tmp_path / "in.zarr", consolidated=False)
+    with Client(cluster):
+        for given in (tmp_path / "in.zarr", data.chunk(time=30, lon=4)):
+            again = fit(given, 3, feature_dim="lat,lon", block_rows=10, **options)
+            assert bits(again) == bits(model)
+            assert again.result_.summary["store_reads"] <= 3
