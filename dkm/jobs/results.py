@@ -93,7 +93,7 @@ def given_result(model: Model, settings: Settings) -> Result:
 def describe_input(source: Source, gaps: dict[str, Any] | None = None) -> dict[str, Any]:
     """`gaps` is what a pass found of missing values."""
     names, notes, gaps = source.feature_names, source.notes(), gaps or {"notes": []}
-    if field := source.description.field:  # whose cells are too many to list
+    if (field := source.description.field) and len(field.sizes) > 1:  # too many cells to list
         grid = ", ".join(f"{dim}: {size:,}" for dim, size in field.sizes.items())
         names, notes = None, [f"Each row is a field on ({grid}).", *notes]
     return {
