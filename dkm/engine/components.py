@@ -55,9 +55,9 @@ def with_room(
     )
     seeding += [Stage(_SURVEY_ROWS * row, _SURVEY_ROWS * row)] * (k > 0)
     if known is None and holds_covariance(d, count):
-        seeding.append(Stage(4 * d * row, 2 * d * row + max(d * row, BATCH_BYTES)))
+        seeding.append(Stage(4 * d * row, 3 * d * row + max(d * row, BATCH_BYTES)))
     elif known is None:  # a basis of three sets of axes, their images, and a step's copies
-        seeding.append(Stage(12 * axes * row, 2 * axes * row + 2 * BATCH_BYTES))
+        seeding.append(Stage(12 * axes * row, 3 * axes * row + 2 * BATCH_BYTES))
     cycles = demand.cycles_per_row + rows.row_bytes * axes / 32
     return replace(demand, stages=tuple(stages), seeding=tuple(seeding), cycles_per_row=cycles)
 

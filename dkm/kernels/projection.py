@@ -147,10 +147,10 @@ def _add_products(
             put(cursors, row, entry)
 
 
-def sparse_products(rows: Rows, per_step: np.ndarray, factors: np.ndarray) -> np.ndarray:
-    """`grouped(rint(rows * per_step).T @ factors)`."""
+def add_sparse_products(
+    rows: Rows, per_step: np.ndarray, factors: np.ndarray, out: np.ndarray
+) -> None:
+    """`out += grouped(rint(rows * per_step).T @ factors)`."""
     table, values = grouped(factors), _stored_floats(rows)
-    out = aligned_zeros(len(table), rows.d, GROUP)
     for group, part in zip(table, out, strict=True):
         _add_products(rows, values, per_step, group, rows.starts[:-1].copy(), part)
-    return out

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from dkm.kernels.base.arrays import aligned_zeros
 from dkm.kernels.base.rows import as_rows, embed
-from dkm.kernels.projection import GROUP, grouped, sparse_products
+from dkm.kernels.projection import GROUP, add_sparse_products, grouped
 from dkm.model import Space
 from dkm.passes.base import Pass, RunCache
 from dkm.passes.blocks import Block
@@ -48,44 +49,66 @@ def _cut(values: Any, rows: slice) -> Any:
     return cut
 
 
-@dataclass
+@dataclass(frozen=True)
 class Products:
     sums: np.ndarray  # int64, in steps
-    factors: Any = 0  # the sums of the second factors alone
-    weight: int = 0  # of the rows, in 2 ** -40 of the heaviest
+    factors: Any  # the sums of the second factors alone
+    weight: int  # of the rows, in 2 ** -40 of the heaviest
 
     def __add__(self, other: "Products") -> "Products":
         return Products(*map(operator.add, vars(self).values(), vars(other).values()))
-
-    def add(self, sums: np.ndarray, part: Any = ...) -> None:
-        np.add(self.sums[part], sums, self.sums[part], dtype=np.int64, casting="unsafe")
-
-    def weigh(self, weights: Any, rows: int) -> None:
-        self.weight += int(np.broadcast_to(np.rint(weights * 2.0**40), (rows, 1)).sum())
 
     @property
     def total_weight(self) -> float:
         return max(1, self.weight) / 2**40
 
 
+class _RunningProducts:
+    """Rows are added to `recent`, which moves on to the integers before it would be rounded."""
+
+    def __init__(self, *shape: int) -> None:
+        self.recent, self._sums = aligned_zeros(*shape), np.zeros(shape, np.int64)
+        self.factors: Any = 0
+        self._rows = self._weight = 0
+
+    def make_room(self, rows: int, weights: Any) -> None:
+        if self._rows + rows > _BATCH_ROWS:
+            self._move_on()
+        self._rows += rows
+        self._weight += int(np.broadcast_to(np.rint(weights * 2.0**40), (rows, 1)).sum())
+
+    def _move_on(self) -> None:
+        np.add(self._sums, self.recent, self._sums, dtype=np.int64, casting="unsafe")
+        self.recent[...] = self._rows = 0
+
+    def finish(self) -> Products:
+        self._move_on()
+        return Products(self._sums, self.factors, self._weight)
+
+
+class _ProductsPass(Pass[Products]):
+    merge = staticmethod(Products.__add__)
+
+    def finish(self, state: _RunningProducts) -> Products:
+        return state.finish()
+
+
 @dataclass(frozen=True)
-class Covariance(Pass[Products]):
+class Covariance(_ProductsPass):
     mean: np.ndarray
     steps: np.ndarray
     heaviest: float
 
-    merge = staticmethod(Products.__add__)
-
-    def visit(self, cache: RunCache, state: Products | None, block: Block) -> Products:
+    def visit(self, cache: RunCache, state: Any, block: Block) -> _RunningProducts:
         d, space = len(self.mean), Space(offset=self.mean, scale=self.steps)
-        state = state or Products(np.zeros((d, d), np.int64))
+        state = state or _RunningProducts(d, d)
         count = min(_BATCH_ROWS, max(d, BATCH_BYTES // 8 // d))
         for values, weights in _batches(block, count, self.heaviest):
             rows = embed(as_rows(values, None, space))
             if block.weights is not None:
                 rows *= np.sqrt(weights)
-            state.add(np.rint(rows, out=rows).T @ rows)
-            state.weigh(weights, len(rows))
+            state.make_room(len(rows), weights)
+            state.recent += np.rint(rows, out=rows).T @ rows
         return state
 
     def result(self, found: Products) -> np.ndarray:
@@ -93,7 +116,7 @@ class Covariance(Pass[Products]):
 
 
 @dataclass(frozen=True)
-class CovarianceTimes(Pass[Products]):
+class CovarianceTimes(_ProductsPass):
     """For features too many to hold the covariance. Sparse rows stay sparse."""
 
     centring: Centring
@@ -101,26 +124,22 @@ class CovarianceTimes(Pass[Products]):
     projection: Projection  # in steps
     heaviest: float
 
-    merge = staticmethod(Products.__add__)
-
-    def visit(self, cache: RunCache, state: Products | None, block: Block) -> Products:
+    def visit(self, cache: RunCache, state: Any, block: Block) -> _RunningProducts:
         before, per_step = self.centring.before, 1 / self.steps
         for values, weights in _batches(block, _BATCH_ROWS, self.heaviest):
             scores = np.rint(self.projection(values) * weights)
-            shape = scores.shape[1] // GROUP, len(before), GROUP
-            state = state or Products(np.zeros(shape, np.int64))
+            state = state or _RunningProducts(scores.shape[1] // GROUP, len(before), GROUP)
+            state.make_room(len(scores), weights)
             if block.is_dense or before.any():
                 for first in range(0, len(before), _BATCH_COLUMNS):
                     part = slice(first, first + _BATCH_COLUMNS)
                     some = values[:, part] if block.is_dense else values[:, part].toarray()
                     some = np.subtract(some, before[part], dtype=np.float64)
                     some *= per_step[part]
-                    state.add(grouped(np.rint(some, out=some).T @ scores), np.s_[:, part])
+                    state.recent[:, part] += grouped(np.rint(some, out=some).T @ scores)
             else:
-                state.add(sparse_products(as_rows(values), per_step, scores))
+                add_sparse_products(as_rows(values), per_step, scores, state.recent)
             state.factors += scores.sum(axis=0).astype(np.int64)
-            state.weigh(weights, len(scores))
-        assert state is not None
         return state
 
     def result(self, found: Products) -> np.ndarray:

@@ -3,7 +3,7 @@
 import math
 import re
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -68,7 +68,9 @@ class ReportData:
         self.result = result
         self.model = result.fit.model
         self.clusters = result.clusters
-        self.k, self.n_features = self.model.centers.shape
+        self.k, self.n_axes = self.model.centers.shape  # of the space that was clustered
+        self.is_projected = self.model.means is not None
+        self.n_features = self.n_axes if self.model.means is None else self.model.means.shape[1]
         self.whole = pooled(self.clusters, self.model.space.spherical)
         self.has_many = self.k > standouts.MANY
         self.kept = Kept(read_kept(result.group))
@@ -115,6 +117,20 @@ class ReportData:
         name = str(feature) if names is None else names[feature]
         return f"feature {name}" if name.isdecimal() else name
 
+    def axis_name(self, axis: int) -> str:
+        return f"component {axis + 1}" if self.is_projected else self.feature_name(axis)
+
+    @property
+    def has_unit_centers(self) -> bool:
+        return self.model.space.spherical and not self.is_projected
+
+    @property
+    def units(self) -> str:
+        """Of the centres."""
+        steps = self.model.preparation
+        done = ["normalising"] * bool(steps.normalize) + ["log(1 + x)"] * steps.log1p
+        return f"after {' and '.join(done)}" if done else "in the data's units"
+
     def largest(self, count: int) -> np.ndarray:
         """The numbers of the largest clusters, in order of number."""
         return np.sort(standouts.largest(self.clusters, count))
@@ -126,11 +142,18 @@ class ReportData:
 
     def contrasts(self, clusters: np.ndarray | list[int]) -> np.ndarray:
         """How far these clusters' means are from that of all rows, in standard deviations."""
-        variances = self.whole.scatter / self.whole.weights
+        means, overall, deviations = self._moments
         # A constant feature has at most the rounding of its means for a spread.
-        varying = variances > np.square(1e-14 * self.whole.means)
-        deviations = np.sqrt(np.where(varying, variances, np.inf))
-        return (self.clusters.means[clusters] - self.whole.means) / deviations
+        varying = deviations > np.abs(1e-14 * overall)
+        return (means[clusters] - overall) / np.where(varying, deviations, np.inf)
+
+    @cached_property
+    def _moments(self) -> tuple[Any, Any, Any]:
+        """Each feature's mean in each cluster, and its mean and deviation in all rows."""
+        model, whole = self.model, self.whole
+        if self.is_projected:
+            return model.means, model.preparation.mean, model.preparation.deviation
+        return self.clusters.means, whole.means[0], np.sqrt(whole.scatter[0] / whole.weights[0])
 
     @cached_property
     def plot_data(self) -> PlotData | None:
@@ -143,9 +166,8 @@ class ReportData:
     def traits(self, cluster: int) -> list[Trait]:
         """The features whose means in a cluster are farthest from those of all rows."""
         contrasts, space = self.contrasts([cluster])[0], self.model.space
-        means, overall = space.to_data_units(
-            np.array([self.clusters.means[cluster], self.whole.means[0]])
-        )
+        means, overall, _ = self._moments
+        means, overall = space.to_data_units(np.array([means[cluster], overall]))
         found = []
         for feature in np.argsort(-np.abs(contrasts), kind="stable")[:MOST_TRAITS]:
             degrees = [word for least, word in _DEGREES if abs(contrasts[feature]) >= least]

@@ -51,7 +51,7 @@ def centers(report: ReportData) -> Panel:
     caption = "Red is above the mean of all rows, and blue is below."
     if report.k <= MOST_WRITTEN:
         _write_values(axes, report, features, np.abs(contrasts) > 0.6 * reach)
-        units = "as unit vectors" if report.model.space.spherical else "in the data's units"
+        units = "as unit vectors" if report.has_unit_centers else report.units
         caption += f" The numbers are the centres, {units}."
     if len(clusters) < report.k:
         caption += f" These are the {len(clusters)} largest of {report.k:,} clusters."
@@ -130,14 +130,14 @@ def projection(report: ReportData) -> Panel | None:
     drawn = report.plot_data
     if drawn is None:
         return None
-    view = {1: _along_the_feature, 2: _on_the_features}.get(report.n_features, _on_components)
+    view = {1: _along_the_feature, 2: _on_the_features}.get(report.n_axes, _on_components)
     plane = view(report, drawn)
     colours = report.colours
     figure, axes = drawing.chart(*plane.axis_names, height=4.4)
     area = 18 if len(drawn.labels) < 500 else 7
     x, y = plane.points.T
     axes.scatter(x, y, s=area, c=colours[drawn.labels], lw=0, rasterized=True)
-    if report.n_features == 1:
+    if report.n_axes == 1:
         axes.locator_params(axis="y", integer=True)
     caption = f"{report.sample_wording(drawn).capitalize()}, {plane.wording}."
     if report.k > DISTINCT_COLOURS:
@@ -148,17 +148,21 @@ def projection(report: ReportData) -> Panel | None:
     return Panel("Projection", figure, caption)
 
 
+def _kind(report: ReportData) -> str:
+    return "component" if report.is_projected else "feature"
+
+
 def _along_the_feature(report: ReportData, drawn: PlotData) -> _Plane:
     heights = drawn.labels + np.random.default_rng(0).uniform(-0.3, 0.3, len(drawn.labels))
     points = np.column_stack([drawn.points, heights])
     centers = np.column_stack([drawn.centers, np.arange(report.k)])
-    name = drawing.literal(report.feature_name(0))
-    return _Plane(points, centers, (name, "cluster"), "along the one feature")
+    name = drawing.literal(report.axis_name(0))
+    return _Plane(points, centers, (name, "cluster"), f"along the one {_kind(report)}")
 
 
 def _on_the_features(report: ReportData, drawn: PlotData) -> _Plane:
-    first, second = (drawing.literal(report.feature_name(feature)) for feature in (0, 1))
-    return _Plane(drawn.points, drawn.centers, (first, second), "on the two features")
+    first, second = (drawing.literal(report.axis_name(axis)) for axis in (0, 1))
+    return _Plane(drawn.points, drawn.centers, (first, second), f"on the two {_kind(report)}s")
 
 
 def _on_components(report: ReportData, drawn: PlotData) -> _Plane:

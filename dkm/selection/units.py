@@ -63,8 +63,7 @@ def units_cautions(model: Model, clusters: Clusters, is_grid: bool) -> list[str]
 
 def _evens_out(preparation: Preparation) -> bool:
     """Or takes the features for counts, which share a unit."""
-    is_scaled = preparation.deviation is not None and (preparation.deviation != 1).any()
-    is_whitened = preparation.whitening is not None
+    is_scaled, is_whitened = preparation.standardize, preparation.whitening is not None
     return bool(preparation.normalize or preparation.log1p or is_scaled or is_whitened)
 
 

@@ -95,18 +95,21 @@ def test_weather_regimes(random):
 
 
 def test_anndata(random):
-    counts = scipy.sparse.csr_matrix(random.poisson(0.5, (200, 40)).astype(np.float32))
+    counts = scipy.sparse.csr_matrix(random.poisson(0.5, (200, 60)).astype(np.float32))
     atlas = anndata.AnnData(counts, layers={"log1p": counts.log1p()})
     atlas.obs_names = [str(n) for n in range(200)]
-    atlas.var_names = [f"G{n}" for n in range(40)]
+    atlas.var_names = [f"G{n}" for n in range(60)]
     atlas.obsm["X_pca"] = random.normal(size=(200, 5))
     atlas.write_zarr("atlas.zarr")
-    anndata.AnnData(counts.log1p(), atlas.obs, atlas.var)[:, ::-1].copy().write_h5ad("query.h5ad")
+    anndata.AnnData(counts, atlas.obs, atlas.var)[:, ::-1].copy().write_h5ad("query.h5ad")
 
     found = follow("how-to-anndata.md")["atlas"].obs["kmeans"]
     assert found.tolist() == xr.open_zarr("clusters.zarr").labels.values.tolist()
     query = pd.read_csv("query-clusters.csv")
-    assert query.label.tolist() == xr.open_zarr("by-gene.zarr").labels.values.tolist()
+    assert query.label.tolist() == found.tolist()
+    logged = np.log1p(1e4 * counts.toarray().astype(float) / counts.toarray().sum(axis=1)[:, None])
+    means = pd.DataFrame(logged).groupby(query.label).mean()
+    np.testing.assert_allclose(xr.open_zarr("clusters.zarr").centers, means)
 
 
 def test_embeddings(random):

@@ -1,5 +1,8 @@
 """Stored jobs with --normalize, --log1p and --pca."""
 
+import re
+from pathlib import Path
+
 import anndata
 import numpy as np
 import pandas as pd
@@ -12,6 +15,7 @@ from numpy.testing import assert_allclose
 
 from dkm import KMeans, load_model
 from dkm.jobs.fit import StoredFit
+from dkm.selection.units import units_cautions
 
 STEPS = ["--normalize", "1e4", "--log1p", "--pca", "3"]
 FIT = ["fit", "cells.h5ad", "-k", "3", "-o", "out.zarr"]
@@ -91,8 +95,19 @@ def test_a_refit_starts_in_the_same_units():
 def test_a_sweep_and_its_report(count):
     steps = [*STEPS[:-1], count, "--scale", "standardize"]
     dkm("sweep", "cells.h5ad", "-k", "2:4", "-o", "out.zarr", *steps, "--report", "r.html")
+    page = Path("r.html").read_text()
+    assert re.search(r"(high|low)\b.{0,40}gene [a-l]", page, re.DOTALL) and "their variance" in page
     assert load_model("out.zarr", 4).components_.shape == (count, 12)
     assert load_model("out.zarr", 4).cluster_centers_.shape == (4, 12)
+
+
+def test_components_do_not_hide_that_units_decide():
+    rows = np.random.default_rng(0).normal(size=(200, 3)) * [1, 1000, 2]
+    frame = pd.DataFrame(rows, columns=["length", "mass", "depth"])
+    for scale in (None, "standardize"):
+        result = KMeans(3, pca=2, scale=scale, random_state=0).fit(frame).result_
+        said = " ".join(units_cautions(result.fit.model, result.clusters, False))
+        assert ("mass holds" in said) == (scale is None)
 
 
 def test_fields_with_gaps(counts):
@@ -108,4 +123,4 @@ def test_fields_with_gaps(counts):
     means = [filled[result.labels == j].mean(axis=0) for j in range(3)]
     assert_allclose(result.centers.values.reshape(3, 12), np.insert(means, 5, np.nan, axis=1))
     assert model.components_.shape == (3, 12) and not model.components_[:, 5].any()
-    assert np.array_equal(model.predict("z.nc"), result.labels)
+    assert np.array_equal(model.predict("z.nc").compute(), result.labels.values)
