@@ -17,8 +17,8 @@ from dkm.kernels.sums.exact import to_float
 from dkm.model import Clusters, Model
 from dkm.passes.base import laid_out
 from dkm.passes.dataset import Dataset, format_fingerprint
-from dkm.passes.labelling import ArraySink, Label, Sink, WriteOutput
-from dkm.passes.likeness import Baseline, Watch
+from dkm.passes.labelling import ArraySink, Sink, WriteOutput
+from dkm.passes.likeness import Baseline, LabelAndProbe, Watch
 from dkm.passes.prepared import prepared
 from dkm.passes.reading import Reading, on_trust, reading_for
 from dkm.passes.runner import Runner
@@ -37,6 +37,7 @@ class Labelled:
     store_reads: float
     fingerprint: str
     gaps: dict[str, Any]  # for the summary
+    cautions: list[str]
 
 
 def _demand(source: Source, model: Model, settings: Settings) -> Demand:
@@ -53,12 +54,18 @@ def label(
     model: Model,
     settings: Settings,
     make_sink: Callable[[tuple[int, ...]], Sink] | None = None,
+    fitted: Clusters | None = None,
 ) -> Labelled:
-    """Label all rows in one read. `make_sink` is given the shape of the blocks that it will get."""
+    """Label all rows in one read. `make_sink` is given the shape of the blocks that it will get.
+
+    The rows are compared with those of the `fitted` clusters.
+    """
+    baseline = Baseline.of(model, fitted, source.n_rows)
     with closing(Runner(source, _demand(source, model, settings), settings.memory)) as runner:
         sink = make_sink(runner.plan.block_shape) if make_sink else None
         reading = replace(reading_for(source, settings, model), counts_gaps=True)
-        totals = runner.run(reading, {0: Label(laid_out(model.centers), sink, sink is not None)})[0]
+        labelling = LabelAndProbe(laid_out(model.centers), sink, sink is not None, baseline)
+        totals, probes = runner.run(reading, {0: labelling})[0]
     n_rows = int(totals.counts.sum())
     gaps.check_skipped(runner, settings, reading, n_rows)
     return Labelled(
@@ -69,6 +76,7 @@ def label(
         runner.store_reads,
         format_fingerprint(source, totals.fingerprint),
         gaps.describe_gaps(source, reading.preparation, runner.gaps, source.n_rows - n_rows),
+        baseline.cautions(probes) if baseline else [],
     )
 
 
@@ -99,7 +107,7 @@ def predict(
     source: Source, model: Model, settings: Settings, fitted: Clusters | None = None
 ) -> Any:
     """Each row's nearest centre, or -1 for a skipped row. Warns if they are unlike the `fitted`."""
-    baseline = fitted and Baseline.of(model, fitted, source.n_rows)
+    baseline = Baseline.of(model, fitted, source.n_rows)
 
     def apply(reading: Reading, output: RowOutput) -> Any:
         if baseline is None:

@@ -45,7 +45,7 @@ def run_predict(
         # Only the labelling pass tells whether the values are those of a finished result.
         draft = outputs.workspace.new_path("draft")
         workers.enter_context(running(job, monitor))
-        labelled = _label(job, source, model, draft, identity["coordinates"], monitor)
+        labelled = _label(job, source, trained, draft, identity["coordinates"], monitor)
         identity |= {"values": labelled.fingerprint}
         if not outputs.is_done(identity):
             outputs.check_extras(done=False)
@@ -85,13 +85,18 @@ def _read_trained(path: str, k: int | None, metric: str | None) -> Result:
 
 
 def _label(
-    job: Job, source: Source, model: Model, draft: StoragePath, coordinates: str, monitor: Monitor
+    job: Job,
+    source: Source,
+    trained: Result,
+    draft: StoragePath,
+    coordinates: str,
+    monitor: Monitor,
 ) -> engine.Labelled:
     group = draft.open_group("w-")
     make_sink = partial(create_sink, group, source.description, source.shape)
     make_sink = partial(make_sink, distances=job.options.distances, expected=coordinates)
     monitor.say(f"Labelling {source.n_rows:,} rows.")
-    labelled = engine.label(source, model, job.settings, make_sink)
+    labelled = engine.label(source, trained.fit.model, job.settings, make_sink, trained.clusters)
     check_written(draft, group)
     return labelled
 
@@ -112,6 +117,7 @@ def _describe(
         "n_skipped": int(labelled.n_skipped),
         "inertia": float(labelled.inertia),
         "counts": labelled.counts.tolist(),
+        "cautions": labelled.cautions,
         **describe_input(source, labelled.gaps),
         **describe_cost(seconds, labelled.store_reads, 0.0, None),
     }

@@ -1,14 +1,18 @@
-"""Whether new rows are like those of the fit, judged by a few of them that are labelled anyway."""
+"""Whether new rows are like those of the fit, judged by a few of them."""
 
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from dkm.kernels.sums.costs import costs_of
 from dkm.model import Clusters, Model
+from dkm.passes.assign import labels_under
+from dkm.passes.base import RunCache
 from dkm.passes.blocks import Block, span_of
+from dkm.passes.labelling import Label
 
 PROBED_ROWS = 2_048
 PROBED_VALUES = 2**20
@@ -20,9 +24,8 @@ FAR, FAR_IN_MANY, MANY_FEATURES = 3, 2, 16
 SMALL, SMALL_SHARE, SMALL_ROWS = 4, 0.8, 30
 _ADVICE = "Check its units, scaling and order of features, or fit again."
 
-Probes = (
-    np.ndarray
-)  # (m, 2): each row's distance over the usual one, and its size over its centre's
+# (m, 2): each row's distance over the usual one, and its size over its centre's.
+Probes = np.ndarray
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,13 @@ class Baseline:
     stride: int  # between probed rows
     least_far: float
     unseen: float  # the share of like rows that may lie where the fit had none
+    checks_size: bool
 
     @classmethod
-    def of(cls, model: Model, clusters: Clusters, n_new: int) -> "Baseline | None":
+    def of(cls, model: Model, clusters: Clusters | None, n_new: int) -> "Baseline | None":
         """None for given centres, and where the fit has too few rows to tell."""
+        if clusters is None:
+            return None
         n, (k, d) = int(clusters.counts.sum()), model.centers.shape
         if n < 2 * k + 5 or not clusters.inertia:
             return None
@@ -47,19 +53,22 @@ class Baseline:
         stride = n_new // max(min(PROBED_ROWS, PROBED_VALUES // d), 2 * SMALL_ROWS) | 1
         # As Good and Turing reckon it: far rows of the fit became clusters of their own.
         unseen = min(clusters.counts[clusters.counts <= 2].sum() / n, MOST_UNSEEN)
-        return cls(usual, stride, FAR_IN_MANY if d >= MANY_FEATURES else FAR, unseen)
+        least_far = FAR_IN_MANY if d >= MANY_FEATURES else FAR
+        return cls(usual, stride, least_far, unseen, n_new >= SMALL_ROWS)
 
-    def probe(self, block: Block, labels: np.ndarray, centers: np.ndarray) -> Probes:
-        chosen = slice(-span_of(block.box, block.shape).start % self.stride, None, self.stride)
-        if not len(labels := labels[chosen]):
-            return np.empty((0, 2))
-        some = block if self.stride == 1 else block.take(np.arange(*chosen.indices(len(block))))
-        space, usual = block.space, self.usual[labels]
+    def chosen(self, block: Block) -> np.ndarray:
+        """The positions of the rows to probe."""
+        return np.arange(
+            -span_of(block.box, block.shape).start % self.stride, len(block), self.stride
+        )
+
+    def probe(self, some: Block, labels: np.ndarray, centers: np.ndarray) -> Probes:
+        space, usual = some.space, self.usual[labels]
         power = 1 if space.metric == "manhattan" else 2
         used, places = np.unique(labels, return_inverse=True)
         centers = centers[used]
         distances = (some.costs(places.astype(np.int32), centers) / usual) ** (1 / power)
-        if space.spherical:
+        if space.spherical or not self.checks_size:
             return np.column_stack([distances, np.ones(len(labels))])
         zero = np.zeros(centers.shape[1]) if space.offset is None else -space.offset
         zero = zero if space.scale is None else zero / space.scale
@@ -95,6 +104,25 @@ class Baseline:
         return [f"This data is unlike the fit's: {share} of the rows tested {finding}. {_ADVICE}"]
 
 
+@dataclass(frozen=True)
+class LabelAndProbe(Label):
+    """Gives the totals of `Label`, and the probes."""
+
+    baseline: Baseline | None = None
+
+    @staticmethod
+    def merge(left: Any, right: Any) -> Any:  # type: ignore[override]
+        return left[0] + right[0], left[1] + right[1]
+
+    def visit(self, cache: RunCache, state: Any, block: Block) -> Any:
+        totals, found = state or (None, ())
+        if self.baseline and len(chosen := self.baseline.chosen(block)):
+            some = block.take(chosen)
+            labels = labels_under(cache, some, self.centers)
+            found += (self.baseline.probe(some, labels, self.centers),)
+        return super().visit(cache, totals, block), found
+
+
 @dataclass
 class Watch:
     """Labels blocks for Python's `predict`, probes them, and logs at most one warning."""
@@ -108,7 +136,10 @@ class Watch:
 
     def __call__(self, block: Block, out: np.ndarray) -> None:
         self.label(block, out)
-        probes = self.baseline.probe(block, out, self.centers)
+        if not len(chosen := self.baseline.chosen(block)):
+            return
+        some = block if len(chosen) == len(block) else block.take(chosen)
+        probes = self.baseline.probe(some, out[chosen], self.centers)
         if self.is_lazy:
             self.warn([probes])
         else:

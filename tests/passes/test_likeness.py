@@ -3,7 +3,9 @@
 import dask.array
 import numpy as np
 import pytest
+from command_line import dkm, summary_of
 from scipy import sparse
+from stores import store
 
 from dkm import KMeans
 
@@ -59,3 +61,15 @@ def test_like_data_gets_no_warning_whatever_its_tails(caplog, k, shape):
 
 def test_given_centres_have_no_rows_to_compare_with(caplog):
     assert warnings_of(caplog, KMeans.from_centers(groups(0)[:3]), 40 * groups(1)) == []
+
+
+def test_the_command_line_leads_with_it_for_one_odd_tile_among_many(tmp_path):
+    dkm("fit", store(tmp_path / "rows", groups(0)), "-k", 3, "-o", model := tmp_path / "fit")
+    (tiles := tmp_path / "tiles").mkdir()
+    for number in range(20):
+        np.save(tiles / f"{number}.npy", groups(number + 1, 500))
+    assert summary_of("predict", model, tiles, "-o", tmp_path / "like")["cautions"] == []
+    np.save(tiles / "7.npy", 40 * groups(0, 500))
+    for _ in range(2):  # and when the job is found done
+        text, _ = dkm("predict", model, tiles, "-o", tmp_path / "unlike")
+        assert text.startswith("Caution: This data is unlike the fit's: 5% of the rows")

@@ -82,6 +82,20 @@ def test_a_sweeps_report_shows_the_vote_and_any_k_has_its_own(tmp_path, opened):
     assert "k=9" in refusal("report", tmp_path / "sweep", "-k", 9, "-o", tmp_path / "nine.html")
 
 
+def test_kept_text_stays_text_among_many_clusters(tmp_path, opened):
+    rows = np.random.default_rng(0).normal(size=(600, 8))
+    kinds = [f"{NAMES[n % 3]}{n % 20}" for n in range(600)]
+    texts = [f"{SCRIPT}{n}" + '"' * 500 for n in range(600)]
+    frame = pd.DataFrame({"emb": list(rows), "<u>text": texts, "<u>kind": kinds})
+    frame.to_parquet(data := tmp_path / "in.parquet")
+    words = ("--keep", "<u>text,<u>kind", "--report", report := tmp_path / "report.html")
+    dkm("fit", data, "-k", 50, "-o", tmp_path / "fit", *words)
+    page = opened(report)
+    assert titles(page)[:2] == ["Sizes", "Spread"] and "Centres" not in titles(page)
+    assert page.inner_text(".cross h2") == "Clusters by <u>kind"
+    assert page.inner_text(".extremes .text").startswith(SCRIPT)
+
+
 def test_noise_is_not_given_a_best_k(tmp_path, opened):
     sweep(np.random.default_rng(0).random((400, 2)), "2:5").report(tmp_path / "noise.html")
     page = opened(tmp_path / "noise.html")
