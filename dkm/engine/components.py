@@ -162,7 +162,8 @@ def _leading(
         values, vectors = _falling(small / 2 + small.T / 2)
         basis, images = basis @ vectors[:, : 2 * width], images @ vectors[:, : 2 * width]
         last, kept = kept, values[:count].sum()
-        if kept - last <= tolerance * kept or passes == _MOST_PASSES:
+        # The longer it has taken, the more of such gains are still to come.
+        if (kept - last) * max(1, passes / 3) <= tolerance * kept or passes == _MOST_PASSES:
             break
         new = images[:, :width] - basis[:, :width] * values[:width]
         for _ in range(2):  # once is not enough where a residual is only rounding

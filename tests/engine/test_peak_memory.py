@@ -75,6 +75,13 @@ def test_one_tiny_value_that_lengthens_every_sum(tmp_path):
     assert budget_that_suffices(tmp_path, rows, "fit", "-k", 2000, "--init", "forgy") > 200
 
 
+@pytest.mark.parametrize(("n", "d"), [(40_000, 1024), (300, 100_000)])
+def test_principal_components(tmp_path, n, d):
+    rows = blobs(n, 4, 4).astype("f4") @ noise(4, d)
+    budget = budget_that_suffices(tmp_path, rows, "fit", "-k", 20, "--pca", 4)
+    assert (budget == 20) == (d == 1024)
+
+
 def test_a_sweep(tmp_path):
     rows = blobs(10_000, 1024, 30).astype("f4")
     assert budget_that_suffices(tmp_path, rows, "sweep", "-k", "20:160:35") >= 20

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 from sklearn.base import clone
 
 from dkm import InputError, KMeans, load_model, sweep
+from dkm.engine import components
 
 STEPS = {"normalize": 1e4, "log1p": True}
 NARROW, WIDE = 60, 1100  # the covariance is held, or only multiplied by
@@ -140,6 +141,26 @@ def test_other_methods_and_missing_rows(options):
     assert model.predict(rows).tolist() == model.labels_.tolist()
     means = [logged(rows[model.labels_ == j]).mean(axis=0) for j in range(3)]
     assert_allclose(model.cluster_centers_, means, 1e-12)
+
+
+@pytest.mark.slow
+def test_noise_keeps_its_variance_at_the_tolerance_for_large_data(monkeypatch):
+    """No spectrum is flatter, so none converges more slowly."""
+    leading = components._leading
+    monkeypatch.setattr(components, "_LEAST_WARM_ROWS", 100)
+    monkeypatch.setattr(components, "_leading", lambda *a: leading(*a[:3], max(a[3], 3e-3)))
+    rows = centred(np.random.default_rng(0).normal(size=(9000, WIDE)))
+    kept = (rows @ fit(rows, 2, pca=20, max_iter=1).components_.T).var(axis=0).sum()
+    assert kept > 0.99 * np.linalg.eigvalsh(rows.T @ rows / len(rows))[-20:].sum()
+
+
+def test_components_from_a_sample(monkeypatch):
+    monkeypatch.setattr(components, "MOST_ROWS", 1000)
+    rows = centred(blobs(5000, 20, 4))
+    model = fit(rows, 4, pca=3)
+    kept = (rows @ model.components_.T).var(axis=0).sum()
+    assert 0.99 < kept / np.linalg.eigvalsh(rows.T @ rows / len(rows))[-3:].sum() < 1 - 1e-6
+    assert all_bits(fit(rows, 4, pca=3, block_rows=333)) == all_bits(model)
 
 
 def test_a_sweep_shares_its_components():
