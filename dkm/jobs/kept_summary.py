@@ -18,6 +18,7 @@ from dkm.storage.workspace import Workspace
 
 MOST_CATEGORIES = 256
 MOST_LETTERS = 200
+NAME_LETTERS = 50  # longer values, on average, are passages even if they repeat
 TYPICAL_ROWS = 3
 MISSING = "(missing)"
 _READ_ROWS = 2**20  # of labels, for all models together
@@ -75,7 +76,8 @@ def _add_column(name: str, column: Column, shape: tuple[int, ...], models: list[
         elif table is None:
             return
         start += len(batch)
-    repeats = table is not None and 2 * len(table.codes) <= start
+    values = [str(value) for value in table.codes] if table else []
+    repeats = 2 * len(values) <= start and sum(map(len, values)) <= NAME_LETTERS * len(values)
     for n, model in enumerate(models):
         if table and repeats:
             model.summary.categories[name] = table.categories(n)

@@ -7,7 +7,7 @@ import numpy as np
 from dkm.storage.kept_summary import KeptSummary
 
 MOST_COLUMNS = 4  # of categories
-MOST_VALUES = 14  # across a table
+MOST_VALUES = 20  # across a table
 
 
 class CrossTable(NamedTuple):

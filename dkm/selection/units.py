@@ -15,6 +15,7 @@ WIDER = 5  # the widest of which has this many times the others' median standard
 # Names such as x0, x1 tell nothing, and coordinates or principal components differ in spread too.
 WIDER_UNNAMED = 20
 MOST_UNNAMED = 32  # more features that are only numbered are pixels or an embedding
+MOST_NAMED = 5_000  # and more named ones are genes or words
 _ITEM = re.compile(r"(.*)(?:\[\d+\]|:.+)", re.DOTALL)  # of a list column, or of a cube's variable
 _NUMBERED = re.compile(r"(\D*)\d[\d.:T -]*|[a-zA-Z]")
 
@@ -23,6 +24,8 @@ def units_cautions(model: Model, clusters: Clusters, is_grid: bool) -> list[str]
     """A sentence that names such columns and the remedy, or none."""
     space, k, d = model.space, len(model.centers), model.n_features
     if space.scale is not None or space.spherical or d < 2 or _evens_out(model.preparation):
+        return []
+    if d > (MOST_NAMED if model.feature_names else MOST_UNNAMED):
         return []
     if model.field and "variable" not in model.field.sizes:  # its cells share a unit
         return []
@@ -37,8 +40,10 @@ def units_cautions(model: Model, clusters: Clusters, is_grid: bool) -> list[str]
     widths = np.bincount(owners)
     noise = np.square(1e-13 * clusters.means[0]) * clusters.weights.sum()  # a constant's rounding
     squares = np.array([clusters.scatter.sum(axis=0), scatter_between(clusters), noise])
-    if (components := model.preparation.components) is not None:
+    components, deviation = model.preparation.components, model.preparation.deviation
+    if components is not None and deviation is not None:
         squares = np.einsum("ij,jd,jd->id", squares, components, components)
+        squares[1] = np.square(deviation) * clusters.weights.sum() - squares[0]
     within, between, floor = (np.bincount(owners, each) for each in squares)
     total = within + between
 
@@ -63,8 +68,8 @@ def units_cautions(model: Model, clusters: Clusters, is_grid: bool) -> list[str]
 
 def _evens_out(preparation: Preparation) -> bool:
     """Or takes the features for counts, which share a unit."""
-    is_scaled, is_whitened = preparation.standardize, preparation.whitening is not None
-    return bool(preparation.normalize or preparation.log1p or is_scaled or is_whitened)
+    is_scaled = preparation.standardize or preparation.whitening is not None
+    return bool(preparation.normalize or preparation.log1p or is_scaled)
 
 
 def stem_of(name: str) -> str:

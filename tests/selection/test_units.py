@@ -40,7 +40,10 @@ def test_the_summary_the_sweep_and_the_report_lead_with_the_column_and_the_remed
     [
         ({"scale": "center"}, True),
         ({"metric": "manhattan"}, True),
+        ({"pca": 2}, True),
         ({"scale": "standardize"}, False),
+        ({"pca": 2, "scale": "standardize"}, False),
+        ({"pca": 2, "whiten": True}, False),
         ({"metric": "cosine"}, False),
     ],
 )
