@@ -12,7 +12,7 @@ import numpy as np
 from dkm.errors import InputError, RunError
 from dkm.files import Files
 from dkm.jobs import Job
-from dkm.readers.files import is_pattern, kind_of
+from dkm.readers.files import RASTER, is_pattern, kind_of
 from dkm.source import InputDescription, Source
 from dkm.storage.arrays import get_array
 from dkm.storage.extras import Extra, Finished
@@ -123,7 +123,7 @@ class LabelFolder(Extra):
 def _names(files: Files) -> list[str]:
     each = zip(files.stems, files.paths, files.shapes, strict=True)
     return [
-        stem + (".tif" if kind_of(path) == "raster" and len(shape) > 1 else ".npy")
+        stem + (".tif" if kind_of(path) == RASTER and len(shape) > 1 else ".npy")
         for stem, path, shape in each
     ]
 

@@ -23,13 +23,13 @@ from dkm.storage.location import (
     split_query,
 )
 
-PARQUET, ARROW, ZARR, NETCDF = "Parquet", "Arrow", "Zarr", "NetCDF"
+PARQUET, ARROW, ZARR, NETCDF, RASTER = "Parquet", "Arrow", "Zarr", "NetCDF", "a raster"
 _PACKED = r"(\.(gz|bz2|xz|zst))?"
 KINDS = {
     ".npy": r"npy",
     PARQUET: r"parquet|parq|pq",
     "text": r"(csv|tsv|tab|txt)(\.(gz|bz2|xz))?",
-    "a raster": r"tiff?|vrt|jp2",
+    RASTER: r"tiff?|vrt|jp2",
     ARROW: r"arrows?|feather|ipc",
     "JSON Lines": rf"(jsonl?|ndjson){_PACKED}",
     # A path may go on inside these.
