@@ -9,7 +9,8 @@ PYTEST := pytest --numprocesses $(WORKERS) --dist loadfile
 
 LOWEST := $(VENV)/lowest
 CORE_TESTS := tests/readers tests/storage tests/test_estimator.py
-BOUNDS_TESTS := tests/algorithms/test_exactness.py tests/algorithms/test_methods.py
+BOUNDS_TESTS := tests/algorithms/test_exactness.py tests/algorithms/test_methods.py \
+	tests/kernels/test_finder.py tests/seeding/test_levels.py
 
 .PHONY: demo quick test test-bounds test-lowest lint
 

@@ -65,7 +65,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     match : "name" or "position". How features are paired with the model's, or with `init`'s.
     n_init : int. Starts to try; the best is kept.
     max_iter : int
-    tol : float. Stop when an iteration lowers the objective by less than this fraction.
+    tol : float or None. Stop when an iteration lowers the objective by less than this fraction.
+        None is 1e-5, or more after the default start for large k.
     random_state : int, RandomState, Generator or None. An int acts as `--seed` does.
     memory : int, str or None. The budget per process, such as "2GB".
     scratch : a local folder for rows that do not fit the budget, "none", or None for the default.
@@ -102,7 +103,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         missing: str = "error",
         n_init: int = Settings.n_init,
         max_iter: int = Settings.max_iter,
-        tol: float = Settings.tol,
+        tol: float | None = Settings.tol,
         random_state: Any = None,
         memory: int | str | None = None,
         scratch: str | os.PathLike[str] | None = None,

@@ -15,6 +15,8 @@ METRICS = ("euclidean", "cosine", "correlation", "manhattan")
 SCALINGS = ("center", "standardize")
 FILLINGS = ("interpolate", "mean")
 
+DEFAULT_TOL = 1e-5
+
 METHOD, DATA, RUNNING, OUTPUT = "Method", "Data", "Running", "Output"
 
 
@@ -94,12 +96,12 @@ class Settings(_Declared):
     whiten: bool = _option(False, METHOD, values.Flag(), "give each component unit variance")
     n_init: int = _option(1, METHOD, values.Count(), "starts to try; the best is kept")
     max_iter: int = _option(300, METHOD, values.Count(), "the most iterations")
-    tol: float = _option(
-        1e-5,
+    tol: float | None = _option(
+        None,
         METHOD,
         values.Tolerance(),
         "stop when an iteration lowers the objective by less than this fraction; "
-        "0 runs until no row moves",
+        "0 runs until no row moves (default: 1e-5, or more at large k)",
     )
     seed: int = _option(0, METHOD, values.Count(least=0), "the random seed")
     weights: str | None = _option(

@@ -41,26 +41,30 @@ class Assignment:
             self._data.rounders, anchors, uuid.uuid4().hex, self._data.some_rows
         )
 
-    def partial_sums(self, centers: np.ndarray) -> Run[PartialSums]:
+    def partial_sums(self, centers: np.ndarray, left: int) -> Run[PartialSums]:
         path = None
         if self._has_boundary_rows:  # with no scratch space, they may spare the read
             estimate = yield Estimate(centers, self._summation)
             if estimate.exact:
                 return estimate.sums  # type: ignore[no-any-return]
             path = yield from self._predict_path(centers, estimate)
-        sums: PartialSums = yield Assign(centers, self._summation, path)
+        sums: PartialSums = yield Assign(centers, self._summation, path, left)
         self._has_boundary_rows = sums.has_boundary_rows
         return sums
+
+    def squares(self, sums: PartialSums, centers: np.ndarray) -> float:
+        """The objective, if the rows that were summed had these centres."""
+        return sums.sum_of_squares(self.anchors, centers) * self._data.space.cost_scale
 
     def objective(
         self, sums: PartialSums, centers: np.ndarray, means: np.ndarray
     ) -> tuple[float, bool]:
         """The objective at `centers`, and whether it is reliable. If not, the anchors move."""
-        squares = sums.sum_of_squares(self.anchors, centers)
-        reliable = squares >= LEAST_RELIABLE_SHARE * to_float(sums.to_anchors)
+        squares, scale = self.squares(sums, centers), self._data.space.cost_scale
+        reliable = squares >= LEAST_RELIABLE_SHARE * to_float(sums.to_anchors) * scale
         if not reliable:
             self._anchor_at(means.copy())  # as empty clusters may yet be moved
-        return squares * self._data.space.cost_scale, reliable
+        return squares, reliable
 
     def _predict_path(self, centers: np.ndarray, estimate: EstimatedSums) -> Run[PredictedPath]:
         """Run Lloyd ahead on the boundary rows. This only decides which rows are kept next."""

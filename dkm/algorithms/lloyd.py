@@ -16,13 +16,18 @@ def lloyd(data: Dataset, state: RunState, *, refills: bool = True) -> Run[None]:
     assignment = Assignment(data, state)
     while not state.stop_reason:
         # Each partition maps its rows to partial sums and counts, and a tree reduces them.
-        sums = yield from assignment.partial_sums(state.centers)
+        sums = yield from assignment.partial_sums(state.centers, state.iterations_left)
         means = sums.means(state.centers, data.space.spherical)
         objective, reliable = assignment.objective(sums, state.centers, means)
         step = Iteration(means, objective, sums.moved, reliable)
         empty = (sums.counts == 0) & refills
+        may_stop = state.noise and reliable and not empty.any()
+        if may_stop and assignment.squares(sums, means) > (1 - state.noise) * objective:
+            # If the centres stay, these labels are final, which spares a pass.
+            return state.record(replace(step, centers=state.centers), "tol")
         del sums
         yield from end_iteration(data, state, step, empty, anchors=assignment.anchors)
+    return None
 
 
 def end_iteration(

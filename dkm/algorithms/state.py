@@ -7,8 +7,11 @@ import numpy as np
 
 from dkm.model import Checkpoint
 from dkm.passes.base import laid_out
+from dkm.settings import DEFAULT_TOL
 from dkm.storage.checkpoints import let_go
 
+_NOISE_SHARE, _MOST_NOISE = 0.5, 0.005
+_USUAL_FALL = 0.015  # of the objective, in all iterations after a start in levels
 _REASONS = (None, "converged", "tol", "near-ties", "max_iter")
 # An objective that is worked out as a difference has lost its digits below this part of its terms.
 LEAST_RELIABLE_SHARE = 1e-7
@@ -62,7 +65,7 @@ class Stopping:
     """No rule depends on the data's units."""
 
     max_iter: int
-    tol: float
+    tol: float | None  # None for the default
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,15 @@ class RunState:
         self.objectives: np.ndarray = saved.get("objectives", np.empty(0))
         self.stop_reason = _REASONS[saved.get("reason", 0)]
         self.last_objective: float = saved.get("last", np.inf)
+        # After a start in levels, the default is to stop at gains that only fit noise.
+        noise = min(_NOISE_SHARE * saved.get("noise", 0.0), _MOST_NOISE)
+        self.noise: float = noise if stopping.tol is None else 0.0
+
+    @property
+    def iterations_left(self) -> int:
+        """At most, or a guess where a stop is near."""
+        left = self._stopping.max_iter - len(self.objectives)
+        return min(left, int(_USUAL_FALL / self.noise)) if self.noise else left
 
     def record(self, step: Iteration, stop_reason: str | None, **more: Any) -> None:
         """Save an iteration, with what else the algorithm needs to go on from it."""
@@ -91,6 +103,7 @@ class RunState:
             np.concatenate([self.objectives, [step.objective]]),
         )
         tol, last = self._stopping.tol, self.last_objective
+        tol = max(DEFAULT_TOL, self.noise) if tol is None else tol
         if not stop_reason and tol > 0 and step.comparable and last - step.objective < tol * last:
             stop_reason = "tol"
         if not stop_reason and len(self.objectives) >= self._stopping.max_iter:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from dkm.kernels.base.rows import embed
+from dkm.kernels.nearest.finder import Finder
 from dkm.kernels.sums.costs import rounded
 from dkm.kernels.sums.exact import to_float
 from dkm.model import Clusters, Model, Sample
@@ -62,7 +63,7 @@ def _describing(data: Dataset, model: Model, sink: Sink | None) -> Describe:
     count = min(_PROBES, sample_size(data.source, len(centers)))
     some = data.sample.take(slice(count)).rows(data.space)
     squares = embed(some)
-    for row, label in zip(squares, nearest_in(data.space, some, centers), strict=True):
+    for row, label in zip(squares, nearest_in(data.space, some, Finder(centers)), strict=True):
         row[:] = (row - centers[label]) ** 2
     rounders = data.summands.profile_rounders(about, squares)
     return Describe(centers, sink, data.rounders, rounders, not data.source.sparse)

@@ -12,6 +12,7 @@ from dkm.kernels.nearest.quantizer import MAX_FEATURES
 from dkm.passes.labelling import threads_share_sums
 from dkm.passes.prepared import reading_bytes
 from dkm.runtime.plan import Demand, Stage
+from dkm.seeding.base import most_centers, neighbour_count, starts_in_levels
 from dkm.settings import Settings
 from dkm.source import Source
 
@@ -54,7 +55,7 @@ def to_fit(
         stages.append(_stage(source, k, 6 + 3 * pieces, pieces))
     seeding, starting = settings.init if isinstance(settings.init, str) else "forgy", []
     if seeding == "auto":
-        starting = [_stage(source, max(ks), 20, 0), _stage(source, k, 9, 4 * pieces + 1)]
+        starting = _searching(source, ks, pieces)
     elif seeding == "k-means||":
         starting = [_stage(source, k, 36, 6)]
     elif seeding == "k-means++":
@@ -66,6 +67,17 @@ def to_fit(
         for each, held in ((stages, lasting), (starting, sample))
     )
     return replace(_demand(source, ks, stages, passes_again=True), seeding=(first_pass, *starting))
+
+
+def _searching(source: Source, ks: Sequence[int], pieces: int) -> list[Stage]:
+    few = [k for k in ks if not starts_in_levels(source, k)]
+    many = sum(most_centers(source, k) for k in ks if starts_in_levels(source, k))
+    lists = 2 * 4 * many * neighbour_count(source)
+    # The points that fix the cells, the centres, their means, and those of a checkpoint.
+    levels = _stage(source, many, 4 + _SCREEN_ROWS, 1)
+    shared, per_task = (levels.shared + lists, levels.per_task) if many else (0, 0)
+    stages = _stage(source, max(few, default=0), 20, 0), _stage(source, sum(few), 9, 4 * pieces + 1)
+    return [Stage(each.shared + shared, each.per_task + per_task, bool(few)) for each in stages]
 
 
 def _describing(source: Source, ks: Sequence[int], pieces: int) -> list[Stage]:

@@ -11,9 +11,8 @@ import numpy as np
 from dkm.errors import InputError, RowError
 from dkm.kernels.base.decoding import working_type
 from dkm.kernels.distance_matrix import fill_distance_matrix
-from dkm.kernels.nearest.scan import nearest_unchecked
+from dkm.kernels.nearest.finder import Finder
 from dkm.model import Model
-from dkm.passes.base import laid_out
 from dkm.passes.blocks import Block
 from dkm.passes.reading import Reading, SharedChunks, read_block
 from dkm.passes.runner import by_blocks
@@ -42,12 +41,12 @@ class RowOutput:
         return None
 
 
-def _write_labels(centers: np.ndarray, block: Block, out: np.ndarray) -> None:
-    out[:] = block.nearest(centers)
+def _write_labels(finder: Finder, block: Block, out: np.ndarray) -> None:
+    out[:] = block.nearest(finder)
 
 
-def _write_unchecked(centers: np.ndarray, block: Block, out: np.ndarray) -> None:
-    out[:] = nearest_unchecked(block.rows, centers)
+def _write_unchecked(finder: Finder, block: Block, out: np.ndarray) -> None:
+    out[:] = finder.nearest_unchecked(block.rows)
 
 
 def _write_distances(centers: np.ndarray, block: Block, out: np.ndarray) -> None:
@@ -55,12 +54,12 @@ def _write_distances(centers: np.ndarray, block: Block, out: np.ndarray) -> None
 
 
 def labels_by(model: Model) -> RowOutput:
-    return RowOutput(partial(_write_labels, laid_out(model.centers)), (), np.int32, -1)
+    return RowOutput(partial(_write_labels, Finder(model.centers)), (), np.int32, -1)
 
 
 def unchecked_labels_by(model: Model) -> RowOutput:
     """May raise FaultyRowsError."""
-    return RowOutput(partial(_write_unchecked, laid_out(model.centers)), (), np.int32, -1)
+    return RowOutput(partial(_write_unchecked, Finder(model.centers)), (), np.int32, -1)
 
 
 def distances_to(model: Model, stored: np.dtype) -> RowOutput:
@@ -115,7 +114,8 @@ def lazily(
     name, blocks = f"dkm-rows-{uuid.uuid4().hex}", plan.blocks
     readable = by_blocks(source, plan)
     shared = DataNode(f"{name}-model", output)
-    graph: dict[Any, Any] = {shared.key: shared}
+    how = DataNode(f"{name}-reading", reading)  # which may hold principal components
+    graph: dict[Any, Any] = {shared.key: shared, how.key: how}
     for number, place in enumerate(np.ndindex(*map(len, blocks.starts))):
         box, key = blocks.box(number), (name, *place, *[0] * len(output.shape))
         checksum = None if checksums is None else int(checksums[number])
@@ -131,7 +131,7 @@ def lazily(
             opened,
             number,
             box,
-            reading,
+            how.ref(),
             checksum,
             shared.ref(),
             source.description.location,

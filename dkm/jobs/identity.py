@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from dkm.settings import DATA, METHOD, OPTIONS, Settings
+from dkm.seeding.base import LARGE_K
+from dkm.settings import DATA, DEFAULT_TOL, METHOD, OPTIONS, Settings
 from dkm.source import Source
 from dkm.storage.coordinates import digest, digest_coordinates
 from dkm.storage.location import redact
@@ -41,6 +42,8 @@ def identify(command: str, record: dict[str, Any], source: Source) -> Identity:
     if files := source.description.files:
         names = np.array([*files.names, files.grids], dtype=object)
         record = record | {"files": digest(names, files.edges)}
+    if record.get("tol", 0) is None and not _may_stop_early(record):
+        record = record | {"tol": DEFAULT_TOL}
     return record | {
         "command": command,
         "weights": source.weighted,
@@ -50,11 +53,17 @@ def identify(command: str, record: dict[str, Any], source: Source) -> Identity:
     }
 
 
+def _may_stop_early(record: dict[str, Any]) -> bool:
+    return record["init"] == "auto" and max(record["k"]) >= LARGE_K
+
+
 def differences(earlier: Identity, now: Identity) -> list[str]:
     """How two jobs differ, as far as both are known."""
     if "command" in earlier and "command" in now:
         earlier, now = (dict.fromkeys(_WHEN_SET) | each for each in (earlier, now))
     keys = [key for key in now if key in earlier and earlier[key] != now[key]]
+    if "tol" in keys and (earlier["tol"], now["tol"]) == (DEFAULT_TOL, None):
+        keys.remove("tol")  # it went at least as far as the default would
     if "command" in keys:
         return [f"it came from {earlier['command']}"]
     # An option such as --columns changes the contents too, and is the better explanation.

@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkm.kernels.base import simd
-from dkm.kernels.base.arrays import aligned_empty, aligned_zeros
+from dkm.kernels.base.arrays import LANE_NUMBERS, aligned_empty, aligned_zeros
 from dkm.kernels.base.decoding import DTYPES, decode
 from dkm.kernels.base.jit import inline, kernel
 from dkm.kernels.base.rows import (
     Batch,
     Rows,
-    as_rows,
     keeps_zeros,
     load_run,
     new_batch,
     stored_value,
+    subset,
     weight_of,
 )
 from dkm.kernels.base.simd import LANES, floats, item, load, put, store
@@ -32,7 +32,7 @@ class FaultyRowsError(Exception):
 def all_ordinary(rows: Rows, listed: np.ndarray | None = None) -> bool:
     """Whether no stored value is NaN or too large. Much quicker than looking row by row."""
     if listed is not None:
-        rows = as_rows(rows.data.view(DTYPES[rows.kind]).reshape(rows.n, rows.d)[listed])
+        rows = subset(rows, listed)
     return DTYPES[rows.kind].kind != "f" or bool(_all_ordinary(rows))
 
 
@@ -151,6 +151,20 @@ def _add_moments(rows: Rows, batch: Batch, rounders: np.ndarray, sums: np.ndarra
                         add_product(sums, 2, rounders, f, product_error(value, value), weight)
 
 
+@kernel
+def _add_sparse_moments(rows: Rows, rounders: np.ndarray, sums: np.ndarray) -> None:
+    """Likewise, for one value at a time. `sums[f]` has a lane for each term, and the last p = 0."""
+    lane = load(LANE_NUMBERS, 0)
+    for row in range(rows.n):
+        weight = weight_of(rows, row)
+        add_vector(sums, rows.width, rounders, 0, floats(weight))
+        for entry in range(rows.starts[row], rows.starts[row + 1]):
+            value = floats(stored_value(rows, entry))
+            terms = simd.where(lane == 1, value * value, product_error(value, value))
+            terms = simd.where(lane == 0, value, terms)
+            add_product(sums, np.int64(item(rows.columns, entry)), rounders, 0, terms, weight)
+
+
 def moments(
     rows: Rows, ranges: Ranges, weight_ranges: Ranges, n_terms: int
 ) -> dict[int, np.ndarray]:
@@ -164,5 +178,11 @@ def moments(
     units = bits * np.arange(-(-highest // bits) - 1, lowest // bits - 1, -1)
     rounders = np.repeat(rounders_at(units)[:, None], rows.width, axis=1)
     sums = aligned_zeros(3, *rounders.shape)
-    _add_moments(rows, new_batch(rows), rounders, sums)
+    if keeps_zeros(rows):
+        terms = aligned_zeros(rows.width + 1, len(units), LANES)
+        _add_sparse_moments(rows, rounders[:, :LANES].copy(), terms)
+        sums[0, :, :LANES], sums[1] = terms[-1], terms[:-1, :, 0].T
+        sums[2] = (terms[:-1, :, 1] + terms[:-1, :, 2]).T
+    else:
+        _add_moments(rows, new_batch(rows), rounders, sums)
     return {int(unit): sums[:, piece, : rows.d] for piece, unit in enumerate(units)}

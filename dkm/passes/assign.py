@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dkm.kernels.nearest.finder import Finder
+from dkm.kernels.nearest.index import bounds_may_pay
 from dkm.passes.assigners import Assigner, InMemory, PartialSums, Streamed, Summation
-from dkm.passes.base import Pass, RunCache
+from dkm.passes.base import NO_HINTS, Pass, RunCache
 from dkm.passes.blocks import Block
 from dkm.passes.boundary import BoundaryRows, PredictedPath
 from dkm.passes.slabs import OnScratch
@@ -17,25 +19,26 @@ _LEAST_PRUNED_WORK = 512  # k * d; less costs no more to screen than bounds cost
 _MOST_BOUNDARY_CLUSTERS = 400
 
 
-def new_assigner(
-    summation: Summation, centers: np.ndarray, cache: RunCache, first: Block
-) -> Assigner:
+def new_assigner(summation: Summation, finder: Finder, cache: RunCache, first: Block) -> Assigner:
     """The quickest that there is room for."""
     if summation.name is None:
-        return Streamed(summation, centers, cache, room=-1)
-    k, d = centers.shape
-    in_memory = InMemory(summation, centers, cache) if cache.resident is not None else None
+        return Streamed(summation, finder, cache, room=-1)
+    k, d = finder.given.shape
+    bounds_pay = bounds_may_pay(finder, finder.cost(first.rows, hinted=cache.hints.k > 0))
+    in_memory = (
+        InMemory(summation, finder, cache, bounds_pay) if cache.resident is not None else None
+    )
     if in_memory and in_memory.has_bounds:
         return in_memory
-    prunes = k * d >= _LEAST_PRUNED_WORK and summation.some_rows is not None
+    prunes = bounds_pay and k * d >= _LEAST_PRUNED_WORK and summation.some_rows is not None
     if prunes and cache.n_runs <= _MOST_SORTED_COPIES and OnScratch.suits(first, k, cache):
-        return OnScratch(summation, centers, cache, first)
+        return OnScratch(summation, finder, cache, first)
     if in_memory and in_memory.nbytes <= cache.room:
         return in_memory
     del in_memory
     if not cache.is_local and k <= _MOST_BOUNDARY_CLUSTERS and cache.room > 0:
-        return BoundaryRows(summation, centers, cache)
-    streamed = Streamed(summation, centers, cache, cache.room)
+        return BoundaryRows(summation, finder, cache)
+    streamed = Streamed(summation, finder, cache, cache.room)
     return streamed.with_bounds(cache.room) if prunes else streamed
 
 
@@ -51,6 +54,7 @@ class Assign(Pass[PartialSums]):
     centers: np.ndarray
     summation: Summation
     path: PredictedPath | None = None  # where the centres will go next, if that has been worked out
+    passes_left: int = 0
 
     visits_empty_blocks = True  # so that a partition with no usable row has an assigner too
 
@@ -60,15 +64,17 @@ class Assign(Pass[PartialSums]):
 
     def from_cache(self, cache: RunCache) -> PartialSums | None:
         assigner = _assigner(cache, self.summation)
+        cache.finder(self.centers).passes_left = self.passes_left
         if isinstance(assigner, BoundaryRows):
             assigner.predict(self.path or PredictedPath.standing(self.centers))
-        return assigner.update(self.centers) if assigner else None
+        return assigner.update(cache.finder(self.centers)) if assigner else None
 
     def visit(self, cache: RunCache, state: Assigner | None, block: Block) -> Assigner:
         state = state or _assigner(cache, self.summation)
         if state is None:
             cache.keep(None, 0)  # frees what it held first
-            state = new_assigner(self.summation, self.centers, cache, block)
+            state = new_assigner(self.summation, cache.finder(self.centers), cache, block)
+            state.hints, cache.hints = cache.hints, NO_HINTS
             if self.summation.name is not None:
                 cache.keep(state, state.nbytes)
         state.add(block)
@@ -102,20 +108,25 @@ class Estimate(Pass[EstimatedSums]):
     def from_cache(self, cache: RunCache) -> EstimatedSums:
         assigner = _assigner(cache, self.summation)
         if isinstance(assigner, BoundaryRows):
-            return EstimatedSums(*assigner.estimate(self.centers))
+            return EstimatedSums(*assigner.estimate(cache.finder(self.centers)))
         if assigner is None or isinstance(assigner, Streamed):
             return EstimatedSums(None, False, 0)
-        return EstimatedSums(assigner.update(self.centers), True, cache.n_rows)
+        return EstimatedSums(assigner.update(cache.finder(self.centers)), True, cache.n_rows)
 
     def visit(self, cache: RunCache, state: None, block: Block) -> None:
         pass
 
 
 def labels_under(cache: RunCache, block: Block, centers: np.ndarray) -> np.ndarray:
-    """Each row's nearest centre: from the run's assigner, if that stands at these centres."""
-    assigner = cache.get(InMemory)
-    if assigner and np.array_equal(assigner.centers[:, : centers.shape[1]], centers):
-        known = assigner.labels(block)
-        if known is not None:
-            return known
-    return block.nearest(centers)
+    """Each row's nearest centre: from the run's cache, if that stands at these centres."""
+
+    def are_these(others: np.ndarray | None) -> bool:
+        return others is centers or (others is not None and np.array_equal(others, centers))
+
+    assigner, hints = cache.get(InMemory), cache.hints
+    if assigner and are_these(assigner.centers) and (known := assigner.labels(block)) is not None:
+        return known
+    labels = hints.pop(block, len(centers))
+    if labels.size and are_these(hints.exact_for):
+        return labels
+    return block.nearest(cache.finder(centers), labels)

@@ -16,6 +16,7 @@ from dkm.kernels.base.decoding import working_type
 from dkm.kernels.base.distances import shifts_between
 from dkm.kernels.base.rows import Moves, Rows, as_rows
 from dkm.kernels.nearest.bounds import MAX_ROWS
+from dkm.kernels.nearest.finder import Finder
 from dkm.kernels.nearest.groups import Groups, group_centers
 from dkm.kernels.nearest.index import Labels, TileIndex
 from dkm.kernels.nearest.quantizer import fit_quantizer
@@ -24,7 +25,7 @@ from dkm.kernels.sums import accumulator
 from dkm.kernels.sums.accumulator import Accumulator, accumulator_of, new_accumulator
 from dkm.kernels.sums.exact import drain_bins, to_float
 from dkm.model import Space
-from dkm.passes.base import RunCache, laid_out
+from dkm.passes.base import NO_HINTS, Hints, RunCache, laid_out
 from dkm.passes.blocks import Block
 from dkm.passes.scratch import ArrayCache
 from dkm.passes.sums import Sums, cluster_runs, joined, touched_only
@@ -136,10 +137,15 @@ class Assigner(ABC):
     """The first centres are assigned by `add`ing each block, and later ones by `update`."""
 
     nbytes: float = 0  # the memory that it will hold, apart from its sums
+    hints = NO_HINTS  # for the blocks that are added first
 
-    def __init__(self, summation: Summation, centers: np.ndarray) -> None:
-        self.summation, self.centers = summation, as_centers(centers)
+    def __init__(self, summation: Summation, finder: Finder) -> None:
+        self.summation, self.finder = summation, finder
         self.sums = RunningSums(summation)
+
+    @property
+    def centers(self) -> np.ndarray:
+        return self.finder.given
 
     @abstractmethod
     def add(self, block: Block) -> None: ...
@@ -148,17 +154,18 @@ class Assigner(ABC):
         return self.sums.report()
 
     @abstractmethod
-    def update(self, centers: np.ndarray) -> PartialSums | None:
+    def update(self, finder: Finder) -> PartialSums | None:
         """The partial sums for new centres, or None if the blocks must be added again."""
 
     def labels(self, block: Block) -> np.ndarray | None:
         """Under the latest centres, if they are at hand."""
         return None
 
-    def _move_to(self, centers: np.ndarray) -> np.ndarray:
+    def _move_to(self, finder: Finder) -> np.ndarray:
         """Returns how far each centre has moved."""
-        old, self.centers = self.centers, as_centers(centers)
-        return shifts_between(old, self.centers)
+        old, self.finder = self.finder, finder
+        old.release()
+        return shifts_between(old.centers, finder.centers)
 
 
 def groups_of(centers: np.ndarray) -> Groups:
@@ -195,34 +202,38 @@ class SharedScanner:
 class InMemory(Assigner):
     """For resident rows. It keeps bounds and quantised tiles, bounds alone, or labels alone."""
 
-    def __init__(self, summation: Summation, centers: np.ndarray, cache: RunCache) -> None:
-        super().__init__(summation, centers)
-        lengths, (k, d) = [len(block) for block in cache.resident or []], centers.shape
+    def __init__(
+        self, summation: Summation, finder: Finder, cache: RunCache, bounds_pay: bool
+    ) -> None:
+        super().__init__(summation, finder)
+        lengths, (k, d) = [len(block) for block in cache.resident or []], self.centers.shape
         n = sum(lengths)
         sizes = {
             tiles: sum(TileIndex.bytes_for(length, k, d, tiles) for length in lengths)
             for tiles in (True, False)
         }
         self._keeps_tiles = sizes[True] <= cache.room
-        self.has_bounds = sizes[False] <= cache.room
+        self.has_bounds = bounds_pay and sizes[False] <= cache.room
         self.nbytes = sizes[self._keeps_tiles] if self.has_bounds else Labels.bytes_for(n, k)
-        self._groups = groups_of(centers) if self.has_bounds else None
+        self._groups = groups_of(self.centers) if self.has_bounds else None
         self._parts: dict[int, list[tuple[Rows, TileIndex | Labels]]] = {}
 
     def add(self, block: Block) -> None:
         parts = self._parts[block.number] = []
+        hints = self.hints.pop(block, len(self.centers))
         for first in range(0, len(block), MAX_ROWS):
             part = block if len(block) <= MAX_ROWS else block.take(slice(first, first + MAX_ROWS))
             index: TileIndex | Labels = Labels(len(self.centers))
             if self._groups is not None and TileIndex.suits(part.rows):
                 index = TileIndex(self._groups, self._keeps_tiles)
-            self.sums.apply(part.rows, index.update(part.rows, self.centers, None))
+            moves = index.update(part.rows, self.finder, None, hints[first : first + MAX_ROWS])
+            self.sums.apply(part.rows, moves)
             parts.append((part.rows, index))
 
-    def update(self, centers: np.ndarray) -> PartialSums:
-        if (shifts := self._move_to(centers)).any():
+    def update(self, finder: Finder) -> PartialSums:
+        if (shifts := self._move_to(finder)).any():
             for rows, index in (part for parts in self._parts.values() for part in parts):
-                self.sums.apply(rows, index.update(rows, self.centers, shifts))
+                self.sums.apply(rows, index.update(rows, finder, shifts))
         return self.sums.report()
 
     def labels(self, block: Block) -> np.ndarray | None:
@@ -233,11 +244,9 @@ class InMemory(Assigner):
 class Streamed(Assigner):
     """For rows that are read in each iteration. It keeps labels, and bounds, as far as they fit."""
 
-    def __init__(
-        self, summation: Summation, centers: np.ndarray, cache: RunCache, room: float
-    ) -> None:
-        super().__init__(summation, centers)
-        k, self._d = centers.shape
+    def __init__(self, summation: Summation, finder: Finder, cache: RunCache, room: float) -> None:
+        super().__init__(summation, finder)
+        k, self._d = self.centers.shape
         size = Labels.bytes_for(cache.n_rows, k)
         self._keeps_labels = size <= room or (room >= 0 and cache.has_scratch_room(size))
         self.nbytes = min(size, room) if self._keeps_labels else 0
@@ -252,12 +261,12 @@ class Streamed(Assigner):
         """Let blocks have bounds, as far as the room goes."""
         if self._keeps_labels and room > self.nbytes:
             self._bounds_room = room - self.nbytes
-            self._scanner = SharedScanner(self.summation, self.centers[:, : self._d])
+            self._scanner = SharedScanner(self.summation, self.centers)
             self.nbytes = room
         return self
 
-    def update(self, centers: np.ndarray) -> None:
-        self._shifts = self._move_to(centers)
+    def update(self, finder: Finder) -> None:
+        self._shifts = self._move_to(finder)
         if not self._keeps_labels:
             self.sums = RunningSums(self.summation)
 
@@ -274,13 +283,21 @@ class Streamed(Assigner):
             index, dtype = self._indexes[block.number]
             if working_type(block.values.dtype) != working_type(dtype):  # narrowed since then
                 block = replace(block, values=block.values.astype(dtype))
-            self.sums.apply(block.rows, index.update(block.rows, self.centers, self._shifts))
+            hints = self.hints.pop(block, len(self.centers))
+            self.sums.apply(block.rows, index.update(block.rows, self.finder, self._shifts, hints))
         else:
             self._relabel(block)
 
+    def as_hints(self) -> Hints:
+        return Hints(len(self.centers), self._labels, self.centers)
+
     def _relabel(self, block: Block, known: np.ndarray | None = None) -> None:
         labels = Labels(len(self.centers), *self._labels.pop(block.number))
-        moves = labels.update(block.rows, self.centers) if known is None else labels.replace(known)
+        if known is None:
+            hints = self.hints.pop(block, len(self.centers))
+            moves = labels.update(block.rows, self.finder, None, hints)
+        else:
+            moves = labels.replace(known)
         self.sums.apply(block.rows, moves)
         if self._keeps_labels and labels.stored is not None:
             self._labels.put(block.number, labels.stored)

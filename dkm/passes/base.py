@@ -6,11 +6,12 @@ It is a pure function of the rows and its own fields. Whatever it leaves in a `R
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from dkm.kernels.base.arrays import as_centers
+from dkm.kernels.base.arrays import NO_INT32, as_centers
+from dkm.kernels.nearest.finder import Choice, Finder
 from dkm.passes.blocks import Block, SpilledBlock
 from dkm.passes.scratch import ArrayCache, Scratch
 from dkm.runtime.executors import TaskContext
@@ -24,6 +25,21 @@ def laid_out(centers: np.ndarray) -> np.ndarray:
     """The same centres, in memory that kernels read as it is. Others are copied for each block."""
     whole = as_centers(centers)
     return centers if centers.base is whole else whole[:, : centers.shape[1]]
+
+
+class Hints(NamedTuple):
+    """Labels under earlier centres, which speed up the next search among as many."""
+
+    k: int
+    by_block: ArrayCache
+    exact_for: np.ndarray | None = None  # the centres, if the labels are known to be right
+
+    def pop(self, block: Block, k: int) -> np.ndarray:
+        known = self.by_block.pop(block.number) if k == self.k else []
+        return known[0].astype(np.int32) if known else NO_INT32
+
+
+NO_HINTS = Hints(0, ArrayCache(0, None))
 
 
 @dataclass
@@ -40,6 +56,8 @@ class RunCache:
     is_local: bool  # the rows can be read again without going back to the input
     context: TaskContext
     _kept: object = None
+    hints: Hints = NO_HINTS
+    _choice: Choice | None = None
     nbytes: float = 0
 
     def get(self, kind: type[T]) -> T | None:
@@ -48,9 +66,17 @@ class RunCache:
     def keep(self, kept: object, nbytes: float) -> None:
         self._kept, self.nbytes = kept, nbytes
 
+    def finder(self, centers: np.ndarray) -> Finder:
+        """For some of the pass's centres. The process's partitions share it."""
+        finder = self.context.shared.setdefault(id(centers), Finder(centers, 1, self._choice))
+        self._choice = finder.choice
+        return finder  # type: ignore[no-any-return]
+
     def inherit(self, last: "RunCache") -> None:
+        self._choice = last._choice
         if last.nbytes <= 1.05 * self.room + _SLACK_BYTES and last.resident is self.resident:
             self.keep(last._kept, last.nbytes)
+            self.hints = last.hints
 
     def has_scratch_room(self, size: float) -> bool:
         return self.scratch is not None and self.scratch.has_room(size)

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from dkm.kernels.base.arrays import NO_FLOATS, NO_INDEX
+from dkm.kernels.base.arrays import NO_FLOATS, NO_INDEX, NO_INT32
 from dkm.kernels.base.random import Numbers
 from dkm.kernels.base.rows import Rows, as_rows
 from dkm.kernels.direct import nearest_directly
 from dkm.kernels.hashes import checksum, fingerprint, hash_rows
 from dkm.kernels.inspection import Ranges, survey
-from dkm.kernels.nearest.scan import nearest
+from dkm.kernels.nearest.finder import Finder
 from dkm.kernels.sums.costs import costs_of
 from dkm.model import Space
 from dkm.passes.scratch import Scratch, Spilled
@@ -81,8 +81,8 @@ class Block:
         arrays = [values] if self.is_dense else [values.data, values.indices, values.indptr]
         return arrays if self.weights is None else [*arrays, self.weights]
 
-    def nearest(self, centers: np.ndarray) -> np.ndarray:
-        return nearest_in(self.space, self.rows, centers)
+    def nearest(self, finder: Finder, hints: np.ndarray = NO_INT32) -> np.ndarray:
+        return nearest_in(self.space, self.rows, finder, hints)
 
     def costs(self, labels: np.ndarray, centers: np.ndarray) -> np.ndarray:
         """Each row's squared distance to its centre, or its Manhattan distance."""
@@ -206,12 +206,12 @@ def _narrowest(values: np.ndarray) -> np.ndarray:
     return values
 
 
-def nearest_in(space: Space, rows: Rows, centers: np.ndarray) -> np.ndarray:
-    return (
-        nearest_directly(rows, centers, True)
-        if space.metric == "manhattan"
-        else nearest(rows, centers)
-    )
+def nearest_in(
+    space: Space, rows: Rows, finder: Finder, hints: np.ndarray = NO_INT32
+) -> np.ndarray:
+    if space.metric == "manhattan":
+        return nearest_directly(rows, finder.centers, True)
+    return finder.nearest(rows, hints)
 
 
 def take_rows(values: Any, chosen: np.ndarray | slice) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 
 from dkm.kernels.base.distances import shifts_between
 from dkm.kernels.base.rows import Rows
+from dkm.kernels.nearest.finder import Finder
 from dkm.kernels.nearest.groups import Groups
 from dkm.kernels.nearest.index import Labels
 from dkm.kernels.nearest.scan import nearest_with_margins
@@ -65,8 +66,9 @@ class PredictedPath:
 
 
 class BoundaryRows(Streamed):
-    def __init__(self, summation: Summation, centers: np.ndarray, cache: RunCache) -> None:
-        super().__init__(summation, centers, cache, cache.room * _LABELS_SHARE)
+    def __init__(self, summation: Summation, finder: Finder, cache: RunCache) -> None:
+        super().__init__(summation, finder, cache, cache.room * _LABELS_SHARE)
+        centers = self.centers
         # A second set of sums follows the kept rows between reads.
         self._room = cache.room - self.nbytes - self.sums.nbytes
         self.nbytes, self._n_blocks, self._groups = cache.room, cache.n_blocks, groups_of(centers)
@@ -113,12 +115,12 @@ class BoundaryRows(Streamed):
         self._estimated = RunningSums(self.summation, sums)
         return replace(sums, moved=None, has_boundary_rows=True)
 
-    def estimate(self, centers: np.ndarray) -> tuple[PartialSums, bool, int]:
+    def estimate(self, finder: Finder) -> tuple[PartialSums, bool, int]:
         """The sums if only kept rows moved, whether that is sure, and the number of kept rows."""
         assert self._estimated is not None
         for rows, labels in self._kept:
-            self._estimated.apply(rows, labels.update(rows, centers))
-        excess = self._path.deviations(centers) - self._margin * self._path.spreads
+            self._estimated.apply(rows, labels.update(rows, finder))
+        excess = self._path.deviations(finder.given) - self._margin * self._path.spreads
         # A row moves between two clusters, so one may use what the other has to spare.
         exact = bool(np.sort(excess)[-2:].sum() < 0)
         sums = replace(self._estimated.report(), has_boundary_rows=True)

@@ -45,7 +45,7 @@ class Histograms(Pass[BinCounts]):
         if known is None or not np.array_equal(known.centers, self.centers):
             arrays, size = cache.new_arrays(4 * cache.n_rows)
             cache.keep(known := _KnownLabels(self.centers, arrays), size)
-        (labels,) = known.by_block.pop(block.number) or [block.nearest(self.centers)]
+        (labels,) = known.by_block.pop(block.number) or [block.nearest(cache.finder(self.centers))]
         known.by_block.put(block.number, labels)
         return labels
 

@@ -12,7 +12,7 @@ from dkm.kernels.sums.costs import count_labels, exact_total
 from dkm.kernels.sums.profiles import Profile, add_profiles, new_profile
 from dkm.model import Space
 from dkm.passes.assign import labels_under
-from dkm.passes.assigners import InMemory
+from dkm.passes.assigners import InMemory, Streamed
 from dkm.passes.base import BlockPass, Pass, RunCache, Summary
 from dkm.passes.blocks import Block
 from dkm.passes.sums import Sums, cluster_runs, joined, side_by_side, touched_only
@@ -50,7 +50,10 @@ class AfterFit(Pass[Summary]):
         """Lloyd's assigner for resident rows is at most a step from the final labels and sums."""
         assigner = cache.get(InMemory)
         if assigner and len(assigner.centers) == len(self.centers):
-            assigner.update(self.centers)
+            assigner.update(cache.finder(self.centers))
+        elif streamed := cache.get(Streamed):
+            cache.hints = streamed.as_hints()
+            cache.keep(None, streamed.nbytes)
         else:
             cache.keep(None, 0)
 

@@ -9,6 +9,7 @@ import numpy as np
 from dkm.kernels.base.random import uniform
 from dkm.kernels.base.rows import Moves, Rows, as_rows, embed
 from dkm.kernels.hashes import hash_rows
+from dkm.kernels.nearest.finder import Finder
 from dkm.kernels.sums.accumulator import Accumulator, apply_moves, new_accumulator
 from dkm.kernels.sums.costs import costs_of
 from dkm.kernels.sums.exact import pieces_of
@@ -121,7 +122,7 @@ class DrawnRows:
         """Each row's cost at its nearest centre."""
         rows = self.rows(space)
         return costs_of(
-            rows, nearest_in(space, rows, centers), centers, space.metric == "manhattan"
+            rows, nearest_in(space, rows, Finder(centers)), centers, space.metric == "manhattan"
         )
 
     def followed_by(self, other: "DrawnRows", weights: np.ndarray) -> "DrawnRows":
@@ -211,7 +212,7 @@ def _least_costs(cache: RunCache, block: Block, centers: np.ndarray) -> np.ndarr
         cache.keep(known := _KnownCosts(centers, {}, costs), size)
     known.centers, least = centers, known.costs.pop(block.number)
     if len(new := centers[known.counts[block.number] if least else 0 :]):
-        labels = block.nearest(new) if len(new) > 1 else np.zeros(len(block), np.int32)
+        labels = block.nearest(Finder(new)) if len(new) > 1 else np.zeros(len(block), np.int32)
         found = block.costs(labels, new)
         # The last bits may depend on which of two tied centres was tried first.
         found.view(np.int64)[:] &= _ALL_BUT_LAST_BITS
@@ -304,7 +305,7 @@ class CandidateWeights(BlockPass[np.ndarray]):
     merge = staticmethod(operator.add)
 
     def summarize(self, block: Block) -> np.ndarray:
-        labels = block.nearest(self.centers)
+        labels = block.nearest(Finder(self.centers))
         pieces = pieces_of(
             np.ones(len(block)) if block.weights is None else block.weights, self.rounders
         )

@@ -13,6 +13,7 @@ import numpy as np
 
 from dkm.kernels.base.rows import Rows, as_rows
 from dkm.kernels.nearest.bounds import MAX_ROWS
+from dkm.kernels.nearest.finder import Finder
 from dkm.kernels.nearest.groups import neighbours_together
 from dkm.kernels.nearest.index import TileIndex
 from dkm.model import Space
@@ -67,12 +68,11 @@ def _scratch_bytes(block: Block, k: int, cache: RunCache) -> float:
 
 
 class OnScratch(Assigner):
-    def __init__(
-        self, summation: Summation, centers: np.ndarray, cache: RunCache, first: Block
-    ) -> None:
-        super().__init__(summation, centers)
+    def __init__(self, summation: Summation, finder: Finder, cache: RunCache, first: Block) -> None:
+        super().__init__(summation, finder)
+        centers = self.centers
         assert cache.scratch is not None
-        self._scratch, self._spilled, (k, self._d) = cache.scratch, cache.spilled, centers.shape
+        self._scratch, self._spilled, k = cache.scratch, cache.spilled, len(centers)
         self._slab_bytes, working = _slab_bytes(cache)
         # The file's checksums will take some of the room as it grows.
         self.nbytes = max(0, cache.room - _scratch_bytes(first, k, cache) / BYTES_PER_MEMORY_BYTE)
@@ -95,18 +95,20 @@ class OnScratch(Assigner):
         self._space = block.space  # a dealt slab takes the widest type among its rows
         self._slab_rows = min(self._slab_rows, _slab_rows(block, self._slab_bytes))
         length = max(1, len(block)) if spilled else self._slab_rows
+        hints = self.hints.pop(block, len(self.centers))
         for first in range(0, len(block), length):
             arrays = [each[first : first + length] for each in block.columns]
             rows, index = self._rows(arrays), self._scanner.new_index(arrays[0], self._space)
-            self.sums.apply(rows, index.update(rows, self.centers, None))
+            moves = index.update(rows, self.finder, None, hints[first : first + length])
+            self.sums.apply(rows, moves)
             columns = spilled.columns if spilled else self._write(arrays)
             if self._sets[-1].nbytes >= _DEALT_BYTES:
                 self._sets.append(_Neighbours([]))
             self._sets[-1].slabs.append(self._put_away(_Slab(next(self._keys), columns, index)))
             self._sets[-1].nbytes += arrays[0].nbytes
 
-    def update(self, centers: np.ndarray) -> PartialSums:
-        if (shifts := self._move_to(centers)).any():
+    def update(self, finder: Finder) -> PartialSums:
+        if (shifts := self._move_to(finder)).any():
             for neighbours in self._sets:
                 if self._should_deal(neighbours):
                     self._deal(neighbours)
@@ -125,7 +127,7 @@ class OnScratch(Assigner):
     def _update(self, slab: _Slab, arrays: list[np.ndarray], shifts: np.ndarray) -> int:
         """Returns how many rows moved."""
         rows = self._rows(arrays)
-        moves = slab.index.update(rows, self.centers, shifts)
+        moves = slab.index.update(rows, self.finder, shifts)
         self.sums.apply(rows, moves)
         if (order := slab.index.take_order()) is not None:
             self._rewrite(slab, arrays, order)
@@ -163,7 +165,7 @@ class OnScratch(Assigner):
         """A merge sort by cluster: sort each slab, then gather each new one from parts of all."""
         k = len(self.centers)
         ranks = np.empty(k, np.min_scalar_type(k))
-        ranks[neighbours_together(self.centers[:, : self._d])] = np.arange(k)
+        ranks[neighbours_together(self.centers)] = np.arange(k)
         below = []  # for each slab and rank, its rows of a lower rank
         for slab in neighbours.slabs:
             slab.index.restore(*self._bounds.pop(slab.key))

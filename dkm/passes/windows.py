@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dkm.kernels.nearest.finder import Finder
 from dkm.kernels.nearest.groups import group_centers
 from dkm.kernels.nearest.scan import nearest_with_margins
 from dkm.passes.base import BlockPass
@@ -30,7 +31,7 @@ class Nearest(BlockPass[RowLabels]):
 
     def summarize(self, block: Block) -> RowLabels:
         block = block.within(self.rows)
-        return [(block.positions(), block.nearest(self.centers).astype(self.dtype))]
+        return [(block.positions(), block.nearest(Finder(self.centers)).astype(self.dtype))]
 
 
 @dataclass(frozen=True)

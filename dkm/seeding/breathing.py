@@ -6,7 +6,7 @@ import numpy as np
 
 from dkm.kernels.base.arrays import NO_INT32
 from dkm.kernels.base.rows import Rows
-from dkm.kernels.nearest.scan import nearest
+from dkm.kernels.nearest.finder import nearest
 from dkm.kernels.starts.breathing import centers_of, search
 from dkm.kernels.starts.local_search import (
     Solution,

@@ -9,7 +9,7 @@ import numpy as np
 from dkm.algorithms.assignment import assign_once, first_anchors
 from dkm.kernels.base.rows import Rows, as_rows
 from dkm.kernels.hashes import hash_rows
-from dkm.kernels.nearest.scan import nearest
+from dkm.kernels.nearest.finder import nearest
 from dkm.kernels.sums.accumulator import group_means
 from dkm.model import Space
 from dkm.passes.base import Run

@@ -10,10 +10,11 @@ import numpy as np
 from dkm.algorithms.state import Stopping
 from dkm.passes.base import Run
 from dkm.passes.samples import Draw, DrawnRows, chances, reproducible
-from dkm.seeding.base import ROWS_PER_CLUSTER, Seeding, sample_size
+from dkm.seeding.base import ROWS_PER_CLUSTER, Seeding, sample_size, starts_in_levels
 from dkm.seeding.breathing import breathe, cycles_per_epoch, settle
 from dkm.seeding.coresets import coreset_of_data, coreset_of_sample, without_copies
 from dkm.seeding.forgy import distinct_rows
+from dkm.seeding.levels import in_levels
 
 REFINING = Stopping(max_iter=100, tol=1e-5)
 LARGEST_SHARE = 1 / 16
@@ -48,6 +49,8 @@ def _affordable_rows(seeding: Seeding) -> int:
 
 
 def search(seeding: Seeding) -> Run[np.ndarray]:
+    if starts_in_levels(seeding.data.source, seeding.k):
+        return (yield from in_levels(seeding))
     data, allowed = seeding.data, _allowed_cycles(seeding)
     size = _affordable_rows(seeding)
     sample = data.sample.take(slice(size))
@@ -119,6 +122,8 @@ def _with_far_rows(
 
 def refining_shares(seeding: Seeding) -> list[float]:
     """A share is worth its passes only if it is well above the one before."""
+    if starts_in_levels(seeding.data.source, seeding.k):
+        return []
     if seeding.data.n_rows * LARGEST_SHARE < _THIN * 4 * seeding.k:
         return []  # Lloyd on so few rows for each cluster would undo what the search found
     growth = seeding.data.n_rows / _affordable_rows(seeding)

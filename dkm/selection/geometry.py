@@ -1,28 +1,17 @@
 """Distances and principal axes of a sample, with the same bits for any number of threads."""
 
-from contextlib import AbstractContextManager
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 import scipy  # its subpackages load on first use
-from threadpoolctl import ThreadpoolController
 
+from dkm.kernels.base.blas import serial_blas
 from dkm.kernels.pairs import products_to_squares
 from dkm.model import Sample
 
 # Up to here, direct differences are about as fast as a matrix product.
 _FEW_FEATURES = 8
 _AT_ONCE = 256  # centres measured at a time, so that memory does not grow with k
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
-def serial_blas() -> AbstractContextManager:
-    """BLAS rounds differently when it splits a product among threads."""
-    return _thread_pools().limit(limits=1, user_api="blas")
 
 
 class MetricSample:

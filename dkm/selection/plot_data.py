@@ -8,6 +8,7 @@ import numpy as np
 
 from dkm.kernels.base.rows import Rows, as_rows
 from dkm.kernels.distance_matrix import fill_distance_matrix
+from dkm.kernels.nearest.finder import Finder
 from dkm.model import Model, PlotData, Space
 from dkm.passes.blocks import nearest_in
 from dkm.selection import ROWS_PER_CLUSTER, plot_rows
@@ -90,7 +91,7 @@ def _nearest_among(rows: np.ndarray, model: Model, clusters: np.ndarray) -> np.n
     while True:
         parts = np.split(clusters, range(_SCREENED, len(clusters), _SCREENED))
         measured, space = _measured(rows, model.space), model.space
-        found = [part[nearest_in(space, measured, model.centers[part])] for part in parts]
+        found = [part[nearest_in(space, measured, Finder(model.centers[part]))] for part in parts]
         clusters = np.unique(found)
         if len(parts) == 1:
             return clusters

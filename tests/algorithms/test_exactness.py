@@ -12,52 +12,13 @@ import zarr
 from fitting import bits, blobs, fit
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from problems import SHAPES, cuts, problems
 from skipping import require
 
 from dkm.kernels.base.jit import CHECKS_BOUNDS, CPU_FEATURES
 from dkm.kernels.base.rows import as_rows
 from dkm.kernels.sums.costs import costs_of, count_labels, rounded
 from dkm.kernels.sums.exact import make_rounders, recut
-
-SHAPES = {
-    "blobs": lambda random, n, d: blobs(n, d, 7, random.integers(100)),
-    "uniform": lambda random, n, d: random.random((n, d)) * 100,
-    "tied": lambda random, n, d: random.integers(0, 4, (n, d)).astype(float),
-    "decimals": lambda random, n, d: random.integers(0, 30, (n, d)) / 10,
-    "sorted": lambda random, n, d: np.sort(random.normal(size=(n, d)) * 20, axis=0),
-    "heavy tails": lambda random, n, d: random.standard_cauchy((n, d)).clip(-3e4, 3e4),
-    "far apart": lambda random, n, d: (
-        random.normal(size=(n, d)) + 3e4 * (random.random((n, 1)) < 0.5)
-    ),
-}
-
-
-@st.composite
-def problems(draw, most_rows=600, most_k=45):
-    random = np.random.default_rng(draw(st.integers(0, 2**16)))
-    n, d = (
-        draw(st.integers(2, most_rows)),
-        draw(st.sampled_from([1, 2, 3, 7, 8, 9, 17, 33, 131, 300])),
-    )
-    rows = SHAPES[draw(st.sampled_from(sorted(SHAPES)))](random, n, d)
-    dtype = np.dtype(
-        draw(st.sampled_from(["f2", "f4", "f8", "f8", "u1", "i1", "i2", "u2", "i4", "i8"]))
-    )
-    if dtype.kind != "f":
-        rows = rows.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
-    rows = rows.astype(dtype)
-    k = draw(st.integers(1, min(most_k, len(np.unique(rows + 0.0, axis=0)))))
-    return rows, rows[random.integers(n, size=k)].astype(float)
-
-
-cuts = st.fixed_dictionaries(
-    {
-        "block_rows": st.integers(7, 400),
-        "partitions": st.integers(1, 11),
-        "memory": st.sampled_from([None, "300kB", "40kB", "1kB"]),
-        "scratch": st.sampled_from([None, "none"]),
-    }
-)
 
 
 @settings(max_examples=150)
@@ -157,10 +118,18 @@ def test_whole_weights_equal_repeated_rows(problem, metric):
 
 _DIGEST = """
 import hashlib
+import oracle
 from fitting import bits, blobs, fit
 from dkm.kernels.base.simd import TILE
+from dkm.kernels.nearest import finder
+from dkm.seeding import base
 rows = blobs(3000, 21, 40).astype("f2")
 models = [fit(rows, 37), fit(rows, 150, init="k-means++", metric="cosine", max_iter=15)]
+base.LARGE_K = base._LARGE_JOB = finder._WORK_OVER_TRIAL = 0
+finder.Finder._plain_cycles = lambda *_: 1e5
+for wide in blobs(3000, 70, 40).astype("f4"), rows[:, :3]:
+    models.append(model := fit(wide, 100, max_iter=3))
+    assert (model.labels_ == oracle.nearest(wide, model.cluster_centers_)).all()
 print(TILE, hashlib.sha256(repr([bits(model) for model in models]).encode()).hexdigest())
 """
 

@@ -16,7 +16,7 @@ from dkm.cli.display import Display
 from dkm.kernels.base.rows import as_rows
 from dkm.kernels.direct import nearest_directly
 from dkm.kernels.hashes import checksum
-from dkm.kernels.nearest.scan import nearest
+from dkm.kernels.nearest.finder import nearest
 from dkm.passes import reading
 
 ROWS = blobs(80_000, 8, 30, spread=1.0)

@@ -73,9 +73,9 @@ def as_rows(values: Any, weights: np.ndarray | None = None, space: Space = Space
     )
 
 
-def new_batch(rows: Rows, *, wide: bool = False) -> Batch:
+def new_batch(rows: Rows, *, wide: bool = False, least: int = 1) -> Batch:
     """A wide batch fills the second-level cache instead, to share each trip through the centres."""
-    fitting = (32768 if wide else 2048) // rows.width
+    fitting = max(least, (32768 if wide else 2048) // rows.width)
     size = min(4 * TILE, 1 << max(0, fitting.bit_length() - 1))
     picks = aligned_zeros(2 * max(size, TILE), dtype=np.int64)
     return Batch(picks, aligned_empty(size, rows.width), size)
@@ -186,6 +186,19 @@ def embed(rows: Rows) -> np.ndarray:
     out = empty_padded(rows.n, rows.d)
     _decode_all(rows, new_batch(rows), out)
     return out[:, : rows.d]
+
+
+def subset(rows: Rows, listed: np.ndarray) -> Rows:
+    """A copy of a few rows, without their weights."""
+    values = rows.data.view(DTYPES[rows.kind])
+    if rows.starts.size:
+        dense = np.zeros((len(listed), rows.d), values.dtype)
+        for out, row in zip(dense, listed, strict=True):
+            entries = slice(rows.starts[row], rows.starts[row + 1])
+            out[rows.columns[entries]] = values[entries]
+    else:
+        dense = values.reshape(rows.n, rows.d)[listed]
+    return as_rows(dense)._replace(offset=rows.offset, scale=rows.scale, norm=rows.norm)
 
 
 @inline

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dkm.kernels.base.arrays import padded
 from dkm.kernels.base.simd import TILE
+from dkm.kernels.base.sorting import tree_order
 from dkm.kernels.nearest.int16 import PANEL
 
 _MOST_AXES = 16  # a tree is not deep enough to split along more
@@ -35,18 +37,9 @@ def bounds_per_tile(k: int, d: int) -> int:
 
 
 def neighbours_together(centers: np.ndarray, size: int = PANEL) -> np.ndarray:
-    """Order centres as the leaves of a k-d tree with `size` in each, built a level at a time."""
-    k, order, starts = len(centers), np.arange(len(centers)), np.zeros(1, int)
-    offsets = centers[:, np.argsort(centers[:: 1 + k // 256].var(axis=0))[-_MOST_AXES:]]
-    offsets = np.ascontiguousarray(offsets - offsets.mean(axis=0))
-    while (counts := np.diff(starts, append=k)).max() > size:
-        points, nodes = offsets[order], np.repeat(np.arange(len(starts)), counts)
-        sums, squares = np.add.reduceat(points, starts), np.add.reduceat(points * points, starts)
-        widest = (squares - sums * (sums / counts[:, None])).argmax(axis=1)
-        order = order[np.lexsort((points[np.arange(k), widest[nodes]], nodes))]
-        halves = -(-counts // (2 * size)) * size
-        starts = np.union1d(starts, (starts + halves)[halves < counts])
-    return order
+    """Order centres as the leaves of a k-d tree with `size` in each."""
+    axes = np.argsort(centers[:: 1 + len(centers) // 256].var(axis=0))[-_MOST_AXES:]
+    return tree_order(padded(centers[:, axes]), size)
 
 
 def group_centers(centers: np.ndarray, d: int, *, by_position: bool) -> Groups:

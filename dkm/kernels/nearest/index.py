@@ -8,25 +8,34 @@ from dkm.kernels.base.arrays import (
     NO_INDEX,
     NO_INT32,
     aligned_empty,
-    as_centers,
     whole_tiles,
 )
 from dkm.kernels.base.rows import Moves, Rows, first_moves, new_moves
 from dkm.kernels.base.simd import TILE
+from dkm.kernels.base.sorting import order_by
 from dkm.kernels.nearest.bounds import MAX_ROWS, Bounds, blank_bounds, loosen, sorted_places
+from dkm.kernels.nearest.finder import Finder
 from dkm.kernels.nearest.groups import Groups, bounds_per_tile, per_group
 from dkm.kernels.nearest.quantizer import BEYOND_ALL, fit_quantizer
-from dkm.kernels.nearest.scan import Outputs, Scanner, relabel
+from dkm.kernels.nearest.scan import Outputs, Scanner, screen_moves
 from dkm.kernels.nearest.sparse import is_sparse_enough
 from dkm.kernels.nearest.tiles import Tiles, new_tiles, pack_tiles
 
 _FEW_ROWS_PER_CENTER = 32
 _RECHECKED_SHARE = 0.05  # if more rows are rechecked, the quantiser may no longer fit
+# With a share of the rows moving, a scan with bounds costs about so many times that of a full one.
+_COST_PER_MOVE = 12
+_LEAST_BOUNDED_COST = 0.06  # of a full scan, however few rows move
 _RESORT_SHARE = 0.05  # of the rows must have moved before the order can be stale
 
 
+def bounds_may_pay(finder: Finder, cost: float) -> bool:
+    """Whether enough passes at the finder's cost may follow to earn back a sort and a full scan."""
+    return cost == 1 or (cost - _LEAST_BOUNDED_COST) * finder.passes_left > 2
+
+
 class Labels:
-    """Labels alone: every update compares every row with every centre."""
+    """Labels alone: every update looks at every row."""
 
     def __init__(self, k: int, labels: np.ndarray | None = None) -> None:
         self._dtype = np.min_scalar_type(k - 1)
@@ -41,26 +50,34 @@ class Labels:
         assert self.stored is not None
         return self.stored.astype(np.int32)
 
-    def update(self, rows: Rows, centers: np.ndarray, shifts: Any = None) -> Moves:
+    def update(
+        self, rows: Rows, finder: Finder, shifts: Any = None, hints: np.ndarray = NO_INT32
+    ) -> Moves:
         """The first time, all rows count as joining from nowhere."""
-        labels, moves = relabel(rows, centers, self.stored)
         if self.stored is None:
-            self.stored = labels.astype(self._dtype)
-        else:
-            self.stored[moves.rows] = moves.new
+            return self.replace(finder.nearest(rows, hints))
+        if finder.cost(rows, hinted=True) < 1:
+            return self.replace(finder.nearest(rows, self.labels))
+        moves = screen_moves(rows, finder.centers, self.stored)
+        self.stored[moves.rows] = moves.new
         return moves
 
     def replace(self, labels: np.ndarray) -> Moves:
         """`update`, where the new labels are known."""
         old, self.stored = self.stored, labels.astype(self._dtype)
-        if old is None:
-            return Moves(new=labels)
-        rows = np.flatnonzero(old != self.stored).astype(np.int32)
-        return Moves(rows, old[rows].astype(np.int32), labels[rows])
+        return Moves(new=labels) if old is None else _moves_between(old, labels)
+
+
+def _moves_between(old: np.ndarray, new: np.ndarray) -> Moves:
+    rows = np.flatnonzero(old != new).astype(np.int32)
+    return Moves(rows, old[rows].astype(np.int32), new[rows])
 
 
 class TileIndex:
-    """Labels with bounds for each tile. Rows are sorted now and then, so that the bounds bite."""
+    """Labels with bounds for each tile. Rows are sorted now and then, so that the bounds bite.
+
+    While many rows move, bounds rule little out. Until then a `Finder` that prunes does the work.
+    """
 
     def __init__(
         self,
@@ -80,6 +97,7 @@ class TileIndex:
         self._tiles: Tiles | None = None
         self._order, self._bounds = NO_INT32, Bounds()
         self._moved, self._work = 0, 0.0  # since the last sort: rows, and rough cycles per row
+        self._finder_pays = False
         self._has_bounds = self._all_due = self._may_refit = self._sorting = self._loosened = False
         if labels is not None:
             self._n, self._work = len(labels), np.inf
@@ -111,13 +129,19 @@ class TileIndex:
         self._loosen(shifts)
         return None if self._order.size or self._may_refit else (self._bounds.due, TILE)
 
-    def update(self, rows: Rows, centers: np.ndarray, shifts: np.ndarray | None) -> Moves:
+    def update(
+        self, rows: Rows, finder: Finder, shifts: np.ndarray | None, hints: np.ndarray = NO_INT32
+    ) -> Moves:
         """The first time, all rows count as joining from nowhere."""
-        n, first, centers = rows.n, not self._labels.size, as_centers(centers)
+        n, first, centers = rows.n, not self._labels.size, finder.centers
         self._n, self._d = n, rows.d
         if first:
             self._labels = aligned_empty(whole_tiles(n), dtype=np.int32)
             loosen(Bounds(), NO_INT32, 0, Bounds().slack, False)  # compiles now, not mid-fit
+        hints = hints if first else self._labels[:n]
+        if not self._has_bounds and (cost := finder.cost(rows, hinted=hints.size > 0)) < 1:
+            return self._find(rows, finder, finder.nearest(rows, hints), cost, first)
+        self._finder_pays = False
         if self._scanner is None or self._may_refit:
             self._refit(rows, centers)
         if shifts is not None and not self._loosened:
@@ -141,6 +165,26 @@ class TileIndex:
         if self._sorting:
             self._reorder(rows, sorted_places(keys[:n]))
         return Moves(new=self.labels) if first else first_moves(out.moves, scan.moved)
+
+    def _find(
+        self, rows: Rows, finder: Finder, labels: np.ndarray, cost: float, first: bool
+    ) -> Moves:
+        known, full_scan = self._labels[: rows.n], self._cycles(self._groups.number)
+        moves = Moves(new=labels) if first else _moves_between(known, labels)
+        known[:], self._labels[rows.n :] = labels, 0
+        self._work += cost * full_scan
+        if finder.choice.axes is None:  # with few features, bounds bite even while many rows move
+            is_time = self._work > full_scan / 2
+        else:
+            is_time = _COST_PER_MOVE * len(moves.new) < cost * rows.n and self._work > 2 * full_scan
+        self._finder_pays = not (is_time and bounds_may_pay(finder, cost))
+        if self._sorting if self._loosened else not first and self.wants_sorting():
+            self._scanner = self._scanner or Scanner(
+                fit_quantizer(rows, finder.centers), self._groups
+            )
+            self._reorder(rows, order_by(self._groups.places[labels], len(finder.centers)))
+        self._loosened = False
+        return moves
 
     def take_order(self) -> np.ndarray | None:
         """After a sort, the order into which the caller now puts the rows themselves."""
@@ -166,7 +210,7 @@ class TileIndex:
 
     def wants_sorting(self) -> bool:
         """Sort once scanning has cost as much as sorting would, unless the order is still good."""
-        if self._n < 4 * TILE:
+        if self._n < 4 * TILE or self._finder_pays:
             return False
         sort, full_scan = 150 + 3 * self._d, self._cycles(self._groups.number)
         if not self._has_bounds:

@@ -1,5 +1,6 @@
 """Instructions for int16 vectors, packed two to a word: rounding, transposing, dot products."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,45 @@ def pair_products(builder: Any, left: Any, right: Any) -> Any:
     return builder.add(even, odd)
 
 
+def add_pair_products(builder: Any, total: Any, left: Any, right: Any) -> Any:
+    return builder.add(total, pair_products(builder, left, right))
+
+
+def emit_panel(
+    builder: Any,
+    tile: Any,
+    length: Any,
+    panel: list[tuple[Any, Any]],
+    add_products: Callable[..., Any] = add_pair_products,
+    fetch: Any = None,
+) -> list[Any]:
+    """For each (words, bias) of the panel: the bias plus the words' dot products with a tile.
+
+    The running sums stay in registers. Half a tile is prefetched from `tile[fetch:]`.
+    """
+    halves = builder.bitcast(tile, ir.VectorType(I32, REGISTER).as_pointer())
+    sums = [
+        [cgutils.alloca_once_value(builder, splat(builder, bias, REGISTER)) for _ in range(2)]
+        for _, bias in panel
+    ]
+    with plain_loop(builder, length) as word:
+        if fetch is not None:
+            ahead = builder.add(fetch, builder.mul(word, I64(REGISTER)))
+            emit_prefetch(builder, builder.gep(tile, [ahead]))
+        first = builder.mul(word, I64(2))
+        rows = [emit_load(builder, halves, builder.add(first, I64(half))) for half in range(2)]
+        for (center, _), totals in zip(panel, sums, strict=True):
+            factor = splat(builder, emit_load(builder, center, word), REGISTER)
+            for half, total in zip(rows, totals, strict=True):
+                builder.store(add_products(builder, builder.load(total), half, factor), total)
+    return [joined(builder, list(map(builder.load, totals))) for totals in sums]
+
+
+def _listed(builder: Any, listed: Any, at: Any, count: int) -> list[Any]:
+    places = (builder.add(at, I64(place)) for place in range(count))
+    return [builder.zext(emit_load(builder, listed, place), I64) for place in places]
+
+
 @intrinsic
 def panel_scores(
     _: Any,
@@ -64,38 +104,73 @@ def panel_scores(
     listed: Any,
     at: Any,
 ) -> Any:
-    """For the centres `listed[at : at + PANEL]`: `biases` plus their dot products with a tile.
-
-    The 2 x PANEL running sums stay in registers. Half a tile is prefetched from `tile[fetch:]`.
-    """
+    """`emit_panel` for the centres `listed[at : at + PANEL]`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         arguments = plain_values(context, builder, signature, values)
         tile, pairs, fetch, centers, stride, biases, listed, at = arguments
-        halves = builder.bitcast(tile, ir.VectorType(I32, REGISTER).as_pointer())
-        panel = []
-        for place in range(PANEL):
-            number = builder.zext(emit_load(builder, listed, builder.add(at, I64(place))), I64)
-            bias = splat(builder, emit_load(builder, biases, number), REGISTER)
-            totals = [cgutils.alloca_once_value(builder, bias) for _ in range(2)]
-            panel.append((builder.gep(centers, [builder.mul(number, stride)]), totals))
-
-        with plain_loop(builder, pairs) as pair:
-            ahead = builder.add(fetch, builder.mul(pair, I64(REGISTER)))
-            emit_prefetch(builder, builder.gep(tile, [ahead]))
-            first = builder.mul(pair, I64(2))
-            rows = [emit_load(builder, halves, builder.add(first, I64(half))) for half in range(2)]
-            for center, totals in panel:
-                factor = splat(builder, emit_load(builder, center, pair), REGISTER)
-                for half, total in zip(rows, totals, strict=True):
-                    products = pair_products(builder, half, factor)
-                    builder.store(builder.add(builder.load(total), products), total)
-
-        scores = [joined(builder, list(map(builder.load, totals))) for _, totals in panel]
+        panel = [
+            (builder.gep(centers, [builder.mul(j, stride)]), emit_load(builder, biases, j))
+            for j in _listed(builder, listed, at, PANEL)
+        ]
+        scores = emit_panel(builder, tile, pairs, panel, fetch=fetch)
         return context.make_tuple(builder, signature.return_type, scores)
 
     returns, index = types.UniTuple(Vector(types.int32, TILE), PANEL), types.intp
     return returns(tile, index, index, centers, index, biases, listed, index), generate
+
+
+def _sum_each(builder: Any, vectors: list[Any]) -> Any:
+    """One vector of the sums of LANES vectors' lanes. Each round halves every sum's terms."""
+    terms = REGISTER
+    while terms > 1:
+        if len(vectors) > 1:
+            pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+            size = 2 * vectors[0].type.count
+        else:
+            pairs, size = [(vectors[0], vectors[0])], vectors[0].type.count
+        terms //= 2
+        low = [lane for lane in range(size) if not lane & terms]
+        high = [lane + terms for lane in low]
+        vectors = [
+            builder.add(shuffle(builder, *pair, low), shuffle(builder, *pair, high))
+            for pair in pairs
+        ]
+    return vectors[0] if len(vectors) == 1 else joined(builder, vectors)
+
+
+@intrinsic
+def listed_scores(
+    _: Any, words: Any, starts: Any, centers: Any, stride: Any, biases: Any, listed: Any, at: Any
+) -> Any:
+    """For the centres `listed[at : at + LANES]`: `biases` plus each one's dot product with a row.
+
+    The rows begin at `words[starts[at]]` and so on, or all at `words[0]` if `starts` is None. They
+    are padded with zeros to whole registers, and so much must be readable after a centre.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        arguments = plain_values(context, builder, signature, values)
+        words, offsets, centers, stride, biases, listed, at = arguments
+        register, numbers = ir.VectorType(I32, REGISTER), _listed(builder, listed, at, LANES)
+        rows = [I64(0)] * LANES if starts == types.none else _listed(builder, offsets, at, LANES)
+        totals = [cgutils.alloca_once_value(builder, register(None)) for _ in numbers]
+        count = builder.udiv(builder.add(stride, I64(REGISTER - 1)), I64(REGISTER))
+        with plain_loop(builder, count) as number:
+            word = builder.mul(number, I64(REGISTER))
+            for row, j, total in zip(rows, numbers, totals, strict=True):
+                left = emit_load(builder, words, builder.add(row, word), register)
+                place = builder.add(builder.mul(j, stride), word)
+                right = emit_load(builder, centers, place, register)
+                builder.store(add_pair_products(builder, builder.load(total), left, right), total)
+        own = ir.VectorType(I32, LANES)(None)
+        for place, j in enumerate(numbers):
+            own = builder.insert_element(own, emit_load(builder, biases, j), I32(place))
+        return builder.add(own, _sum_each(builder, list(map(builder.load, totals))))
+
+    index = types.intp
+    returns = Vector(types.int32, LANES)
+    return returns(words, starts, centers, index, biases, listed, index), generate
 
 
 def _nearest_steps(builder: Any, offsets: Any, density: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dkm.kernels.base import simd
-from dkm.kernels.base.arrays import aligned_zeros, as_centers
+from dkm.kernels.base.arrays import aligned_empty, aligned_zeros, as_centers
 from dkm.kernels.base.decoding import DTYPES, FLOAT64, working_type
 from dkm.kernels.base.distances import squared_distance
 from dkm.kernels.base.jit import inline, kernel
@@ -54,10 +54,15 @@ def _probe(
             out[first + i] = squared_distance(batch.values, i, origin, 0)
 
 
+def probes_of(rows: Rows) -> np.ndarray:
+    """A few rows from all over. So are the first few of them."""
+    return (np.arange(rows.n) if rows.n <= _PROBES else _SPREAD * rows.n).astype(np.int32)
+
+
 def _usual_ball(rows: Rows, is_sample: bool) -> tuple[np.ndarray, float]:
     """The centre and radius of a ball that holds nearly all rows, judging by a few."""
-    batch, count = new_batch(rows), min(rows.n, _PROBES)
-    probes = (np.arange(count) if count == rows.n else _SPREAD * rows.n).astype(np.int32)
+    batch, probes = new_batch(rows), probes_of(rows)
+    count = len(probes)
     while True:
         origin, squares = aligned_zeros(1, rows.width), np.empty(len(probes))
         _probe(rows, batch, probes, origin, squares)
@@ -105,10 +110,18 @@ def fit_quantizer(
     return Quantizer(origin, rounded.view(np.uint8), rounded.itemsize, density, error)
 
 
+def still_fits(quantizer: Quantizer, rows: Rows) -> bool:
+    """Whether a quantiser that was fitted to other rows will do for these."""
+    own = fit_quantizer(rows)
+    apart = float(np.linalg.norm(own.origin - quantizer.origin))
+    inside = apart + 0.9 * RADIUS / own.density < RADIUS / quantizer.density
+    return inside and own.itemsize == quantizer.itemsize and own.density < 8 * quantizer.density
+
+
 class QuantizedCenters(NamedTuple):
     """Centre k is a filler that never wins. Lengths are in the rows' steps."""
 
-    words: np.ndarray  # (k + 1, width / 2) int32, negated
+    words: np.ndarray  # a row of width / 2 int32 for each, negated
     half_norms: np.ndarray  # times 2 ** zoom
     pulls: np.ndarray  # float32: how far each was pulled in
     zoom: int
@@ -122,15 +135,15 @@ def _length(centers: np.ndarray, j: int, quantizer: Quantizer) -> float:
 
 
 @inline
-def _round_center(
-    centers: np.ndarray, j: int, origin: np.ndarray, density: float, words: np.ndarray
+def round_point(
+    points: np.ndarray, j: int, origin: np.ndarray, density: float, words: np.ndarray
 ) -> tuple[float, float]:
-    """Returns the squared norms of the rounded centre and of what rounding took from it."""
-    width = centers.shape[1]
+    """Returns the squared norms of the rounded point and of what rounding took from it."""
+    width = points.shape[1]
     norm = lost = floats(0.0)
     for f in range(0, width, LANES):
-        offsets = load(centers, j * width + f) - load(origin, f)
-        steps = store_steps(words, (j * width + f) >> 1, offsets, density)
+        offsets = load(points, j * width + f) - load(origin, f)
+        steps = store_steps(words, f >> 1, offsets, density)
         miss = offsets * density - steps
         norm, lost = norm + steps * steps, lost + miss * miss
     return simd.sum_lanes(norm), simd.sum_lanes(lost)
@@ -151,7 +164,7 @@ def quantize_into(
         length = _length(centers, j, quantizer) if longest > RADIUS else 0.0
         room.pulls[j] = min((length - RADIUS) * 1.001 + 0.01, 1e15) if length > RADIUS else 0.0
         density = quantizer.density * (1 << zoom) * min(RADIUS / length, 1.0)
-        norm, lost = _round_center(centers, j, quantizer.origin, -density, room.words)
+        norm, lost = round_point(centers, j, quantizer.origin, -density, room.words[j])
         room.half_norms[j] = int(norm) >> (1 + zoom)
         worst = max(worst, lost)
     span = 2 * longest if longest <= RADIUS else np.inf
@@ -159,7 +172,7 @@ def quantize_into(
 
 
 def new_quantized(k: int, width: int) -> QuantizedCenters:
-    words = np.empty((k + 1, width // 2), np.int32)
+    words = aligned_empty(k + 4, width // 2, dtype=np.int32)  # for `listed_scores` to read past
     half_norms = np.empty(k + 1, np.int32)
     words[k], half_norms[k] = 0, FAR
     return QuantizedCenters(words, half_norms, np.empty(k, np.float32), 0, 0.0, 0.0)

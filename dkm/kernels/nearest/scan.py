@@ -188,15 +188,15 @@ def _label_once(rows: Rows, centers: np.ndarray, labels: np.ndarray, moves: Move
     ).moved
 
 
-def nearest(rows: Rows, centers: np.ndarray) -> np.ndarray:
-    """Each row's nearest centre."""
+def screen_all(rows: Rows, centers: np.ndarray) -> np.ndarray:
+    """Each row's nearest centre, found by meeting them all."""
     labels = _blank_labels(rows)
     _label_once(rows, centers, labels, Moves())
     return labels[: rows.n]
 
 
-def nearest_unchecked(rows: Rows, centers: np.ndarray) -> np.ndarray:
-    """`nearest` for dense rows as stored, or FaultyRowsError.
+def screen_unchecked(rows: Rows, centers: np.ndarray) -> np.ndarray:
+    """`screen_all` for dense rows as stored, or FaultyRowsError.
 
     Only a row out of range can be faulty, so the others are spared a trip from memory.
     """
@@ -211,13 +211,11 @@ def nearest_unchecked(rows: Rows, centers: np.ndarray) -> np.ndarray:
     return labels[: rows.n]
 
 
-def relabel(rows: Rows, centers: np.ndarray, old: np.ndarray | None) -> tuple[np.ndarray, Moves]:
-    """The labels, and the moves that lead to them from the `old` ones, if any."""
-    if old is None:
-        return (labels := nearest(rows, centers)), Moves(new=labels)
+def screen_moves(rows: Rows, centers: np.ndarray, old: np.ndarray) -> Moves:
+    """The moves that lead from the `old` labels to those of `screen_all`."""
     labels, moves = _blank_labels(rows), new_moves(rows.n)
     labels[: rows.n] = old
-    return labels[: rows.n], first_moves(moves, _label_once(rows, centers, labels, moves))
+    return first_moves(moves, _label_once(rows, centers, labels, moves))
 
 
 def nearest_with_margins(

@@ -41,6 +41,14 @@ class Summands(NamedTuple):
         top, low = (np.append(each, np.zeros(LANES, int)) for each in (top, low))
         return make_rounders(top + weight_top, low + weight_low, 2 * self.n_rows)
 
+    def rough_rounders(self, step: float, exact: np.ndarray) -> np.ndarray:
+        """For unweighted sums that may round values to this step: one piece, if that will do."""
+        top = np.ones(exact.shape[1], int)
+        if not self.space.spherical:
+            top = np.frexp(padded(np.abs(self.value_range()).max(axis=0)))[1]
+        low = top - piece_bits(self.n_rows)
+        return make_rounders(top, low, self.n_rows) if 2.0 ** low.max() <= step else exact
+
     def weight_rounders(self) -> np.ndarray:
         top, low = self._weight_exponents()
         return make_rounders(np.array([top]), np.array([low]), self.n_rows).ravel()

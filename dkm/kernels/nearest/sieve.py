@@ -1,0 +1,340 @@
+"""Each row's few nearest centres, by way of sketches.
+
+A tile's sketches meet those of all centres, and a centre is kept while some row's lower bound is
+within that row's limit. Now and then each row measures its likeliest centres in int16, which
+tightens the limit, and at the end all that are left. Float64 orders those that int16 cannot.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dkm.kernels.base import simd
+from dkm.kernels.base.arrays import NO_INT32, aligned_empty, aligned_zeros
+from dkm.kernels.base.distances import squared_distance
+from dkm.kernels.base.jit import inline, kernel, routine
+from dkm.kernels.base.rows import Batch, Rows, choose_run, load_picks, new_batch
+from dkm.kernels.base.simd import (
+    LANES,
+    REGISTER,
+    TILE,
+    item,
+    lane_bits,
+    load_tile,
+    put,
+    store,
+    tile_floats,
+    tile_integers,
+)
+from dkm.kernels.nearest.int16 import PANEL, listed_scores, panel_scores
+from dkm.kernels.nearest.quantizer import FAR, QuantizedCenters, Quantizer
+from dkm.kernels.nearest.ranking import Ranking, new_ranking, offer
+from dkm.kernels.nearest.screen import quantized_distance
+from dkm.kernels.nearest.sketch import (
+    FLOAT32_ERROR,
+    PER_WORD,
+    SKETCH_PANEL,
+    CenterSketches,
+    Sketcher,
+    sketch_scores,
+    sketch_tile,
+)
+from dkm.kernels.nearest.tiles import OUT_OF_RANGE, Tiles, new_tiles, pack_from
+
+_LANE_NUMBERS = np.arange(TILE, dtype=np.int32)
+_FIRST_KEPT, _MOST_KEPT = 256, 4096
+_MOST_PAIRS = 1024
+_SPARE_LEADERS = 16  # a row with more near-ties than this meets all centres in float64
+_ANY_SCORE = 1.58e9  # above that of any real centre, and below FAR
+
+
+class Sieve(NamedTuple):
+    """The centres, prepared."""
+
+    centers: np.ndarray
+    quantizer: Quantizer
+    quantized: QuantizedCenters
+    sketcher: Sketcher
+    sketches: CenterSketches
+
+
+class _Room(NamedTuple):
+    """Working space for one tile."""
+
+    sketch: np.ndarray
+    words: np.ndarray  # (TILE, words) the rows one by one
+    kept: np.ndarray  # places in the sketches' order
+    kept_scores: np.ndarray  # (kept, TILE) of the sketches; FAR once measured
+    least: np.ndarray  # (m, TILE)
+    pairs: np.ndarray  # (4, pairs): the lane, the start of its words, the centre, the score
+    leaders: np.ndarray  # (TILE, size) each row's best measured centres, in order
+    leader_scores: np.ndarray
+    n_leaders: np.ndarray
+    limits: np.ndarray  # the highest score that may be among a row's nearest
+    hints: np.ndarray  # a centre that each row has measured first, or -1
+    spare: np.ndarray
+    pulls: np.ndarray
+    ranking: Ranking
+
+
+def _new_room(sieve: Sieve, m: int, d: int) -> _Room:
+    def ints(*shape: int) -> np.ndarray:
+        return aligned_empty(*shape, dtype=np.int32)
+
+    kept, size = _MOST_KEPT + 4 * m + SKETCH_PANEL, m + _SPARE_LEADERS
+    length = -(-sieve.quantized.words.shape[1] // REGISTER) * REGISTER
+    return _Room(
+        ints(len(sieve.sketcher.axes) // PER_WORD * TILE),
+        aligned_zeros(TILE, length, dtype=np.int32),
+        ints(kept),
+        ints(kept * TILE),
+        ints(m * TILE),
+        np.zeros((4, _MOST_PAIRS + 2 * TILE), np.int32),
+        ints(TILE, size),
+        ints(TILE, size),
+        ints(TILE),
+        ints(TILE),
+        np.full(TILE, -1, np.int32),
+        ints(TILE),
+        np.zeros(TILE, np.float32),
+        new_ranking(m, d),
+    )
+
+
+@inline
+def _keep(room: _Room, kept: int, place: int, scores: Any, limits: Any) -> int:
+    store(room.kept_scores, kept * TILE, scores)
+    put(room.kept, kept, place)
+    return kept + (lane_bits(scores <= limits) != 0)
+
+
+@routine
+def _sift(
+    sieve: Sieve, tile: np.ndarray, room: _Room, limits: Any, place: int, kept: int, most: int
+) -> tuple[int, int]:
+    """Go on from a place until so many centres are kept. Returns the next place, and the count."""
+    sketches, quantized, k = sieve.sketches, sieve.quantized, len(sieve.centers)
+    length, stride = sketches.words.shape[1], quantized.words.shape[1]
+    while length and place < k and kept < most:
+        scores = sketch_scores(room.sketch, sketches.words, length, sketches.biases, place)
+        for p in range(SKETCH_PANEL):
+            kept = _keep(room, kept, place + p, scores[p], limits)
+        place += SKETCH_PANEL
+    pairs = (room.ranking.d + 1) // 2
+    while place < k and kept < most:
+        whole = panel_scores(
+            tile, pairs, 0, quantized.words, stride, quantized.half_norms, sketches.order, place
+        )
+        for p in range(PANEL):
+            kept = _keep(room, kept, place + p, whole[p], limits)
+        place += PANEL
+    return place, kept
+
+
+@inline
+def _likeliest(room: _Room, first: int, kept: int) -> Any:
+    """For each row, a score that m of the kept centres from `first` on reach, and not many more."""
+    m = len(room.ranking.labels)
+    for place in range(m):
+        store(room.least, place * TILE, tile_integers(FAR))
+    groups = min(3 * m - 2, kept - first)
+    for group in range(first, first + groups):
+        score = tile_integers(FAR)
+        for entry in range(group, kept, groups):
+            score = simd.minimum(score, load_tile(room.kept_scores, entry * TILE))
+        for place in range(m):
+            held = load_tile(room.least, place * TILE)
+            store(room.least, place * TILE, simd.minimum(held, score))
+            score = simd.maximum(held, score)
+    return load_tile(room.least, (m - 1) * TILE)
+
+
+@inline
+def _add_leader(room: _Room, lane: int, j: int, score: int) -> None:
+    size, count = room.leaders.shape[1], item(room.n_leaders, lane)
+    first = lane * size
+    at = first + min(count, size - 1)
+    if count == size and score >= item(room.leader_scores, at):
+        return
+    while at > first and score < item(room.leader_scores, at - 1):
+        put(room.leader_scores, at, item(room.leader_scores, at - 1))
+        put(room.leaders, at, item(room.leaders, at - 1))
+        at -= 1
+    put(room.leader_scores, at, score)
+    put(room.leaders, at, j)
+    put(room.n_leaders, lane, min(count + 1, size))
+
+
+@inline
+def _list_pair(room: _Room, count: int, lane: int, j: int) -> None:
+    put(room.pairs[0], count, lane)
+    put(room.pairs[1], count, lane * room.words.shape[1])
+    put(room.pairs[2], count, j)
+
+
+@routine
+def _measure_pairs(sieve: Sieve, room: _Room, count: int) -> None:
+    lanes, starts, listed, scores = room.pairs[0], room.pairs[1], room.pairs[2], room.pairs[3]
+    words, biases = sieve.quantized.words, sieve.quantized.half_norms
+    for at in range(0, count if room.sketch.size else 0, LANES):
+        found = listed_scores(room.words, starts, words, words.shape[1], biases, listed, at)
+        store(scores, at, found)
+    for at in range(count):
+        if item(scores, at) <= item(room.limits, item(lanes, at)):
+            _add_leader(room, item(lanes, at), item(listed, at), item(scores, at))
+
+
+@routine
+def _measure(sieve: Sieve, room: _Room, entry: int, kept: int, thresholds: Any) -> int:
+    """Measure the kept pairs of a row and a centre within the thresholds, and count them."""
+    total, hints = 0, load_tile(room.hints, 0)
+    while entry < kept:
+        count = 0
+        while entry < kept and count < _MOST_PAIRS:
+            bounds = load_tile(room.kept_scores, entry * TILE)
+            j = item(sieve.sketches.order, item(room.kept, entry))
+            wanted = lane_bits((bounds <= thresholds) & (hints != j))
+            while wanted:
+                at = entry * TILE + simd.lowest_bit(wanted)
+                _list_pair(room, count, simd.lowest_bit(wanted), j)
+                put(room.pairs[3], count, item(room.kept_scores, at))
+                put(room.kept_scores, at, FAR)
+                count, wanted = count + 1, wanted & (wanted - 1)
+            entry += 1
+        _measure_pairs(sieve, room, count)
+        total += count
+    return total
+
+
+@inline
+def _as_limits(reach: Any, half_squares: Any, factor: int, margin: float) -> Any:
+    """The highest score of a distance within reach, with room for float32's rounding."""
+    limits = (reach * reach * 0.500_001 - half_squares * 0.999_999 + margin) * factor
+    return simd.to_int32(simd.maximum(simd.minimum(limits, _ANY_SCORE), -_ANY_SCORE))
+
+
+@routine
+def _reach(sieve: Sieve, room: _Room, half_norms: Any) -> tuple[Any, Any]:
+    """For each row: the longest int16 distance that may be among its nearest, and by how much two
+    must differ to be sure of their order. Sets the limits."""
+    quantized, m = sieve.quantized, len(room.ranking.labels)
+    for lane in range(TILE):
+        full = item(room.n_leaders, lane) >= m
+        put(room.spare, lane, room.leader_scores[lane, m - 1] if full else FAR)
+        pull = np.float32(0.0)
+        for place in range(m if full and quantized.span == np.inf else 0):
+            pull = max(pull, item(quantized.pulls, room.leaders[lane, place]))
+        put(room.pulls, lane, pull)
+    scores = load_tile(room.spare, 0)
+    doubt = load_tile(room.pulls, 0) + 2 * (sieve.quantizer.error + quantized.error)
+    reach = quantized_distance(scores, half_norms + 2, quantized.zoom) + doubt
+    reach = simd.where(scores == FAR, 1e9, reach)
+    limits = _as_limits(reach, simd.to_float32(half_norms), 1 << quantized.zoom, 4.0)
+    store(room.limits, 0, limits)
+    return reach, doubt
+
+
+@inline
+def _find_leaders(
+    sieve: Sieve, tile: np.ndarray, half_norms: Any, room: _Room
+) -> tuple[Any, int, int]:
+    """Returns the gap in score that settles an order, the centres kept, and the pairs measured."""
+    m, k, sketcher = len(room.ranking.labels), len(sieve.centers), sieve.sketcher
+    norms = errors = tile_floats(0.0)
+    if room.sketch.size:
+        squares = simd.to_float32(half_norms) * 2.0
+        norms, errors = sketch_tile(sketcher, tile, 1.0, squares, room.sketch)
+        errors += sieve.sketches.error + 2 * FLOAT32_ERROR * sketcher.density
+        for lane in range(TILE):
+            own = room.words[lane]
+            for pair in range(sketcher.axes.shape[1]):
+                put(own, pair, item(tile, pair * TILE + lane))
+    store(room.n_leaders, 0, tile_integers(0))
+    store(room.limits, 0, tile_integers(FAR))
+    skipped, has_hints = half_norms == OUT_OF_RANGE, item(room.hints, 0) >= 0
+    if has_hints:
+        for lane in range(TILE):
+            _list_pair(room, lane, lane, item(room.hints, lane))
+        _measure_pairs(sieve, room, np.int64(TILE))
+    zero: Any = np.int64(0)  # a literal would have each callee compiled for it alone
+    place = kept = all_kept = measured = zero
+    while True:
+        reach, doubt = _reach(sieve, room, half_norms)
+        limits = load_tile(room.limits, 0)
+        if room.sketch.size:
+            limits = _as_limits(reach * sketcher.density + errors, norms * 0.499_98, 1, 2.0)
+        limits = simd.where(skipped, -(1 << 31), limits)
+        if place >= k and not kept:
+            store(room.n_leaders, 0, simd.where(skipped, 0, load_tile(room.n_leaders, 0)))
+            return (reach * doubt + 4.0) * (1 << sieve.quantized.zoom), all_kept, measured
+        if place >= k or kept >= _MOST_KEPT:
+            measured, kept = measured + _measure(sieve, room, zero, kept, limits), 0
+            continue
+        before, most = kept, _MOST_KEPT if has_hints else min(2 * kept + _FIRST_KEPT, _MOST_KEPT)
+        place, kept = _sift(sieve, tile, room, limits, place, kept, most + 4 * m)
+        all_kept += kept - before
+        likeliest = simd.minimum(_likeliest(room, before, kept), limits)
+        measured += _measure(sieve, room, before, kept, likeliest)
+
+
+@inline
+def _settle(rows: Rows, batch: Batch, row: int, sieve: Sieve, room: _Room, out: np.ndarray) -> int:
+    """Write a row's nearest centres. Returns how many it met in float64."""
+    lane, m, centers = row % TILE, len(room.ranking.labels), sieve.centers
+    leaders, scores, count = room.leaders[lane], room.leader_scores[lane], room.n_leaders[lane]
+    while count and item(scores, count - 1) > item(room.limits, lane):
+        count -= 1
+    is_sure = count == m
+    for place in range(1, m if is_sure else 0):
+        is_sure &= np.int64(item(scores, place)) - item(scores, place - 1) > item(room.pulls, lane)
+    met = 0
+    if not is_sure:
+        choose_run(batch, row, 1)
+        load_picks(rows, batch, 1)
+        meets_all, filled = not m <= count < len(leaders), 0
+        met = len(centers) if meets_all else count
+        for place in range(met):
+            j = place if meets_all else item(leaders, place)
+            square = squared_distance(batch.values, 0, centers, j)
+            filled = offer(room.ranking, filled, batch.values[0], centers, j, square)
+        leaders = room.ranking.labels
+    for place in range(m):
+        put(out, row * m + place, item(leaders, place))
+    return met
+
+
+@kernel
+def _rank_tiles(
+    rows: Rows,
+    batch: Batch,
+    tiles: Tiles,
+    sieve: Sieve,
+    room: _Room,
+    hints: np.ndarray,
+    out: np.ndarray,
+) -> tuple[int, int, int]:
+    kept = measured = met = 0
+    for first in range(0, rows.n, TILE):
+        pack_from(rows, batch, sieve.quantizer, tiles, first // TILE)
+        present = load_tile(_LANE_NUMBERS, 0) < rows.n - first
+        half_norms = simd.where(present, load_tile(tiles.half_norms, 0), OUT_OF_RANGE)
+        for lane in range(TILE if hints.size and room.sketch.size else 0):
+            put(room.hints, lane, item(hints, min(first + lane, rows.n - 1)))
+        gaps, own_kept, own_measured = _find_leaders(sieve, tiles.words, half_norms, room)
+        store(room.pulls, 0, gaps)
+        kept, measured = kept + own_kept, measured + own_measured
+        for row in range(first, min(first + TILE, rows.n)):
+            met += _settle(rows, batch, row, sieve, room, out)
+    return kept, measured, met
+
+
+def sift(rows: Rows, sieve: Sieve, out: np.ndarray, hints: np.ndarray = NO_INT32) -> float:
+    """Fill `out` (n, m) with each row's nearest centres. Returns the cycles, roughly."""
+    tiles = new_tiles(rows, packed=False)
+    tiles = tiles._replace(half_norms=tiles.half_norms[:TILE])  # one at a time
+    room = _new_room(sieve, out.shape[1], rows.d)
+    kept, measured, met = _rank_tiles(rows, new_batch(rows), tiles, sieve, room, hints, out)
+    k, d, size = len(sieve.centers), rows.d, len(sieve.sketcher.axes)
+    words = size / PER_WORD or d / 2
+    each = (k * (words + 2) + size * (d / 2 + 8)) / TILE + d + 100
+    return rows.n * each + 20 * kept + measured * (20 + d / 12 * (size > 0)) + met * (10 + d / 4)
