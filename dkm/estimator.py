@@ -73,6 +73,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     sample : int, float or None. Train on this many rows, or this share of them, and label all.
     columns, exclude, stack, id_column, feature_dim, nodata : as on the command line
     metadata : paths or a frame: a table with a row for each row of `X`, for IDs and weights
+    verbose : int or bool. Show progress, as the command line does.
 
     Attributes
     ----------
@@ -117,6 +118,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         nodata: float | None = None,
         max_skipped: int | float | str | None = None,
         match: str = Settings.match,
+        verbose: int = 0,
     ) -> None:
         self.n_clusters = n_clusters
         self.algorithm = algorithm
@@ -144,6 +146,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self.nodata = nodata
         self.max_skipped = max_skipped
         self.match = match
+        self.verbose = verbose
 
     @classmethod
     def from_centers(cls, centers: Any, *, metric: str = Settings.metric, **options: Any) -> Self:
