@@ -220,6 +220,13 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         with compile_notice():
             return engine.predict(source, self.result_.fit.model, settings, self.result_.clusters)
 
+    def nearest(self, X: Any, n: int) -> Any:
+        """The `n` nearest centres of each row, on a last axis. The first is `predict`'s."""
+        count = int(checked(values.Count(), n, "The number of nearest centres"))
+        source, settings = self._open(X)
+        with compile_notice():
+            return engine.nearest(source, self.result_.fit.model, settings, count)
+
     def transform(self, X: Any) -> Any:
         """The distance from each row to every centre."""
         source, settings = self._open(X)

@@ -208,6 +208,9 @@ class RunOptions(_Declared):
     distances: bool = _option(
         False, OUTPUT, values.Flag(), "also store each row's distance to its centre"
     )
+    nearest: int | None = _option(
+        None, OUTPUT, values.Count(), "also store so many nearest centres of each row, in order"
+    )
     centers: str | None = _option(
         None, OUTPUT, values.File(), "also write the centres to a .npy or .csv file"
     )

@@ -1,6 +1,15 @@
 """The one engine behind every front: open a dataset, fit it, describe the clusters, label rows."""
 
-from dkm.engine.applying import Labelled, describe_with_labels, label, labeller, predict, transform
+from dkm.engine.applying import (
+    Labelled,
+    check_nearest,
+    describe_with_labels,
+    label,
+    labeller,
+    nearest,
+    predict,
+    transform,
+)
 from dkm.engine.describing import describe, sample
 from dkm.engine.fitting import fit, given_model, partial_fit
 from dkm.engine.opening import open_dataset, plan, scratch_room
@@ -14,12 +23,14 @@ __all__ = [
     "Labelled",
     "Plan",
     "Sink",
+    "check_nearest",
     "describe",
     "describe_with_labels",
     "fit",
     "given_model",
     "label",
     "labeller",
+    "nearest",
     "on_compile",
     "open_dataset",
     "partial_fit",

@@ -10,7 +10,7 @@ import numpy as np
 
 from dkm.engine import components, gaps, memory
 from dkm.engine.describing import describe
-from dkm.engine.outputs import RowOutput, distances_to, labels_by, lazily, unchecked_labels_by
+from dkm.engine.outputs import RowOutput, distances_to, labels_by, lazily, nearest_by
 from dkm.errors import InputError
 from dkm.kernels.inspection import FaultyRowsError
 from dkm.kernels.sums.exact import to_float
@@ -26,6 +26,8 @@ from dkm.runtime.executors import active_client, find_machines
 from dkm.runtime.plan import Demand, Plan, make_plan
 from dkm.settings import Settings
 from dkm.source import Source
+
+MOST_NEAREST = 4096  # a row's time grows with the square of their number
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,15 @@ def label(
     settings: Settings,
     make_sink: Callable[[tuple[int, ...]], Sink] | None = None,
     fitted: Clusters | None = None,
+    n_nearest: int = 0,
 ) -> Labelled:
     """Label all rows in one read. `make_sink` is given the shape of the blocks that it will get.
 
-    The rows are compared with those of the `fitted` clusters.
+    The rows are compared with those of the `fitted` clusters. `n_nearest` is the sink's.
     """
     baseline = Baseline.of(model, fitted, source.n_rows)
-    with closing(Runner(source, _demand(source, model, settings), settings.memory)) as runner:
+    demand = memory.with_nearest(_demand(source, model, settings), n_nearest)
+    with closing(Runner(source, demand, settings.memory)) as runner:
         sink = make_sink(runner.plan.block_shape) if make_sink else None
         reading = replace(reading_for(source, settings, model), counts_gaps=True)
         labelling = LabelAndProbe(laid_out(model.centers), sink, sink is not None, baseline)
@@ -117,14 +121,39 @@ def predict(
         watch.warn(watch.found)
         return labels
 
+    return _search(source, model, settings, apply, partial(labels_by, model))
+
+
+def check_nearest(count: int | None, k: int) -> None:
+    if count is not None and count > min(k, MOST_NEAREST):
+        most = f"there are only {k:,}" if count > k else f"dkm lists up to {MOST_NEAREST:,}"
+        raise InputError(f"The {count:,} nearest centres were asked for, but {most}.")
+
+
+def nearest(source: Source, model: Model, settings: Settings, count: int) -> Any:
+    """Each row's nearest centres, in order, on a last axis. All are -1 for a skipped row."""
+    check_nearest(count, len(model.centers))
+    if count == 1:
+        return predict(source, model, settings)[..., None]
+    apply = partial(_apply, source, model, settings)
+    return _search(source, model, settings, apply, partial(nearest_by, model, count))
+
+
+def _search(
+    source: Source,
+    model: Model,
+    settings: Settings,
+    apply: Callable[[Reading, RowOutput], Any],
+    output: Callable[..., RowOutput],
+) -> Any:
     reading = _checked_reading(source, model, settings)
     as_stored = model.space.metric == "euclidean" and model.space.offset is None
     if as_stored and source.in_memory and not source.sparse and not reading.preparation:
         # Checking the values first would take as long as labelling them, so that waits for a fault.
         with suppress(FaultyRowsError):
             trusting = replace(reading, is_ordinary=on_trust)
-            return apply(trusting, unchecked_labels_by(model))
-    return apply(reading, labels_by(model))
+            return apply(trusting, output(unchecked=True))
+    return apply(reading, output())
 
 
 def transform(source: Source, model: Model, settings: Settings) -> Any:

@@ -23,6 +23,7 @@ _SPARSE_TABLE = 2.5  # the screen's own table of the centres, as measured while 
 _SCREEN_ROWS = 0.3  # in a task: the quantised centres
 _CLUSTER_BYTES = 80  # in a task, whatever the features: counts, shifts and the screen's lists
 _DESCRIPTION_BYTES = 160  # likewise, for each cluster's exemplars and totals
+_NEAREST_BYTES = 8  # for each, in a block, which the plan counts twice
 
 
 def usual_pieces(source: Source, settings: Settings) -> int:
@@ -34,6 +35,13 @@ def usual_pieces(source: Source, settings: Settings) -> int:
 
 def to_label(source: Source, k: int) -> Demand:
     return _demand(source, [k], [_stage(source, k, 3, _SCREEN_ROWS)], passes_again=False)
+
+
+def with_nearest(demand: Demand, count: int) -> Demand:
+    """A block's rows each have so many nearest centres, and copies on their way to the store."""
+    row_bytes = demand.row_bytes + _NEAREST_BYTES * count
+    kept_share = demand.kept_share * demand.row_bytes / row_bytes
+    return replace(demand, row_bytes=row_bytes, kept_share=kept_share) if count else demand
 
 
 def to_fit(

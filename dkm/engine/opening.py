@@ -65,6 +65,7 @@ def _demand(
     settings: Settings,
     runs: list[int],
     sample_rows: int | None,
+    nearest: int,
     pieces: int | None = None,
 ) -> Demand:
     """Until the first pass has counted the `pieces` of each sum, they are the usual number."""
@@ -72,7 +73,8 @@ def _demand(
     size = _drawn(rows, settings, max(runs), sample_rows)
     pieces = pieces or memory.usual_pieces(rows, settings)
     demand = memory.to_fit(rows, settings, runs, size, pieces)
-    return components.with_room(demand, source, preparation, settings.pca, sum(runs))
+    demand = components.with_room(demand, source, preparation, settings.pca, sum(runs))
+    return memory.with_nearest(demand, nearest)
 
 
 def plan(
@@ -83,6 +85,7 @@ def plan(
     workers: int | None = None,
     threads: int | None = None,
     worker_memory: int | None = None,
+    nearest: int = 0,
 ) -> Plan:
     """How a fit would run here, or on a cluster of the given size. Reads nothing."""
     if workers is None:
@@ -92,7 +95,7 @@ def plan(
         machines = Machines(workers, threads or 1, budget or local_budget() // workers, remote=True)
     preparation = gaps.expected(source, settings, reading_for(source, settings).preparation)
     return make_plan(
-        _demand(source, preparation, settings, _runs(source, settings, ks), None), machines
+        _demand(source, preparation, settings, _runs(source, settings, ks), None, nearest), machines
     )
 
 
@@ -134,12 +137,14 @@ def open_dataset(
     with_fingerprint: bool = False,
     temporary: str | None = None,
     recall: Recall | None = None,
+    nearest: int = 0,
 ) -> Iterator[Dataset]:
     """Check and survey the rows. Everything that workers keep is freed on leaving.
 
     `model` is an existing one, for which any number of rows will do. `sample_rows` is
     the most that `sample` will be asked for, if that is known. `temporary` is the job's own folder.
     `recall` gives the components that an earlier run found for rows with this fingerprint.
+    `nearest` is how many centres will be written for each row.
     """
     runs = list(ks) if model else _runs(source, settings, ks)
     if model is not None:  # nothing is seeded, scaled or projected anew
@@ -148,7 +153,9 @@ def open_dataset(
     reading = replace(reading, again=True, seeding=True, counts_gaps=True)
     if searches(settings) and settings.sample is None:
         reading = replace(reading, stash=LARGEST_SHARE)
-    demand = partial(_demand, source, settings=settings, runs=runs, sample_rows=sample_rows)
+    demand = partial(
+        _demand, source, settings=settings, runs=runs, sample_rows=sample_rows, nearest=nearest
+    )
     expected = demand(gaps.expected(source, settings, reading.preparation))
     runner = Runner(source, expected, settings.memory, _usable_scratch(settings, temporary))
     with closing(runner):

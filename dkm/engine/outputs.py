@@ -49,17 +49,27 @@ def _write_unchecked(finder: Finder, block: Block, out: np.ndarray) -> None:
     out[:] = finder.nearest_unchecked(block.rows)
 
 
+def _write_nearest(finder: Finder, block: Block, out: np.ndarray) -> None:
+    block.find(finder, out)
+
+
+def _write_nearest_unchecked(finder: Finder, block: Block, out: np.ndarray) -> None:
+    finder.find_unchecked(block.rows, out)
+
+
 def _write_distances(centers: np.ndarray, block: Block, out: np.ndarray) -> None:
     fill_distance_matrix(block.rows, centers, block.space.metric == "manhattan", out)
 
 
-def labels_by(model: Model) -> RowOutput:
-    return RowOutput(partial(_write_labels, Finder(model.centers)), (), np.int32, -1)
+def labels_by(model: Model, unchecked: bool = False) -> RowOutput:
+    """With `unchecked` rows it may raise FaultyRowsError."""
+    write = _write_unchecked if unchecked else _write_labels
+    return RowOutput(partial(write, Finder(model.centers)), (), np.int32, -1)
 
 
-def unchecked_labels_by(model: Model) -> RowOutput:
-    """May raise FaultyRowsError."""
-    return RowOutput(partial(_write_unchecked, Finder(model.centers)), (), np.int32, -1)
+def nearest_by(model: Model, count: int, unchecked: bool = False) -> RowOutput:
+    write = _write_nearest_unchecked if unchecked else _write_nearest
+    return RowOutput(partial(write, Finder(model.centers, count)), (count,), np.int32, -1)
 
 
 def distances_to(model: Model, stored: np.dtype) -> RowOutput:

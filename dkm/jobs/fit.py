@@ -41,6 +41,7 @@ _PREPARE = "prepare_"  # begins the names of its fields in a checkpoint
 def run_fit(job: Job, monitor: Monitor, command: str = "fit") -> dict[str, Any]:
     """`command` is "fit" or "sweep". Returns the result's summary."""
     started = time.perf_counter()
+    engine.check_nearest(job.options.nearest, max(job.ks))
     outputs = JobOutputs(job)
     with (
         outputs.claimed() as temporary,
@@ -54,7 +55,13 @@ def run_fit(job: Job, monitor: Monitor, command: str = "fit") -> dict[str, Any]:
                 monitor.say("Projecting the rows on their principal components.")
             recall = partial(_earlier_preparation, outputs, identity)
             with engine.open_dataset(
-                source, settings, job.ks, with_fingerprint=True, temporary=temporary, recall=recall
+                source,
+                settings,
+                job.ks,
+                with_fingerprint=True,
+                temporary=temporary,
+                recall=recall,
+                nearest=job.options.nearest or 0,
             ) as data:
                 identity = identity | {"values": data.fingerprint}
                 StoredFit(outputs, data, settings, identity, monitor).complete(started)
@@ -68,13 +75,14 @@ def run_fit(job: Job, monitor: Monitor, command: str = "fit") -> dict[str, Any]:
 
 def plan_fit(job: Job, command: str) -> dict[str, Any]:
     """Check a job and say how it would run, with no pass over the data and no cluster started."""
+    engine.check_nearest(job.options.nearest, max(job.ks))
     outputs, cluster, size = JobOutputs(job), job.cluster, {}
     with open_source(job.input, job.settings, keep=job.options.keep) as source:
         settings, _ = _prepare(outputs, source, command)
         if cluster is not None:
             threads, memory = cluster.worker_size()
             size = {"workers": cluster.workers, "threads": threads, "worker_memory": memory}
-        plan = engine.plan(source, settings, job.ks, **size)
+        plan = engine.plan(source, settings, job.ks, nearest=job.options.nearest or 0, **size)
         output = outputs.workspace.output
         folder, room = engine.scratch_room(settings, output.parent.path if output.local else None)
         on_workers = cluster or job.options.scheduler or job.options.scheduler_file
@@ -163,8 +171,8 @@ class StoredFit:
         if not outputs.is_done(self.identity):
             outputs.check_extras(done=False)
             self.publish(started)
-        elif outputs.lacks_distances():
-            self.add_distances()
+        elif names := outputs.lacking_arrays():
+            self.add_arrays(names)
         else:
             self.monitor.say(f"{outputs.workspace.output} already holds this job's result.")
 
@@ -193,14 +201,14 @@ class StoredFit:
         self._write(self._root, root, {"kind": command, "job": self.identity})
         self.outputs.publish(self._draft, command)
 
-    def add_distances(self) -> None:
-        """A finished result gains distances. Its root gets them last: that marks them as done."""
+    def add_arrays(self, names: list[str]) -> None:
+        """A finished result gains arrays. Its root gets them last: that marks them as done."""
         workspace = self.outputs.workspace
-        self.monitor.say(f"Adding distances to {workspace.output}.")
+        self.monitor.say(f"Adding {' and '.join(names)} to {workspace.output}.")
         parts = self._create_parts()
         groups = [*parts.values(), self._root]
         self._label(groups, [read_model(workspace.output.url, k) for k in (*parts, None)])
-        workspace.attach(self._draft, [group["distances"].path for group in groups])
+        workspace.attach(self._draft, [group[name].path for group in groups for name in names])
 
     @cached_property
     def _draft(self) -> StoragePath:
@@ -251,11 +259,10 @@ class StoredFit:
         if group is not self._root:  # the IDs are stored and checked once, in the root, last of all
             kept = {n: c for n, c in description.coordinates.items() if n != description.id_name}
             description, digest = replace(description, coordinates=kept, id_name=None), None
-        shapes, distances = (
-            (source.shape, self.data.block_shape),
-            self.outputs.job.options.distances,
+        shapes, options = (source.shape, self.data.block_shape), self.outputs.job.options
+        return create_sink(
+            group, description, *shapes, options.distances, digest, options.nearest or 0
         )
-        return create_sink(group, description, *shapes, distances, digest)
 
     def _copy_labels_to_root(self, part: zarr.Group) -> None:
         for array in self._sink(self._root).arrays:

@@ -18,7 +18,7 @@ from dkm.storage.arrays import lacks_labels
 from dkm.storage.extras import RECEIPTS, Finished
 from dkm.storage.location import absolute, overlaps, redact
 from dkm.storage.paths import StoragePath
-from dkm.storage.result import read_model, read_result
+from dkm.storage.result import read_model, read_result, stored_nearest
 from dkm.storage.workspace import Workspace
 
 RESULT_KINDS = ("fit", "sweep", "labels")
@@ -142,8 +142,17 @@ class JobOutputs:
         summary: Any = group.attrs["summary"]
         return dict(summary)
 
-    def lacks_distances(self) -> bool:
-        return self.job.options.distances and "distances" not in self.workspace.output.open_group()
+    def lacking_arrays(self) -> list[str]:
+        """Those that are asked for, and that the finished result does not have."""
+        options, output = self.job.options, self.workspace.output
+        group = output.open_group()
+        names = ["distances"] if options.distances and "distances" not in group else []
+        if options.nearest and stored_nearest(group) is None:
+            raise InputError(
+                f"{output} has a coordinate of the input that is called nearest. For --nearest, "
+                "choose another output."
+            )
+        return names + ["nearest"] * (options.nearest not in (None, stored_nearest(group)))
 
     def _finished_group(self) -> zarr.Group | None:
         return self.workspace.output.open_group() if self.workspace.finished() else None

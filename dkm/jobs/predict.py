@@ -32,6 +32,7 @@ def run_predict(
     with reaching(f"Cannot read {model_path}"):
         trained = _read_trained(model_path, k, metric)
     model = trained.fit.model
+    engine.check_nearest(job.options.nearest, len(model.centers))
     outputs = JobOutputs(job, model_path)
     with (
         outputs.claimed() as temporary,
@@ -60,8 +61,8 @@ def run_predict(
             }
             write_attributes(group, attributes)
             outputs.publish(draft, "labels")
-        elif outputs.lacks_distances():
-            outputs.workspace.attach(draft, ["distances"])
+        elif names := outputs.lacking_arrays():
+            outputs.workspace.attach(draft, names)
         else:
             monitor.say(f"{outputs.workspace.output} already holds these labels.")
         release_unless_grouping(workers, job, monitor)
@@ -92,11 +93,15 @@ def _label(
     coordinates: str,
     monitor: Monitor,
 ) -> engine.Labelled:
-    group = draft.open_group("w-")
+    group, nearest = draft.open_group("w-"), job.options.nearest or 0
     make_sink = partial(create_sink, group, source.description, source.shape)
-    make_sink = partial(make_sink, distances=job.options.distances, expected=coordinates)
+    make_sink = partial(
+        make_sink, distances=job.options.distances, expected=coordinates, nearest=nearest
+    )
     monitor.say(f"Labelling {source.n_rows:,} rows.")
-    labelled = engine.label(source, trained.fit.model, job.settings, make_sink, trained.clusters)
+    labelled = engine.label(
+        source, trained.fit.model, job.settings, make_sink, trained.clusters, nearest
+    )
     check_written(draft, group)
     return labelled
 

@@ -18,6 +18,7 @@ from dkm.errors import InputError
 from dkm.jobs.outputs import RESULT_KINDS, check_written
 from dkm.selection.plot_data import with_plot_data
 from dkm.source import Coordinate, InputDescription
+from dkm.storage.arrays import ROW_ARRAYS
 from dkm.storage.file_list import FILES
 from dkm.storage.location import overlaps, redact
 from dkm.storage.paths import StoragePath
@@ -84,7 +85,7 @@ def _write_labels(
 def _copy_labels(result: Result, draft: StoragePath, group: zarr.Group) -> None:
     assert result.group is not None and result.path is not None
     for name in result.group.array_keys():
-        if name in ("labels", "distances") or name not in OWN_NAMES:
+        if name in ROW_ARRAYS or name not in OWN_NAMES:
             (result.path / name).copy(draft / name)
     (result.path / FILES).copy(draft / FILES)
     if not (draft / "labels").exists():

@@ -66,8 +66,10 @@ class RunCache:
     def keep(self, kept: object, nbytes: float) -> None:
         self._kept, self.nbytes = kept, nbytes
 
-    def finder(self, centers: np.ndarray) -> Finder:
+    def finder(self, centers: np.ndarray, count: int = 1) -> Finder:
         """For some of the pass's centres. The process's partitions share it."""
+        if count > 1:  # what was best for one centre says little
+            return self.context.shared.setdefault((id(centers), count), Finder(centers, count))  # type: ignore[no-any-return]
         finder = self.context.shared.setdefault(id(centers), Finder(centers, 1, self._choice))
         self._choice = finder.choice
         return finder  # type: ignore[no-any-return]

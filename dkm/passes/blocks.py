@@ -11,7 +11,7 @@ import numpy as np
 from dkm.kernels.base.arrays import NO_FLOATS, NO_INDEX, NO_INT32
 from dkm.kernels.base.random import Numbers
 from dkm.kernels.base.rows import Rows, as_rows
-from dkm.kernels.direct import nearest_directly
+from dkm.kernels.direct import nearest_directly, rank_directly
 from dkm.kernels.hashes import checksum, fingerprint, hash_rows
 from dkm.kernels.inspection import Ranges, survey
 from dkm.kernels.nearest.finder import Finder
@@ -83,6 +83,15 @@ class Block:
 
     def nearest(self, finder: Finder, hints: np.ndarray = NO_INT32) -> np.ndarray:
         return nearest_in(self.space, self.rows, finder, hints)
+
+    def find(self, finder: Finder, out: np.ndarray) -> None:
+        """Fill `out` (n, count) with each row's nearest centres, in order."""
+        if finder.count == 1:
+            out[:, 0] = self.nearest(finder)
+        elif self.space.metric == "manhattan":
+            rank_directly(self.rows, finder.centers, True, out)
+        else:
+            finder.find(self.rows, out=out)
 
     def costs(self, labels: np.ndarray, centers: np.ndarray) -> np.ndarray:
         """Each row's squared distance to its centre, or its Manhattan distance."""

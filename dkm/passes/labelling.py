@@ -29,8 +29,15 @@ class Sink(Protocol):
     @property
     def wants_distances(self) -> bool: ...
 
-    def write(self, box: Box, labels: np.ndarray, distances: np.ndarray | None) -> Any:
-        """Returns whatever cannot be written before a neighbouring box's labels are known."""
+    @property
+    def n_nearest(self) -> int:
+        """How many centres it wants for each row, or 0."""
+
+    def write(self, box: Box, labels: np.ndarray, *wanted: np.ndarray) -> Any:
+        """`wanted` are the distances and the nearest centres, where it wants them.
+
+        Returns whatever cannot be written before a neighbouring box's labels are known.
+        """
 
     def merge(self, left: Any, right: Any) -> Any: ...
 
@@ -76,15 +83,37 @@ class ClusterTotals:
         )
 
 
+def _search(
+    cache: RunCache, block: Block, centers: np.ndarray, sink: Sink | None
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The labels, and each row's nearest centres if the sink wants them. -1 stands past the kth."""
+    if sink is None or not sink.n_nearest:
+        return labels_under(cache, block, centers), None
+    count = min(sink.n_nearest, len(centers))
+    nearest = np.empty((len(block), count), np.int32)
+    block.find(cache.finder(centers, count), nearest)
+    if count < sink.n_nearest:
+        nearest = np.pad(nearest, ((0, 0), (0, sink.n_nearest - count)), constant_values=-1)
+    return nearest[:, 0].copy(), nearest
+
+
 def _totals(
-    block: Block, labels: np.ndarray, row_costs: np.ndarray, k: int, sink: Sink | None
+    block: Block,
+    labels: np.ndarray,
+    nearest: np.ndarray | None,
+    row_costs: np.ndarray,
+    k: int,
+    sink: Sink | None,
 ) -> ClusterTotals:
     """Count a block's rows and their cost, and write their labels."""
-    distances = leftovers = None
+    leftovers = None
     if sink is not None:
+        columns = [block.spread_over_box(labels, -1)]
         if sink.wants_distances:
-            distances = block.spread_over_box(as_distances(block.space, row_costs), np.nan)
-        leftovers = sink.write(block.box, block.spread_over_box(labels, -1), distances)
+            columns.append(block.spread_over_box(as_distances(block.space, row_costs), np.nan))
+        if nearest is not None:
+            columns.append(block.spread_over_box(nearest, -1))
+        leftovers = sink.write(block.box, *columns)
     total_cost = exact_total(row_costs, block.rows.weights)
     return ClusterTotals(total_cost, count_labels(labels, k), 0, sink, leftovers)
 
@@ -98,9 +127,9 @@ class Label(AfterFit[ClusterTotals]):
     merge = staticmethod(ClusterTotals.__add__)
 
     def visit(self, cache: RunCache, state: ClusterTotals | None, block: Block) -> ClusterTotals:
-        labels = labels_under(cache, block, self.centers)
+        labels, nearest = _search(cache, block, self.centers, self.sink)
         row_costs = block.costs(labels, self.centers)
-        totals = _totals(block, labels, row_costs, len(self.centers), self.sink)
+        totals = _totals(block, labels, nearest, row_costs, len(self.centers), self.sink)
         if self.with_fingerprint:
             totals = replace(totals, fingerprint=block.fingerprint())
         return totals if state is None else state + totals
@@ -164,7 +193,7 @@ class Describe(AfterFit[ClusterDetails]):
     merge = staticmethod(ClusterDetails.__add__)
 
     def visit(self, cache: RunCache, state: Any, block: Block) -> tuple[_Profiling, ClusterDetails]:
-        k, labels = len(self.centers), labels_under(cache, block, self.centers)
+        k, (labels, nearest) = len(self.centers), _search(cache, block, self.centers, self.sink)
         into, so_far = state or (_Profiling(), None)
         if threads_share_sums(*self.centers.shape):
             into = cache.context.shared.setdefault(id(self), into)
@@ -182,10 +211,10 @@ class Describe(AfterFit[ClusterDetails]):
                 adding = accumulator_of(self.sum_rounders, added_to, np.zeros(k, int))
                 rows = block.rows, block.numbers()
                 row_costs = add_profiles(*rows, labels, self.centers, adding, profile)
-        totals = _totals(block, labels, row_costs, k, self.sink)
+        totals = _totals(block, labels, nearest, row_costs, k, self.sink)
         totals = so_far.totals + totals if so_far else totals
-        nearest = profile.exemplars, profile.exemplar_costs
-        return into, ClusterDetails(totals, sums, profile.sums, *nearest)
+        exemplars = profile.exemplars, profile.exemplar_costs
+        return into, ClusterDetails(totals, sums, profile.sums, *exemplars)
 
     def finish(self, state: tuple[_Profiling, ClusterDetails]) -> ClusterDetails:
         return state[1]
@@ -201,8 +230,9 @@ class ArraySink:
 
     labels: np.ndarray
     wants_distances: bool = False
+    n_nearest: int = 0
 
-    def write(self, box: Box, labels: np.ndarray, distances: np.ndarray | None) -> None:
+    def write(self, box: Box, labels: np.ndarray, *wanted: np.ndarray) -> None:
         self.labels[box] = labels.reshape(self.labels[box].shape)
 
     def merge(self, left: None, right: None) -> None:

@@ -1,5 +1,6 @@
 """The Zarr arrays that dkm writes. Every chunk is stored, and has a checksum and one writer."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +17,9 @@ from dkm.storage.paths import StoragePath
 
 # Shuffled, the bytes that all labels or values share lie side by side, which even LZ4 finds.
 _BLOSC: dict[str, Any] = {"cname": "lz4", "clevel": 5}
+ROW_ARRAYS = "labels", "distances", "nearest"
+NEAREST_DIM = "nearest_rank"
+_NEAREST_CHUNK = 1 << 23  # values, beyond which the last axis is cut too
 
 
 def is_text(dtype: Any) -> bool:
@@ -43,6 +47,7 @@ def write_chunks(array: zarr.Array, box: Box, values: np.ndarray) -> None:
     This takes half the time of `array[box] = values`, which copies each chunk several times, and
     does so on one thread for all callers.
     """
+    box = (*box, *whole(array.shape[len(box) :]))
     values = values.reshape(extent(box))
     for position, part in pieces(box, regular_starts(array.shape, array.chunks)):
         chunk = values[within(part, box)]
@@ -80,7 +85,7 @@ class Fragment(NamedTuple):
     """Consecutive rows of a one-dimensional input that do not yet fill their stored chunk."""
 
     start: int
-    columns: tuple[np.ndarray, ...]  # labels, and distances if they are wanted
+    columns: tuple[np.ndarray, ...]  # one for each of the sink's arrays
 
     @property
     def stop(self) -> int:
@@ -98,6 +103,7 @@ class Fragment(NamedTuple):
 class LabelSink:
     arrays: tuple[zarr.Array, ...]
     wants_distances: bool
+    n_nearest: int
 
     @classmethod
     def create(
@@ -108,25 +114,32 @@ class LabelSink:
         dims: tuple[str, ...],
         attributes: dict[str, Any],
         distances: bool,
+        nearest: int = 0,
     ) -> "LabelSink":
         fills = {"labels": np.int32(-1)} | ({"distances": np.float64("nan")} if distances else {})
+        chunks = tuple(max(size, 1) for size in block_shape)
+        layouts = {name: (fill, shape, chunks, dims) for name, fill in fills.items()}
+        if nearest:
+            parts = -(-nearest * math.prod(chunks) // _NEAREST_CHUNK)
+            last = (*shape, nearest), (*chunks, -(-nearest // parts)), (*dims, NEAREST_DIM)
+            layouts["nearest"] = fills["labels"], *last
         arrays = [
             create_array(
                 group,
                 name,
                 shape,
                 fill.dtype,
-                chunks=tuple(max(size, 1) for size in block_shape),
+                chunks=chunks,
                 fill_value=fill,
                 dimension_names=dims,
                 attributes=attributes,
             )
-            for name, fill in fills.items()
+            for name, (fill, shape, chunks, dims) in layouts.items()
         ]
-        return cls(tuple(arrays), distances)
+        return cls(tuple(arrays), distances, nearest)
 
-    def write(self, box: Box, labels: np.ndarray, distances: np.ndarray | None) -> list[Fragment]:
-        columns = (labels,) if distances is None else (labels, distances)
+    def write(self, box: Box, labels: np.ndarray, *wanted: np.ndarray) -> list[Fragment]:
+        columns = labels, *wanted
         if len(box) == 1:
             return self._write_whole_chunks(Fragment(box[0].start, columns))
         self._write(box, columns)
@@ -156,7 +169,7 @@ class LabelSink:
 
 
 def lacks_labels(root: StoragePath, group: zarr.Group) -> bool:
-    """Whether any chunk of a group's labels or distances is absent from the store at `root`."""
-    arrays = (get_array(group, name) for name in ("labels", "distances") if name in group)
+    """Whether any chunk of a group's `ROW_ARRAYS` is absent from the store at `root`."""
+    arrays = (get_array(group, name) for name in ROW_ARRAYS if name in group)
     # Zarr's own count takes time that grows with the square of the chunks.
     return any(len((root / array.path / "c").files()) < array.nchunks for array in arrays)

@@ -16,7 +16,14 @@ import dkm
 from dkm.errors import InputError
 from dkm.model import Clusters, Fit, Model, PlotData, Preparation, Sample, Space
 from dkm.source import Coordinate, Field, InputDescription
-from dkm.storage.arrays import LabelSink, create_array, get_array, read_array
+from dkm.storage.arrays import (
+    NEAREST_DIM,
+    ROW_ARRAYS,
+    LabelSink,
+    create_array,
+    get_array,
+    read_array,
+)
 from dkm.storage.attributes import decode_fill
 from dkm.storage.coordinates import (
     array_name,
@@ -46,8 +53,8 @@ _PLOT_DIMS = {
     "silhouettes": ("drawn",),
 }
 OWN_NAMES = {
-    *("labels", "distances", "centers", "counts", "wcss", "spread", "exemplars", "exemplar_ids"),
-    *("cluster", "feature", "rank", DETAILS, FILES),
+    *(*ROW_ARRAYS, "centers", "counts", "wcss", "spread", "exemplars", "exemplar_ids"),
+    *("cluster", "feature", "rank", NEAREST_DIM, DETAILS, FILES),
 }
 
 
@@ -234,6 +241,7 @@ def create_sink(
     block_shape: tuple[int, ...],
     distances: bool,
     expected: str | None = None,
+    nearest: int = 0,
 ) -> LabelSink:
     """Write the input's coordinates, whose digest is `expected`, and make room for labels."""
     stored = distinct_names(description, OWN_NAMES)  # an input may have a column `cluster`
@@ -243,7 +251,7 @@ def create_sink(
     if description.files:
         write_files(group, description.files)
     links = write_coordinates(group, description, OWN_NAMES, expected)
-    return LabelSink.create(group, shape, block_shape, stored.dims, links, distances)
+    return LabelSink.create(group, shape, block_shape, stored.dims, links, distances, nearest)
 
 
 def _key_names(description: InputDescription) -> tuple[str, ...]:
@@ -318,13 +326,21 @@ def stored_ids(group: zarr.Group, rows: np.ndarray) -> np.ndarray | None:
     return ids
 
 
+def stored_nearest(group: zarr.Group) -> int | None:
+    """How many centres `nearest` has for a row. None for a coordinate of version 0.1.0."""
+    if "nearest" not in group:
+        return 0
+    array = get_array(group, "nearest")
+    return array.shape[-1] if _dims(array)[-1:] == (NEAREST_DIM,) else None
+
+
 def stored_description(group: zarr.Group) -> InputDescription:
     """The labels' dimensions and coordinates, under the names that the result gave them."""
     labels = get_array(group, "labels")
     coordinates = {
         name: _coordinate(array)
         for name, array in group.arrays()
-        if name not in OWN_NAMES and set(_dims(array)) <= set(_dims(labels))
+        if name not in OWN_NAMES - {"nearest"} and set(_dims(array)) <= set(_dims(labels))
     }
     grid_mapping: Any = labels.attrs.get("grid_mapping")
     return InputDescription(None, _dims(labels), coordinates, grid_mapping)

@@ -171,7 +171,10 @@ class Workspace:
             manifest["nested"] = sorted(
                 {*manifest["nested"], *(path for path in arrays if "/" in path)}
             )
-        self.output.open_group("r+").attrs[MANIFEST] = manifest
+        root = self.output.open_group("r+")
+        for path in arrays:  # one that is being replaced must not be seen half gone
+            _unlist(root.metadata, path)
+        root.attrs[MANIFEST] = manifest
         for path in arrays:
             (self.output / path).remove()
             (draft / path).move(self.output / path)
@@ -279,6 +282,16 @@ def _read_json(file: StoragePath) -> Any:
 def _attributes(group: StoragePath) -> dict[str, Any]:
     metadata = _read_json(group / ROOT)
     return metadata.get("attributes", {}) if isinstance(metadata, dict) else {}
+
+
+def _unlist(metadata: Any, path: str) -> None:
+    """Take an array out of a group's consolidated metadata."""
+    listed = metadata.consolidated_metadata.metadata if metadata.consolidated_metadata else {}
+    name, _, rest = path.partition("/")
+    if not rest:
+        listed.pop(name, None)
+    elif name in listed:
+        _unlist(listed[name], rest)
 
 
 def _consolidate(stored: StoragePath) -> None:

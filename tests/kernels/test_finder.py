@@ -3,6 +3,7 @@
 import numpy as np
 import oracle
 import pytest
+import scipy.sparse
 from fitting import bits, blobs, fit
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,10 +13,13 @@ from dkm import KMeans
 from dkm.errors import InputError
 from dkm.kernels.base.arrays import as_centers
 from dkm.kernels.base.rows import as_rows
+from dkm.kernels.direct import rank_directly
 from dkm.kernels.nearest import finder, sketch
 from dkm.kernels.nearest.finder import Finder
+from dkm.kernels.nearest.leaders import rank_all
 from dkm.kernels.nearest.quantizer import fit_quantizer, quantize_centers
 from dkm.kernels.nearest.sieve import Sieve, sift
+from dkm.kernels.nearest.sparse import rank_sparse
 from dkm.kernels.nearest.tree import build_tree, search_tree
 from dkm.kernels.starts.candidates import LABEL_BITS, new_lists, new_usefulness, step_among
 from dkm.kernels.sums.accumulator import new_accumulator
@@ -47,6 +51,19 @@ def test_the_tree_finds_the_oracles_nearest_centres_in_order(search):
     found = np.empty((len(rows), count), np.int32)
     search_tree(as_rows(rows), build_tree(centers), as_centers(centers), found)
     assert np.array_equal(found, in_order(rows, centers, count))
+
+
+@settings(max_examples=300)
+@given(searches())
+def test_meeting_all_centres_finds_the_oracles_order(search):
+    rows, centers, count = search
+    found, expected = np.empty((3, len(rows), count), np.int32), in_order(rows, centers, count)
+    rank_all(as_rows(rows), as_centers(centers), found[0])
+    rank_sparse(as_rows(scipy.sparse.csr_array(rows.astype(float))), as_centers(centers), found[1])
+    assert np.array_equal(found[:2], [expected, expected])
+    rank_directly(as_rows(rows), centers, True, found[2])
+    costs = oracle.costs(rows.astype(float), centers, "manhattan")
+    assert np.array_equal(found[2], np.argsort(costs, kind="stable")[:, :count])
 
 
 def sifted(rows, centers, count, axes, hints=np.empty(0, np.int32)):  # noqa: B008

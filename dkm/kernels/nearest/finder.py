@@ -16,6 +16,7 @@ from dkm.kernels.base.blas import serial_blas
 from dkm.kernels.base.rows import Rows, subset
 from dkm.kernels.base.simd import TILE
 from dkm.kernels.inspection import FaultyRowsError, all_ordinary
+from dkm.kernels.nearest.leaders import MOST_CENTERS, rank_all
 from dkm.kernels.nearest.quantizer import (
     QuantizedCenters,
     Quantizer,
@@ -36,7 +37,7 @@ from dkm.kernels.nearest.sketch import (
     principal_axes,
     sketch_centers,
 )
-from dkm.kernels.nearest.sparse import is_sparse_enough
+from dkm.kernels.nearest.sparse import is_sparse_enough, rank_sparse
 from dkm.kernels.nearest.tree import Tree, build_tree, search_tree
 
 _MOST_TREE_FEATURES, _FEWEST_SKETCHED_FEATURES = 24, 16
@@ -64,7 +65,7 @@ class Finder:
 
     def __init__(self, centers: np.ndarray, count: int = 1, earlier: Choice | None = None) -> None:
         """It finds the `count` nearest centres of each row."""
-        self.given, self._count, k = centers, count, len(centers)
+        self.given, self.count, k = centers, count, len(centers)
         self.choice = earlier if earlier and k / 2 < earlier.k < 2 * k else Choice(k)
         self.passes_left = 0  # at most, after the one that these centres are for
         self._lock, self._is_used = threading.RLock(), False
@@ -73,7 +74,7 @@ class Finder:
         self._tree: Tree | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Finder, (self.given, self._count)
+        return Finder, (self.given, self.count)
 
     @cached_property
     def centers(self) -> np.ndarray:
@@ -101,18 +102,26 @@ class Finder:
                 self._try(rows, hinted)
             return min(1.0, choice.cycles / plain)
 
-    def find(self, rows: Rows, hints: np.ndarray = NO_INT32) -> np.ndarray:
+    def find(
+        self, rows: Rows, hints: np.ndarray = NO_INT32, out: np.ndarray | None = None
+    ) -> np.ndarray:
         """(n, count): each row's nearest centres, in order. A hint is a centre near the row."""
         prunes = self.cost(rows, hinted=hints.size > 0) < 1
-        if not prunes and self._count == 1:
+        if not prunes and self.count == 1 and out is None:
             return screen_all(rows, self.centers)[:, None]
-        out = np.empty((rows.n, self._count), np.int32)
+        out = np.empty((rows.n, self.count), np.int32) if out is None else out
+        if not rows.n:
+            return out
         with self._lock:
             axes, uses_tree = self.choice.axes, prunes and self.choice.axes is None
         if uses_tree:
             search_tree(rows, self._own_tree(rows.d), self.centers, out)
-        elif rows.n:
+        elif is_sparse_enough(rows):
+            rank_sparse(rows, self.centers, out)
+        elif prunes or len(self.given) > MOST_CENTERS:
             sift(rows, self._own_sieve(rows, axes), out, hints)
+        else:
+            rank_all(rows, self.centers, out)
         return out
 
     def nearest(self, rows: Rows, hints: np.ndarray = NO_INT32) -> np.ndarray:
@@ -125,6 +134,15 @@ class Finder:
         if not all_ordinary(rows):
             raise FaultyRowsError
         return self.nearest(rows)
+
+    def find_unchecked(self, rows: Rows, out: np.ndarray) -> None:
+        """`find`, likewise."""
+        if self._plain_cycles(rows.d) < _LEAST_CYCLES:
+            rank_all(rows, self.centers, out, unchecked=True)
+        elif all_ordinary(rows):
+            self.find(rows, out=out)
+        else:
+            raise FaultyRowsError
 
     def quantized_for(self, rows: Rows) -> tuple[Quantizer, QuantizedCenters]:
         held = self._quantized
@@ -163,7 +181,7 @@ class Finder:
 
     def _try(self, rows: Rows, hinted: bool) -> None:
         some, d = subset(rows, probes_of(rows)[:_TRIAL_ROWS]), rows.d
-        out = np.empty((some.n, self._count), np.int32)
+        out = np.empty((some.n, self.count), np.int32)
         options: list[tuple[float, Axes | None]] = []
         if d <= _MOST_TREE_FEATURES:
             options.append((search_tree(some, self._own_tree(d), self.centers, out), None))
@@ -172,7 +190,7 @@ class Finder:
                 options.append(self._best_sketch(some, rows, out, hinted))
         cycles, axes = min(options, key=lambda option: option[0])
         choice, cycles = self.choice, cycles / some.n
-        pays = cycles < _MOST_COST * (self._plain_cycles(d) + 40 * (self._count - 1))
+        pays = cycles < _MOST_COST * (self._plain_cycles(d) + 40 * (self.count - 1))
         choice.cycles, choice.axes = (cycles, axes) if pays else (np.inf, None)
         choice.work, choice.trial_due = 0.0, False
         self._tree = self._tree if pays and axes is None else None

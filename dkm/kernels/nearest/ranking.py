@@ -14,10 +14,11 @@ class Ranking(NamedTuple):
     squares: np.ndarray  # their distances
     d: int
     stack: np.ndarray
+    manhattan: bool
 
 
-def new_ranking(count: int, d: int) -> Ranking:
-    return Ranking(np.zeros(count, np.int32), np.zeros(count), d, new_stack())
+def new_ranking(count: int, d: int, manhattan: bool = False) -> Ranking:
+    return Ranking(np.zeros(count, np.int32), np.zeros(count), d, new_stack(), manhattan)
 
 
 @inline
@@ -28,7 +29,7 @@ def offer(
     size, place, challenger = len(ranking.labels), filled, (np.int64(j), square)
     while place:
         holder = np.int64(item(ranking.labels, place - 1)), item(ranking.squares, place - 1)
-        if not wins(row, centers, ranking.d, False, ranking.stack, challenger, holder):
+        if not wins(row, centers, ranking.d, ranking.manhattan, ranking.stack, challenger, holder):
             break
         if place < size:
             put(ranking.labels, place, holder[0])

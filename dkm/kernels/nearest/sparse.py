@@ -13,10 +13,20 @@ from dkm.kernels.base import simd
 from dkm.kernels.base.arrays import aligned_empty
 from dkm.kernels.base.decoding import decode
 from dkm.kernels.base.jit import inline, kernel
-from dkm.kernels.base.rows import AS_STORED, Moves, Rows, new_batch, record_move
+from dkm.kernels.base.rows import (
+    AS_STORED,
+    Batch,
+    Moves,
+    Rows,
+    choose_run,
+    load_picks,
+    new_batch,
+    record_move,
+)
 from dkm.kernels.base.simd import LANES, TILE, item, load, load_tile, put, store
 from dkm.kernels.nearest.groups import Groups, one_by_one
 from dkm.kernels.nearest.recheck import RecheckQueue, has_room, new_queue, recheck
+from dkm.kernels.nearest.shortlist import Shortlist, new_shortlist, order_by_scores, order_exactly
 
 _SLACK = 1e-10  # of the largest term: above all rounding here, and in a direct distance
 _FLOAT32_SLACK = 2e-7  # of a product: the factors' rounding, in two scores
@@ -58,7 +68,7 @@ def _tabulate(rows: Rows, centers: np.ndarray) -> _Table:
 
 @inline
 def _score(rows: Rows, row: int, table: _Table) -> float:
-    """Fill in a row's scores, and return the squared length of x / scale."""
+    """Fill in a row's scores, and return by how much two must differ to be sure of their order."""
     start, count = rows.starts[row], rows.starts[row + 1] - rows.starts[row]
     for i in range(0, count, LANES):
         store(table.values, i, decode(rows.data, rows.kind, start + i, count - i))
@@ -74,7 +84,10 @@ def _score(rows: Rows, row: int, table: _Table) -> float:
             value = item(table.values, i) * table.center_length
             total = simd.multiply_add(simd.to_float64(factors), value, total)
         store(table.scores, first, total)
-    return simd.sum_lanes(squares)
+    length = np.sqrt(simd.sum_lanes(squares))
+    reach = length + table.offset_length
+    largest_term = (reach + table.center_length) ** 2 if rows.norm == AS_STORED else reach
+    return _SLACK * largest_term + 1e-300 + _FLOAT32_SLACK * length * table.center_length
 
 
 @kernel
@@ -91,14 +104,11 @@ def _screen(
     """Returns the next row, the moves so far, and the rows queued."""
     width, scores, queued = len(table.biases), table.scores, 0
     while row < rows.n and has_room(queue, queued, groups):
-        square = _score(rows, row, table)
-        reach = np.sqrt(square) + table.offset_length
+        slack = _score(rows, row, table)
         least = simd.floats(np.inf)
         for j in range(0, width, LANES):
             least = simd.minimum(least, load(scores, j))
-        largest_term = (reach + table.center_length) ** 2 if rows.norm == AS_STORED else reach
-        limit = simd.min_lane(least) + _SLACK * largest_term + 1e-300
-        limit += _FLOAT32_SLACK * np.sqrt(square) * table.center_length
+        limit = simd.min_lane(least) + slack
         start = end = np.int64(item(queue.ends, queued))
         for j in range(groups.number):
             put(queue.candidates, end, j)
@@ -123,3 +133,22 @@ def scan_sparse(rows: Rows, centers: np.ndarray, labels: np.ndarray, moves: Move
         row, moved, queued = _screen(rows, table, groups, queue, labels, moves, row, moved)
         moved = recheck(rows, batch, centers, groups, queue, queued, labels, moves, moved)
     return moved
+
+
+@kernel
+def _rank(
+    rows: Rows, batch: Batch, table: _Table, centers: np.ndarray, room: Shortlist, out: np.ndarray
+) -> None:
+    for row in range(rows.n):
+        slack = _score(rows, row, table)
+        listed = order_by_scores(table.scores, len(centers), slack, 0.0, room, out[row])
+        if listed:
+            choose_run(batch, row, 1)
+            load_picks(rows, batch, 1)
+            order_exactly(batch.values, 0, centers, listed, room, out[row])
+
+
+def rank_sparse(rows: Rows, centers: np.ndarray, out: np.ndarray) -> None:
+    """Fill `out` (n, m) with each row's nearest centres, in order."""
+    room = new_shortlist(len(centers), out.shape[1], rows.d)
+    _rank(rows, new_batch(rows), _tabulate(rows, centers), centers, room, out)

@@ -1,0 +1,94 @@
+"""One row's few nearest centres, from a float64 score for every centre."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dkm.kernels.base import simd
+from dkm.kernels.base.arrays import aligned_zeros
+from dkm.kernels.base.distances import distance
+from dkm.kernels.base.jit import inline, routine
+from dkm.kernels.base.simd import LANES, floats, item, load, put, store
+from dkm.kernels.nearest.ranking import Ranking, new_ranking, offer
+
+
+class Shortlist(NamedTuple):
+    least: np.ndarray  # the least score in each of some groups of centres
+    labels: np.ndarray
+    scores: np.ndarray
+    places: np.ndarray  # (2, LANES) the first and last that a listed centre may have in the order
+    ranking: Ranking
+
+
+def new_shortlist(k: int, m: int, d: int, manhattan: bool = False) -> Shortlist:
+    least = aligned_zeros(-(-min(2 * m, k) // LANES) * LANES)
+    room = np.zeros(k + LANES, np.int32), aligned_zeros(k + LANES), aligned_zeros(2, LANES)
+    return Shortlist(least, *room, new_ranking(m, d, manhattan))
+
+
+@inline
+def _reached_by_enough(scores: np.ndarray, k: int, room: Shortlist) -> float:
+    """A score that m centres reach, and not many more."""
+    groups, limits = len(room.least), floats(np.inf)
+    for group in range(0, groups, LANES):
+        least = floats(np.inf)
+        for first in range(group, k, groups):
+            least = simd.minimum(least, load(scores, first))
+        store(room.least, group, least)
+    for group in range(0, groups, LANES):
+        own, count = load(room.least, group), floats(0.0)
+        for other in range(groups):
+            count = simd.where(item(room.least, other) <= own, count + 1.0, count)
+        limits = simd.minimum(limits, simd.where(len(room.ranking.labels) <= count, own, np.inf))
+    return simd.min_lane(limits)
+
+
+@routine
+def order_by_scores(
+    scores: np.ndarray, k: int, slack: float, share: float, room: Shortlist, out: np.ndarray
+) -> int:
+    """Fill `out` (m,) and return 0, or else return how many centres are listed for `order_exactly`.
+
+    Scores are infinite past k. Two are in doubt within `slack`, plus a `share` of their size.
+    """
+    limit, count, m = _reached_by_enough(scores, k, room), 0, len(out)
+    slack += share * abs(limit)
+    for first in range(0, k, LANES):
+        beyond = simd.lane_bits(load(scores, first) > limit + slack)  # NaN rules no centre out
+        within = ~beyond & (1 << min(LANES, k - first)) - 1
+        while within:
+            j = first + simd.lowest_bit(within)
+            put(room.labels, count, j)
+            put(room.scores, count, item(scores, j))
+            count, within = count + 1, within & (within - 1)
+    if count > 4 * m + 4 * LANES:  # so many ties would take long to count
+        return count
+    is_sure = True
+    for first in range(0, count, LANES):
+        own, before, up_to = load(room.scores, first), floats(0.0), floats(-1.0)
+        for other in range(count):
+            score = item(room.scores, other)
+            before = simd.where(score < own - slack, before + 1.0, before)
+            up_to = simd.where(score <= own + slack, up_to + 1.0, up_to)
+        store(room.places, 0, before)
+        store(room.places, LANES, up_to)
+        for lane in range(min(LANES, count - first)):
+            place = item(room.places, lane)
+            if place < m:
+                put(out, int(place), item(room.labels, first + lane))
+                is_sure &= place == item(room.places, LANES + lane)
+    return 0 if is_sure else count
+
+
+@routine
+def order_exactly(
+    values: np.ndarray, i: int, centers: np.ndarray, count: int, room: Shortlist, out: np.ndarray
+) -> None:
+    """Fill `out` (m,) with the nearest to `values[i]` of the centres that are listed."""
+    ranking, filled = room.ranking, 0
+    for place in range(count):
+        j = item(room.labels, place)
+        measured = distance(values, i, centers, j, ranking.manhattan)
+        filled = offer(ranking, filled, values[i], centers, j, measured)
+    for place in range(len(out)):
+        put(out, place, item(ranking.labels, place))
