@@ -76,7 +76,9 @@ def test_a_sample_inside_one_cluster_has_no_pairwise_index():
 def test_gap_and_stability_match_their_definitions(ks):
     rows, ones = blobs(2, 151), np.ones(151)
     gap = resampling.gap_statistic(rows, ones, ks, np.random.default_rng(5))
-    np.testing.assert_allclose(gap, naive.gap(rows, ks, np.random.default_rng(5)), rtol=1e-9)
+    np.testing.assert_allclose(
+        gap, naive.gap(rows, ks, np.random.default_rng(5), 2000 // 151), rtol=1e-9
+    )
     stability = resampling.stability(rows, ones, ks[1:], np.random.default_rng(5))
     np.testing.assert_allclose(stability, naive.stability(rows, ks[1:], np.random.default_rng(5)))
 
