@@ -126,6 +126,8 @@ class Source(Readable, ABC):
     # Sizes of the stored chunks along each row axis, as in Dask, or None if any box is as cheap
     # as any other. With several row axes, all but the last chunk of an axis are of one size.
     chunks: tuple[tuple[int, ...], ...] | None = None
+    # Those of the caller's Dask collection, empty ones included, which lazy labels follow.
+    own_chunks: tuple[tuple[int, ...], ...] | None = None
     feature_names: tuple[str, ...] | None = None
     in_memory: bool = False  # `read` returns views, or copies of data that the caller holds
     weighted: bool = False

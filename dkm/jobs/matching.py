@@ -97,9 +97,12 @@ def load_start(settings: Settings, source: Source, ks: Sequence[int]) -> Setting
         settings = dataclasses.replace(settings, init=_in_order(*named, settings, source, "init"))
     rows, columns = settings.init.shape
     if (rows, columns) != (ks[0], source.n_features):
-        raise InputError(
-            f"init has {rows} centres of {columns} features, but k is {ks[0]} and the data has "
-            f"{source.n_features} features."
+        what, count = (
+            ("clusters", ks[0]) if rows != ks[0] else ("features of the data", source.n_features)
+        )
+        raise InputError(  # in scikit-learn's words
+            f"The shape of the initial centers {rows, columns} does not match the number of "
+            f"{what} {count}: init must be {ks[0]} x {source.n_features}."
         )
     if np.isnan(settings.init).any() and not (
         source.description.field or settings.missing == "mean"

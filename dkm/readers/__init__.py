@@ -15,6 +15,9 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from dask import is_dask_collection
+
+from dkm.boxes import chunk_sizes
 from dkm.errors import InputError
 from dkm.files import common_folder
 from dkm.readers import cube, delta
@@ -122,7 +125,9 @@ def _open_data(data: Any, options: ReadOptions) -> ArraySource:
     if (paths := as_paths(data)) is None:
         if options.settings.stack:
             raise InputError("stack takes the paths of files, which become the bands.")
-        return _open_object(data, options)
+        source = _open_object(data, options)
+        source.own_chunks = source.own_chunks or _own_chunks(data, source)
+        return source
     if not all(map(os.fspath, paths)):
         raise InputError("The input's path is empty.")
     locations = list(map(absolute, paths))
@@ -202,6 +207,16 @@ def _open_object(data: Any, options: ReadOptions) -> ArraySource:
     if (source := open_table(data, options)) is not None:
         return source
     return cube.open_array(cube.Variable(as_array(data, options)), options)
+
+
+def _own_chunks(data: Any, source: ArraySource) -> tuple[tuple[int, ...], ...] | None:
+    first = source.groups[0]
+    chunks = getattr(first.data, "own_chunks", None)
+    if chunks and len(source.shape) == 1 and 0 in first.axes:
+        return (chunks[first.axes.index(0)],)
+    if not is_dask_collection(data) or source.chunks is None:
+        return None
+    return tuple(map(chunk_sizes, source.starts, source.shape))
 
 
 def _open_location(location: str, options: ReadOptions) -> ArraySource:

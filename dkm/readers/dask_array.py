@@ -29,7 +29,7 @@ class DaskArray(Array):
         if any(math.isnan(size) for size in array.shape):
             array = array.copy().compute_chunk_sizes()
         self.shape = tuple(map(int, array.shape))
-        self.dtype, self.name = array.dtype, array.name
+        self.dtype, self.name, self.own_chunks = array.dtype, array.name, array.chunks
         self.masked = isinstance(empty_chunk(array), np.ma.MaskedArray)
         # Empty chunks are left out.
         self.numbers = tuple([n for n, size in enumerate(axis) if size] for axis in array.chunks)
@@ -129,6 +129,7 @@ class DaskArray(Array):
             graph={key: task for key, task in graph.items() if key in self.graph},
             needs={key: self.needs[key] for key in graph if key in self.graph},
             futures={key: task for key, task in graph.items() if key not in self.graph},
+            own_chunks=None,
             starts=tuple(starts[part] for starts, part in zip(self.starts, kept, strict=True)),
             numbers=tuple(ns[part] for ns, part in zip(self.numbers, kept, strict=True)),
             stops=tuple(part.stop for part in self._chunk_box(positions[-1])),

@@ -47,13 +47,17 @@ def open_pandas(frame: pd.DataFrame, options: ReadOptions) -> DenseSource:
 def open_dask_frame(frame: Any, options: ReadOptions) -> DenseSource:
     import dask
     import dask.array as da
+    from dask.dataframe.dispatch import concat
 
     from dkm.readers.dask_array import DaskArray
 
     options = replace(options, unnamed=table.are_positions(frame.columns))
-    sizes = tuple(frame.map_partitions(len).compute().tolist())
+    # The optimizer may merge partitions, as it does for a few columns of Parquet files.
+    partitions = frame.to_delayed(optimize_graph=False)
+    sizes = tuple(dask.compute(*map(dask.delayed(len), partitions)))
     count = min(table.PEEKED_ROWS + 1, sum(sizes))
-    head = frame.head(count, npartitions=int(np.searchsorted(np.cumsum(sizes), count)) + 1).copy()
+    first = partitions[: int(np.searchsorted(np.cumsum(sizes), count)) + 1]
+    head = concat(list(dask.compute(*(part.head(count) for part in first)))).head(count).copy()
 
     def column(position: int) -> Iterator[pd.Series]:
         return (part.compute().iloc[:, 0] for part in frame.iloc[:, [position]].to_delayed())
@@ -66,8 +70,6 @@ def open_dask_frame(frame: Any, options: ReadOptions) -> DenseSource:
             head.isetitem(n, pd.Series(cells, head.index, object))
 
     roles = _roles(head, options, column, index=frame.index.name is not None)
-    # Merged partitions, which the optimizer may make, would no longer match `sizes`.
-    partitions = frame.to_delayed(optimize_graph=False)
 
     def array(function: Any, shape: tuple[int, ...], dtype: np.dtype, *arguments: Any) -> Array:
         chunks = [
@@ -83,7 +85,9 @@ def open_dask_frame(frame: Any, options: ReadOptions) -> DenseSource:
     if roles.id is not None:
         lazy = array(_as_ids, (), _as_ids(head, roles.id).dtype, roles.id)
         ids = LazySpill(partial(_id_batches, lazy), sum(sizes), lazy.dtype, options)
-    return _source(head, roles, options, numbers, ids)
+    source = _source(head, roles, options, numbers, ids)
+    source.own_chunks = (sizes,)
+    return source
 
 
 def _source(

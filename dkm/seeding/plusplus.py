@@ -67,14 +67,22 @@ def _more_centers(seeding: Seeding, centers: np.ndarray) -> Run[np.ndarray]:
     return pool.take(chosen).as_centers(data.space)
 
 
-def parallel(seeding: Seeding) -> Run[np.ndarray]:
+def rounds_of(k: int, draws: float | None, most: int | None) -> tuple[int, int]:
+    """Those of k-means||, and the rows that each draws. Fewer than 2k would give a poor start."""
+    return min(ROUNDS, ROUNDS if most is None else most), max(OVERSAMPLING * k, int(draws or 0))
+
+
+def parallel(
+    seeding: Seeding, draws: float | None = None, most_rounds: int | None = None
+) -> Run[np.ndarray]:
     data, saved, k = seeding.data, seeding.saved, seeding.k
+    rounds, count = rounds_of(k, draws, most_rounds)
     spares = yield from forgy(seeding)
     candidates = seeding.saved_centers("drawn")
     candidates = spares[:1] if candidates is None else candidates
-    for round_ in range(saved.get("rounds", 0), ROUNDS):
+    for round_ in range(saved.get("rounds", 0), rounds):
         stream = seeding.stream("round", round_)
-        drawn = yield Draw(OVERSAMPLING * k, stream, candidates, distinct=True)
+        drawn = yield Draw(count, stream, candidates, distinct=True)
         candidates = np.vstack([candidates, drawn.as_centers(data.space)])
         saved.save(drawn=candidates, rounds=round_ + 1)
         saved.report()
