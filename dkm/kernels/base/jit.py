@@ -1,5 +1,6 @@
 """How kernels are compiled and kept. All uses of Numba's private names are here."""
 
+import gc
 import hashlib
 import os
 import pickle
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import llvmlite
@@ -16,9 +18,10 @@ import numba
 from llvmlite import binding
 from numba.core import config, event, serialize
 from numba.core.caching import NullCache
-from numba.core.codegen import get_host_cpu_features
-from numba.core.compiler import CompileResult
+from numba.core.codegen import JITCodeLibrary, get_host_cpu_features
+from numba.core.compiler import Compiler, CompileResult
 from numba.core.runtime import rtsys
+from numba.core.types import unliteral
 from platformdirs import user_cache_path
 
 CPU_NAME = config.CPU_NAME or binding.get_host_cpu_name()
@@ -77,21 +80,70 @@ class CodeCache(NullCache):
             draft.replace(self._file(signature))
 
 
+class _KernelCode(JITCodeLibrary):
+    """Optimised once, with all that it calls. Numba would go over each function three times."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        manager, builder = self._codegen._module_pass_manager()
+        manager.run(self._final_module, builder)
+
+
+class _CalleeCode(_KernelCode):
+    """Only ever linked into kernels, so it needs no machine code of its own."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalize_dynamic_globals()
+        self._finalized = True
+
+    def get_pointer_to_function(self, name: str) -> int:
+        self._ensure_finalized()
+        return 0
+
+    @property
+    def codegen(self) -> Any:
+        return self._codegen if not self._finalized else SimpleNamespace(set_env=lambda *_: None)
+
+
+class _Compiler(Compiler):
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        state = self.state
+        kind = _CalleeCode if state.flags.no_cpython_wrapper else _KernelCode
+        state.library = kind(state.targetctx.codegen(), function.__qualname__)
+        state.library.enable_object_caching()
+        collects = gc.isenabled()
+        gc.disable()  # it would take a tenth of the time, and find little
+        try:
+            return super().compile_extra(function)
+        finally:
+            if collects:
+                gc.enable()
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls. Its code is kept on disk."""
-    compiled = numba.njit(function, **_OPTIONS)
+    compiled = numba.njit(function, pipeline_class=_Compiler, **_OPTIONS)
     compiled._cache = CodeCache(function, f"{CPU_NAME} {CPU_FEATURES} {CHECKS_BOUNDS}")
     return compiled
 
 
-def routine(function: Callable[..., Any]) -> Any:
-    """Compile a function that only kernels call."""
-    return numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
+def routine(function: Callable[..., Any], **options: Any) -> Any:
+    """Compile a function that only kernels call: once, and not again for each constant passed."""
+    options = _OPTIONS | options
+    compiled = numba.njit(function, pipeline_class=_Compiler, no_cpython_wrapper=True, **options)
+    template = compiled.get_call_template
+    compiled.get_call_template = lambda given, named: template(tuple(map(unliteral, given)), named)
+    return compiled
 
 
 def inline(function: Callable[..., Any]) -> Any:
     """Compile a function into each kernel that calls it."""
-    return numba.njit(function, no_cpython_wrapper=True, **(_OPTIONS | {"forceinline": True}))
+    return routine(function, forceinline=True)
 
 
 class _FirstCompile(event.Listener):

@@ -12,10 +12,11 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import models, overload, register_model
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 from dkm.kernels.base.jit import CPU_FEATURES
 from dkm.kernels.base.llvm import (
+    I16,
     I32,
     I64,
     emit_load,
@@ -67,8 +68,8 @@ def _lanewise(emit: Callable[..., Any], operands: tuple[Any, ...], element: Any 
     return Vector(element or vector.element, vector.lanes)(*operands), generate
 
 
-def _binary(emit: Callable[..., Any], element: Any = None) -> Any:
-    return intrinsic(lambda _, left, right: _lanewise(emit, (left, right), element))
+def _binary(emit: Callable[..., Any]) -> Any:
+    return intrinsic(lambda _, left, right: _lanewise(emit, (left, right)))
 
 
 def _arithmetic(integer: str, floating: str) -> Callable[..., Any]:
@@ -85,15 +86,20 @@ def _choice(symbol: str) -> Callable[..., Any]:
     return lambda builder, x, y: builder.select(_comparison(symbol)(builder, x, y), x, y)
 
 
-def _overload(operations: tuple[Any, ...], implementation: Any) -> None:
-    def choose(left, right):  # type: ignore[no-untyped-def]
+def _overload(operation: Any, emit: Callable[..., Any], element: Any = None) -> None:
+    """Numba's own `overload` would compile a function for each pair of types."""
+
+    def result(left, right):  # type: ignore[no-untyped-def]
         if isinstance(left, Vector) or isinstance(right, Vector):
-            return lambda left, right: implementation(left, right)
+            return _lanewise(emit, (left, right), element)[0].return_type
         return None
 
-    options = {"no_cfunc_wrapper": True, "forceinline": True}
-    for operation in operations:
-        overload(operation, jit_options=options)(choose)
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _lanewise(emit, signature.args, element)[1](context, builder, signature, values)
+
+    type_callable(operation)(lambda _: result)
+    for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+        lower_builtin(operation, *operands)(generate)
 
 
 for _name, _integer, _floating in [
@@ -107,16 +113,21 @@ for _name, _integer, _floating in [
     ("lshift", "shl", ""),
     ("rshift", "lshr", ""),
 ]:
-    _overload(
-        (getattr(operator, f"__{_name}__"), getattr(operator, f"__i{_name}__")),
-        _binary(_arithmetic(_integer, _floating)),
-    )
+    for _form in (f"__{_name}__", f"__i{_name}__"):
+        _overload(getattr(operator, _form), _arithmetic(_integer, _floating))
 for _name, _symbol in [("lt", "<"), ("le", "<="), ("gt", ">"), ("eq", "=="), ("ne", "!=")]:
-    _overload((getattr(operator, _name),), _binary(_comparison(_symbol), types.boolean))
+    _overload(getattr(operator, _name), _comparison(_symbol), types.boolean)
 
 shift_down = _binary(_arithmetic("ashr", ""))  # which keeps the sign, unlike >>
 minimum = _binary(_choice("<"))
 maximum = _binary(_choice(">"))
+
+
+@_binary
+def minimum_of_halves(builder: Any, x: Any, y: Any) -> Any:
+    """Of int32 that each hold two int16."""
+    halves = (builder.bitcast(each, ir.VectorType(I16, 2 * x.type.count)) for each in (x, y))
+    return builder.bitcast(_choice("<")(builder, *halves), x.type)
 
 
 sqrt = intrinsic(lambda _, x: _lanewise(emit_math("sqrt"), (x,)))
@@ -135,6 +146,7 @@ def _conversion(instruction: str, element: Any, llvm_element: Any) -> Any:
 
 to_float32 = _conversion("sitofp", types.float32, ir.FloatType())
 to_int32 = _conversion("fptosi", types.int32, I32)
+to_int16 = _conversion("trunc", types.int16, I16)
 to_float64 = _conversion("fpext", types.float64, ir.DoubleType())
 narrow = _conversion("fptrunc", types.float32, ir.FloatType())
 bits_of = _conversion("bitcast", types.int64, I64)
