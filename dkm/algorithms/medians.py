@@ -1,85 +1,121 @@
 """k-medians: Lloyd's algorithm for the Manhattan metric, with exact medians as centres.
 
-Each median lies in a bracket. A pass bins the values inside it, and the bin that holds the middle
-weight becomes the next bracket, until one value is left.
+Each median is sought in a bracket around the last one. The values inside it are binned, and the bin
+that holds the middle weight becomes the next bracket, until one value is left. Once the values are
+few, a pass sends them all, and that is the iteration's last.
 """
-
-from itertools import count
-from typing import NamedTuple
 
 import numpy as np
 
 from dkm.algorithms.lloyd import end_iteration
 from dkm.algorithms.state import Iteration, RunState
+from dkm.kernels.base.arrays import padded
 from dkm.kernels.sums.exact import to_float
-from dkm.kernels.sums.histograms import LEAST, MOST, WEIGHT, new_brackets
+from dkm.kernels.sums.histograms import (
+    MEDIAN_IS_ABOVE,
+    MEDIAN_IS_BELOW,
+    Brackets,
+    Listed,
+    add_to_bins,
+    keep_inside,
+    narrow,
+    new_bins,
+)
 from dkm.passes.base import Run
 from dkm.passes.dataset import Dataset
-from dkm.passes.histograms import Histograms
+from dkm.passes.histograms import Histograms, Inside
 
 _MOST_BINS = 1 << 19  # over all clusters and features
+_CACHED_BINS = 1 << 15  # so many are filled several times faster, which is worth a pass in memory
 _ROUNDS_BY_VALUE = 4
 
 
-class _Search(NamedTuple):
-    """The medians that are not yet known."""
-
-    places: np.ndarray  # among the flattened centres
-    low: np.ndarray
-    high: np.ndarray
-    lead: np.ndarray  # the weight below the bracket less that above it, in exact pieces
-
-    def take(self, chosen: np.ndarray) -> "_Search":
-        return _Search(*(each[chosen] for each in self))
-
-
-def _narrow(search: _Search, bins: np.ndarray) -> tuple[_Search, np.ndarray]:
-    """The next brackets, and whether each holds its median at the middle."""
-    weights, least, most = bins[..., WEIGHT:], bins[..., LEAST], bins[..., MOST]
-    through = weights.cumsum(axis=1)
-    balance = search.lead[:, None] + 2 * through - through[:, -1:]  # just above each bin
-    filled, tilt, each = least <= most, balance.sum(axis=2), np.arange(len(bins))
-    middle = each, (filled & (tilt >= 0)).argmax(axis=1)
-    beyond = each, (filled & (tilt > 0)).argmax(axis=1)
-    # With exactly half the weight on either side, the median lies midway between two values.
-    even = (tilt[middle] == 0) & (tilt[beyond] > 0)
-    low = np.where(even, most[middle], least[middle])
-    high = np.where(even, least[beyond], most[middle])
-    return _Search(search.places, low, high, balance[middle] - weights[middle]), even | (
-        low == high
-    )
-
-
 def k_medians(data: Dataset, state: RunState, *, refills: bool = True) -> Run[None]:
+    reach = np.full(state.centers.shape, np.inf)
     while not state.stop_reason:
-        step, empty = yield from _step(data, state.centers)
+        step, empty = yield from _step(data, state.centers, reach)
+        reach = _reach(np.abs(step.centers - state.centers))
         yield from end_iteration(data, state, step, empty & refills)
 
 
-def _step(data: Dataset, centers: np.ndarray) -> Run[tuple[Iteration, np.ndarray]]:
+def _reach(shifts: np.ndarray) -> np.ndarray:
+    """A guess at how far each median may move next. Too short a one costs a pass."""
+    by_feature = shifts.sum(axis=0) / np.maximum(np.count_nonzero(shifts, axis=0), 1)
+    by_cluster = (shifts / np.maximum(by_feature, 1e-300)).mean(axis=1, keepdims=True)
+    return shifts + by_feature * (1.5 * by_cluster + 0.9)  # type: ignore[no-any-return]
+
+
+def _step(
+    data: Dataset, centers: np.ndarray, reach: np.ndarray
+) -> Run[tuple[Iteration, np.ndarray]]:
     """Also returns which clusters are empty. Those keep their centres."""
-    medians, (k, d), rounders = centers.copy(), centers.shape, data.summands.weight_rounders()
-
-    def histograms(search: _Search, round_: int) -> Histograms:
-        unknown = len(search.places)
-        n_bins = min(_MOST_BINS // unknown, 2 * np.sqrt(data.n_rows / k))
-        brackets = new_brackets((k, d), *search[:3], by_bits=round_ >= _ROUNDS_BY_VALUE)
-        shape = unknown, int(np.clip(n_bins, 4, 4096))
-        return Histograms(centers, brackets, shape, rounders, with_cost=not round_)
-
-    low, high = np.tile(data.summands.value_range(), k)
-    search = _Search(np.arange(k * d), low, high, np.zeros((k * d, len(rounders))))
-    counted = yield histograms(search, 0)
-    objective, bins = to_float(counted.total_cost), counted.bins
-    empty = ~bins[::d, :, WEIGHT:].any(axis=(1, 2))
-    wanted = np.repeat(~empty, d)
-    for round_ in count(1):
-        search, found = _narrow(search, bins)
-        known = search.take(wanted & found)
-        medians.flat[known.places] = (known.low + known.high) / 2 + 0.0  # never -0.0
-        search = search.take(wanted & ~found)
+    least, greatest = data.summands.value_range()
+    low, high = (np.clip(centers + sign * reach, least, greatest) for sign in (-1, 1))
+    search = _Search(centers, low, high, data.summands.weight_rounders())
+    inside = yield search.histograms(data, with_cost=True)
+    objective, empty = to_float(inside.total_cost), inside.sides.filled == 0
+    while True:
+        misses = search.narrow(inside)
+        misses[empty] = 0
+        if misses.any():
+            np.copyto(low, least, where=misses & MEDIAN_IS_BELOW > 0)
+            np.copyto(high, greatest, where=misses & MEDIAN_IS_ABOVE > 0)
+            search.reopen(misses > 0, low, high)
         if not len(search.places):
-            break
-        bins = (yield histograms(search, round_)).bins
-        wanted = np.ones(len(bins), bool)
-    return Iteration(medians, objective, None), empty
+            return Iteration(search.medians[:, : centers.shape[1]], objective, None), empty
+        del inside
+        inside = yield search.histograms(data, with_cost=False)
+
+
+class _Search:
+    """The medians of one iteration, and the brackets of those that are not yet known."""
+
+    def __init__(
+        self, centers: np.ndarray, low: np.ndarray, high: np.ndarray, rounders: np.ndarray
+    ) -> None:
+        self._centers, self._rounders, self.medians = centers, rounders, padded(centers)
+        numbers, self._rounds = np.zeros(self.medians.shape, np.int32), 0
+        self._brackets = Brackets(padded(low, np.inf), padded(high, -np.inf), numbers, False)
+        self._number_unknown()
+
+    def _number_unknown(self) -> None:
+        low, high, numbers, _ = self._brackets
+        self.places = np.flatnonzero(low <= high)
+        numbers.ravel()[self.places] = np.arange(len(self.places))
+        self._brackets = Brackets(low, high, numbers, self._rounds >= _ROUNDS_BY_VALUE)
+
+    def reopen(self, where: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
+        for ends, new in ((self._brackets.low, low), (self._brackets.high, high)):
+            np.copyto(ends[:, : new.shape[1]], new, where=where)
+        self._rounds = 0
+        self._number_unknown()
+
+    def histograms(self, data: Dataset, *, with_cost: bool) -> Histograms:
+        plan, unknown = data.runner.plan, len(self.places)
+        n_bins = min(_MOST_BINS // unknown, data.n_rows // len(self._centers))
+        if plan.resident and not plan.remote:
+            n_bins = min(n_bins, max(_CACHED_BINS // unknown, 32))
+        shape = unknown, min(max(n_bins, 4), 4096)
+        return Histograms(self._centers, self._brackets, shape, self._rounders, with_cost)
+
+    def narrow(self, inside: Inside) -> np.ndarray:
+        """As far as a pass's values go. Returns where the brackets missed their medians."""
+        misses = np.zeros(self.medians.shape, np.int8)
+
+        def narrow_by(bins: np.ndarray) -> None:
+            narrow(self.places, bins, self._brackets, inside.sides.leads, self.medians, misses)
+            self._rounds += 1
+            self._number_unknown()
+
+        if inside.bins is not None:
+            narrow_by(inside.bins)
+            return misses[:, : self._centers.shape[1]]
+        nothing = Listed(np.empty(0, np.int32), np.empty(0), np.empty(0))
+        listed = Listed(*map(np.concatenate, zip(nothing, *inside.lists, strict=True)))
+        while unknown := len(self.places):
+            n_bins = min(len(listed.places) // 4, _CACHED_BINS) // unknown
+            bins = new_bins(unknown, max(n_bins, 4), self._rounders)
+            add_to_bins(listed, self._brackets, self._rounders, bins)
+            narrow_by(bins)
+            listed = listed.first(keep_inside(listed, self._brackets))
+        return misses[:, : self._centers.shape[1]]

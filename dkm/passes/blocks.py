@@ -11,10 +11,11 @@ import numpy as np
 from dkm.kernels.base.arrays import NO_FLOATS, NO_INDEX, NO_INT32
 from dkm.kernels.base.random import Numbers
 from dkm.kernels.base.rows import Rows, as_rows
-from dkm.kernels.direct import nearest_directly, rank_directly
+from dkm.kernels.direct import rank_directly
 from dkm.kernels.hashes import checksum, fingerprint, hash_rows
 from dkm.kernels.inspection import Ranges, survey
 from dkm.kernels.nearest.finder import Finder
+from dkm.kernels.nearest.manhattan import nearest_by_manhattan
 from dkm.kernels.sums.costs import costs_of
 from dkm.model import Space
 from dkm.passes.scratch import Scratch, Spilled
@@ -219,7 +220,7 @@ def nearest_in(
     space: Space, rows: Rows, finder: Finder, hints: np.ndarray = NO_INT32
 ) -> np.ndarray:
     if space.metric == "manhattan":
-        return nearest_directly(rows, finder.centers, True)
+        return nearest_by_manhattan(rows, finder.centers)
     return finder.nearest(rows, hints)
 
 

@@ -1,14 +1,27 @@
 """The passes of k-medians."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from dkm.kernels.base.arrays import as_centers
 from dkm.kernels.sums.costs import exact_total
-from dkm.kernels.sums.histograms import LEAST, MOST, WEIGHT, Brackets, add_to_histograms
+from dkm.kernels.sums.histograms import (
+    LEAST,
+    MOST,
+    Brackets,
+    Listed,
+    Sides,
+    add_to_bins,
+    list_inside,
+    new_bins,
+    new_sides,
+)
 from dkm.passes.base import Pass, RunCache
 from dkm.passes.blocks import Block
 from dkm.passes.scratch import ArrayCache
+
+_MOST_LISTED = 1 << 19  # values
 
 
 @dataclass
@@ -18,14 +31,18 @@ class _KnownLabels:
 
 
 @dataclass
-class BinCounts:
-    bins: np.ndarray  # (histograms, bins, entries)
+class Inside:
+    """The values within the brackets: listed while they are few, and otherwise binned."""
+
+    sides: Sides
     total_cost: int = 0
+    lists: list[Listed] = field(default_factory=list)
+    bins: np.ndarray | None = None  # (histograms, bins, entries)
 
 
 @dataclass(frozen=True)
-class Histograms(Pass[BinCounts]):
-    """Bin the values of each cluster and feature that lie within their bracket."""
+class Histograms(Pass[Inside]):
+    """Collect the values of each cluster and feature that lie within their bracket."""
 
     centers: np.ndarray
     brackets: Brackets
@@ -33,12 +50,23 @@ class Histograms(Pass[BinCounts]):
     rounders: np.ndarray
     with_cost: bool
 
-    @staticmethod
-    def merge(left: BinCounts, right: BinCounts) -> BinCounts:
-        bins = left.bins + right.bins
-        bins[..., LEAST] = np.minimum(left.bins[..., LEAST], right.bins[..., LEAST])
-        bins[..., MOST] = np.maximum(left.bins[..., MOST], right.bins[..., MOST])
-        return BinCounts(bins, left.total_cost + right.total_cost)
+    def merge(self, left: Inside, right: Inside) -> Inside:  # type: ignore[override]
+        sides = Sides(left.sides.leads + right.sides.leads, left.sides.filled | right.sides.filled)
+        both = Inside(sides, left.total_cost + right.total_cost, left.lists + right.lists)
+        if left.bins is not None and right.bins is not None:
+            both.bins = left.bins + right.bins
+            for entry, join in ((LEAST, np.minimum), (MOST, np.maximum)):
+                join(left.bins[..., entry], right.bins[..., entry], out=both.bins[..., entry])
+        elif (bins := right.bins if left.bins is None else left.bins) is not None:
+            both.bins = bins.copy()
+        self._bin_if_many(both)
+        return both
+
+    def _bin_if_many(self, inside: Inside) -> None:
+        if inside.bins is None and sum(len(each.places) for each in inside.lists) > _MOST_LISTED:
+            inside.bins = new_bins(*self.shape, self.rounders)
+        while inside.bins is not None and inside.lists:
+            add_to_bins(inside.lists.pop(), self.brackets, self.rounders, inside.bins)
 
     def _labels(self, cache: RunCache, block: Block) -> np.ndarray:
         known = cache.get(_KnownLabels)
@@ -49,12 +77,15 @@ class Histograms(Pass[BinCounts]):
         known.by_block.put(block.number, labels)
         return labels
 
-    def visit(self, cache: RunCache, state: BinCounts | None, block: Block) -> BinCounts:
+    def visit(self, cache: RunCache, state: Inside | None, block: Block) -> Inside:
         rows, labels = block.rows, self._labels(cache, block)
-        if state is None:
-            state = BinCounts(np.zeros((*self.shape, WEIGHT + len(self.rounders))))
-            state.bins[..., LEAST], state.bins[..., MOST] = np.inf, -np.inf
-        add_to_histograms(rows, labels, self.brackets, self.rounders, state.bins)
+        state = state or Inside(new_sides(self.brackets, self.rounders))
+        costs, centers = np.empty(rows.n * self.with_cost), as_centers(self.centers)
+        for listed in list_inside(
+            rows, labels, self.brackets, self.rounders, state.sides, centers, costs
+        ):
+            state.lists.append(Listed(*map(np.copy, listed)) if state.bins is None else listed)
+            self._bin_if_many(state)
         if self.with_cost:
-            state.total_cost += exact_total(block.costs(labels, self.centers), rows.weights)
+            state.total_cost += exact_total(costs, rows.weights)
         return state

@@ -1,20 +1,30 @@
-"""Histograms for each cluster and feature, from which medians are narrowed down exactly."""
+"""Exact medians for each cluster and feature, which are narrowed down by histograms.
 
-from typing import NamedTuple
+A median's place is its position among the padded centres. Weights are added up in exact pieces.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dkm.kernels.base import simd
-from dkm.kernels.base.arrays import aligned_empty, padded_width
+from dkm.kernels.base.arrays import NO_FLOATS, NO_INT32, aligned_zeros
+from dkm.kernels.base.distances import manhattan_distance
 from dkm.kernels.base.jit import inline, kernel
-from dkm.kernels.base.rows import Batch, Rows, load_run, new_batch, weight_of
-from dkm.kernels.base.simd import LANES, item, load, put, store
+from dkm.kernels.base.rows import Batch, Rows, load_listed, load_run, new_batch, weight_of
+from dkm.kernels.base.simd import LANES, floats, item, load, put, store
 
 LEAST, MOST, WEIGHT = range(3)  # of a bin; the weight takes one entry for each of its pieces
+MEDIAN_IS_BELOW, MEDIAN_IS_ABOVE = 1, 2
+_LISTED_AT_ONCE = 1 << 15  # values, which stay in the cache
+_IS_SET = np.arange(1 << LANES)[:, None] >> np.arange(LANES) & 1
+_CLEAR_LANES = np.argsort(_IS_SET, axis=1, kind="stable").astype(np.int32)  # for each mask
+_CLEAR_COUNTS = LANES - _IS_SET.sum(axis=1)
 
 
 class Brackets(NamedTuple):
-    """The values that a median may still take, both ends included. Empty once it is known."""
+    """The values that each median may take, both ends included. Empty once it is known."""
 
     low: np.ndarray  # (k, width)
     high: np.ndarray
@@ -22,14 +32,119 @@ class Brackets(NamedTuple):
     by_bits: bool  # bins are even in the values' bit patterns, which bounds the number of rounds
 
 
-def new_brackets(
-    shape: tuple[int, ...], places: np.ndarray, low: np.ndarray, high: np.ndarray, by_bits: bool
-) -> Brackets:
-    """For the unknown medians, which have these `places` among all, in C order."""
-    at, shape = np.unravel_index(places, shape), (shape[0], padded_width(shape[1]))
-    brackets = Brackets(np.full(shape, np.inf), np.zeros(shape), np.zeros(shape, np.int32), by_bits)
-    brackets.low[at], brackets.high[at], brackets.histograms[at] = low, high, np.arange(len(places))
-    return brackets
+class Listed(NamedTuple):
+    """Values that lie within their brackets."""
+
+    places: np.ndarray
+    values: np.ndarray
+    weights: np.ndarray  # empty where every row weighs 1
+
+    def first(self, count: int) -> "Listed":
+        return Listed(*(each[:count] for each in self))
+
+
+class Sides(NamedTuple):
+    """What is known of the values that are not listed."""
+
+    leads: np.ndarray  # (pieces, k, width) the weight below each bracket less that above it
+    filled: np.ndarray  # (k,) whether a cluster has a row of some weight
+
+
+def new_sides(brackets: Brackets, rounders: np.ndarray) -> Sides:
+    shape = brackets.low.shape
+    return Sides(aligned_zeros(len(rounders), *shape), np.zeros(shape[0], np.int8))
+
+
+def new_bins(histograms: int, bins: int, rounders: np.ndarray) -> np.ndarray:
+    out = np.zeros((histograms, bins, WEIGHT + len(rounders)))
+    out[..., LEAST], out[..., MOST] = np.inf, -np.inf
+    return out
+
+
+@inline
+def _add_lead(leads: np.ndarray, at: int, is_below: Any, is_above: Any, piece: float) -> None:
+    lead = simd.where(is_below, piece, simd.where(is_above, floats(-piece), 0.0))
+    store(leads, at, load(leads, at) + lead)
+
+
+@kernel
+def _list_inside(
+    rows: Rows,
+    batch: Batch,
+    chosen: np.ndarray,
+    labels: np.ndarray,
+    brackets: Brackets,
+    rounders: np.ndarray,
+    sides: Sides,
+    offsets: np.ndarray,
+    out: Listed,
+    centers: np.ndarray,
+    costs: np.ndarray,
+    first: int,
+) -> tuple[int, int]:
+    """Until the rows end or the list is full. Returns the next row, and the number listed."""
+    width, listed = rows.width, 0
+    while first < (len(chosen) or rows.n) and listed < _LISTED_AT_ONCE:
+        count = (
+            load_listed(rows, batch, chosen, first) if chosen.size else load_run(rows, batch, first)
+        )
+        found = 0
+        for i in range(count):
+            row = item(batch.picks, i)
+            j, weight = np.int64(item(labels, row)), weight_of(rows, row)
+            if costs.size:
+                put(costs, row, manhattan_distance(batch.values, i, centers, j))
+            if not weight:
+                continue
+            put(sides.filled, j, 1)
+            coarse = (weight + item(rounders, 0)) - item(rounders, 0)
+            for f in range(0, width, LANES):
+                at, some = j * width + f, load(batch.values, i * width + f)
+                is_below, is_above = some < load(brackets.low, at), some > load(brackets.high, at)
+                _add_lead(sides.leads, at, is_below, is_above, coarse)
+                rest = weight - coarse
+                for p in range(1, len(rounders)):
+                    piece = (rest + item(rounders, p)) - item(rounders, p)
+                    _add_lead(sides.leads, p * centers.size + at, is_below, is_above, piece)
+                    rest -= piece
+                # By tables, as a branch here would often be mispredicted.
+                outside = simd.lane_bits(is_below | is_above)
+                lanes = load(_CLEAR_LANES, outside * LANES)
+                store(offsets, found, lanes + (i * width + f))
+                store(out.places, listed + found, lanes + at)
+                found += item(_CLEAR_COUNTS, outside)
+        for n in range(found):
+            put(out.values, listed + n, item(batch.values, item(offsets, n)))
+        for n in range(found if out.weights.size else 0):
+            row = item(batch.picks, item(offsets, n) // width)
+            put(out.weights, listed + n, item(rows.weights, row))
+        first, listed = first + count, listed + found
+    return first, listed
+
+
+def list_inside(
+    rows: Rows,
+    labels: np.ndarray,
+    brackets: Brackets,
+    rounders: np.ndarray,
+    sides: Sides,
+    centers: np.ndarray,
+    costs: np.ndarray = NO_FLOATS,
+) -> Iterator[Listed]:
+    """Add the other values to `sides`, and fill in any `costs`. Each list overwrites the last."""
+    chosen, wanted = NO_INT32, (brackets.low <= brackets.high).any(axis=1)
+    if not costs.size and 4 * wanted.sum() < 3 * len(wanted):
+        chosen = np.flatnonzero(wanted.take(labels)).astype(np.int32)
+        if not chosen.size:
+            return
+    batch, first = new_batch(rows), 0
+    offsets = np.empty(batch.values.size + LANES, np.int32)
+    room = min(_LISTED_AT_ONCE, rows.n * rows.width) + len(offsets)
+    out = Listed(np.empty(room, np.int32), np.empty(room), np.empty(room * bool(rows.weights.size)))
+    fixed = rows, batch, chosen, labels, brackets, rounders, sides, offsets, out, centers, costs
+    while first < (len(chosen) or rows.n):
+        first, count = _list_inside(*fixed, first)
+        yield out.first(count)
 
 
 @inline
@@ -40,63 +155,116 @@ def _ordinal(value: float) -> int:
 
 
 @inline
-def _position_by_bits(value: float, low: float, high: float, by_value: float) -> float:
-    ranks = _ordinal(high) - _ordinal(low)
-    return (_ordinal(value) - _ordinal(low)) / ranks if ranks > 1024 else by_value
-
-
-@inline
-def _add_to_bin(
-    out: np.ndarray, at: int, value: float, weight: float, rounders: np.ndarray
-) -> None:
-    put(out, at + LEAST, min(item(out, at + LEAST), value))
-    put(out, at + MOST, max(item(out, at + MOST), value))
-    for p in range(len(rounders) - 1):
-        piece = (weight + item(rounders, p)) - item(rounders, p)
-        put(out, at + WEIGHT + p, item(out, at + WEIGHT + p) + piece)
-        weight -= piece
-    last, finest = at + WEIGHT + len(rounders) - 1, item(rounders, len(rounders) - 1)
-    put(out, last, item(out, last) + ((weight + finest) - finest))
+def _position(value: float, low: float, high: float, by_bits: bool) -> float:
+    if by_bits and _ordinal(high) - _ordinal(low) > 1024:
+        return (_ordinal(value) - _ordinal(low)) / (_ordinal(high) - _ordinal(low))
+    return (value - low) / max(high - low, 5e-324)
 
 
 @kernel
-def _add_to_histograms(
-    rows: Rows,
-    batch: Batch,
-    labels: np.ndarray,
+def add_to_bins(listed: Listed, brackets: Brackets, rounders: np.ndarray, out: np.ndarray) -> None:
+    """`out` is from `new_bins`."""
+    _, bins, entries = out.shape
+    for n in range(len(listed.places)):
+        place, value = item(listed.places, n), item(listed.values, n)
+        low, high = item(brackets.low, place), item(brackets.high, place)
+        bin_ = min(int(_position(value, low, high, brackets.by_bits) * bins), bins - 1)
+        at = (item(brackets.histograms, place) * bins + bin_) * entries
+        least, most = item(out, at + LEAST), item(out, at + MOST)
+        put(out, at + LEAST, least if least < value else value)
+        put(out, at + MOST, most if most > value else value)
+        if not listed.weights.size:
+            put(out, at + WEIGHT, item(out, at + WEIGHT) + 1.0)
+            continue
+        weight = item(listed.weights, n)
+        for p in range(len(rounders)):
+            piece = (weight + item(rounders, p)) - item(rounders, p)
+            put(out, at + WEIGHT + p, item(out, at + WEIGHT + p) + piece)
+            weight -= piece
+
+
+@kernel
+def keep_inside(listed: Listed, brackets: Brackets) -> int:
+    """Move the values that still lie within their brackets to the front, and count them."""
+    kept = 0
+    for n in range(len(listed.places)):
+        place, value = item(listed.places, n), item(listed.values, n)
+        put(listed.places, kept, place)
+        put(listed.values, kept, value)
+        if listed.weights.size:
+            put(listed.weights, kept, item(listed.weights, n))
+        kept += (item(brackets.low, place) <= value) & (value <= item(brackets.high, place))
+    return kept
+
+
+@inline
+def _pass_bin(balance: np.ndarray, bins: np.ndarray, at: int) -> float:
+    """Count a bin as below instead of above. Returns the sum of the pieces, whose sign is exact."""
+    total = 0.0
+    for p in range(len(balance)):
+        put(balance, p, item(balance, p) + 2.0 * item(bins, at + WEIGHT + p))
+        total += item(balance, p)
+    return total
+
+
+@kernel
+def _narrow(
+    places: np.ndarray,
+    bins: np.ndarray,
     brackets: Brackets,
-    rounders: np.ndarray,
-    positions: np.ndarray,
-    out: np.ndarray,
+    leads: np.ndarray,
+    balance: np.ndarray,
+    medians: np.ndarray,
+    misses: np.ndarray,
 ) -> None:
-    (_, bins, entries), width = out.shape, rows.width
-    for first in range(0, rows.n, batch.size):
-        for i in range(load_run(rows, batch, first)):
-            j, weight = item(labels, first + i), weight_of(rows, first + i)
-            for f in range(0, width if weight else 0, LANES):
-                at, values = j * width + f, load(batch.values, i * width + f)
-                low, high = load(brackets.low, at), load(brackets.high, at)
-                inside = simd.lane_bits((low <= values) & (values <= high))
-                if inside:
-                    store(positions, 0, simd.where(high > low, (values - low) / (high - low), 0.0))
-                while inside:
-                    lane = simd.lowest_bit(inside)
-                    value, position = (
-                        item(batch.values, i * width + f + lane),
-                        item(positions, lane),
+    _, n_bins, entries = bins.shape
+    for n in range(len(places)):
+        place, start, stop = item(places, n), n * n_bins * entries, (n + 1) * n_bins * entries
+        below = above = 0.0  # the weight below less that above, at either end of the bracket
+        for p in range(len(balance)):
+            lead, inside = item(leads, p * medians.size + place), 0.0
+            for at in range(start, stop, entries):
+                inside += item(bins, at + WEIGHT + p)
+            put(balance, p, lead - inside)
+            below, above = below + (lead - inside), above + (lead + inside)
+        low, high = np.inf, -np.inf
+        if below >= 0.0 or above <= 0.0:
+            put(misses, place, MEDIAN_IS_BELOW * (below >= 0) + MEDIAN_IS_ABOVE * (above <= 0))
+        else:
+            at, tilt = start - entries, below
+            while tilt < 0.0:
+                at += entries
+                tilt = _pass_bin(balance, bins, at)
+            least, most = item(bins, at + LEAST), item(bins, at + MOST)
+            if tilt == 0.0:  # half the weight on either side: midway to the next value
+                at += entries
+                while item(bins, at + LEAST) == np.inf:
+                    at += entries
+                put(medians, place, (most + item(bins, at + LEAST)) / 2 + 0.0)  # never -0.0
+            elif least == most:
+                put(medians, place, least + 0.0)
+            else:
+                low, high = least, most
+                for p in range(len(balance)):
+                    put(
+                        leads,
+                        p * medians.size + place,
+                        item(balance, p) - item(bins, at + WEIGHT + p),
                     )
-                    if brackets.by_bits:
-                        ends = item(brackets.low, at + lane), item(brackets.high, at + lane)
-                        position = _position_by_bits(value, ends[0], ends[1], position)
-                    bin_ = item(brackets.histograms, at + lane) * bins + min(
-                        int(position * bins), bins - 1
-                    )
-                    _add_to_bin(out, bin_ * entries, value, weight, rounders)
-                    inside &= inside - 1
+        put(brackets.low, place, low)
+        put(brackets.high, place, high)
 
 
-def add_to_histograms(
-    rows: Rows, labels: np.ndarray, brackets: Brackets, rounders: np.ndarray, out: np.ndarray
+def narrow(
+    places: np.ndarray,
+    bins: np.ndarray,
+    brackets: Brackets,
+    leads: np.ndarray,
+    medians: np.ndarray,
+    misses: np.ndarray,
 ) -> None:
-    """Add to `out`, (histograms, bins, 2 + pieces), the values that lie within their brackets."""
-    _add_to_histograms(rows, new_batch(rows), labels, brackets, rounders, aligned_empty(LANES), out)
+    """Shrink each bracket, and its lead, to the bin that holds the middle weight.
+
+    It becomes empty once its median is filled in, or `misses` says on which sides that may lie.
+    """
+    _narrow(places, bins, brackets, leads, np.empty(len(leads)), medians, misses)
