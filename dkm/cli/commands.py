@@ -13,9 +13,9 @@ from typing import Any
 
 from dkm.cli import display
 from dkm.cli.arguments import Invocation
-from dkm.cli.display import Display
 from dkm.errors import InputError
 from dkm.jobs import Job
+from dkm.progress import Display
 from dkm.storage.location import redact
 
 DEMO_CHUNKS, DEMO_CHUNK_ROWS, DEMO_FEATURES, DEMO_K = 8, 250_000, 4, 6
@@ -83,7 +83,10 @@ def _report(asked: Invocation) -> None:
 
     given, output = asked.values, asked.values["output"]
     Report(output).path.check_destination()
-    write_report(given["result"], output, k=given.get("k"), overwrite=given.get("overwrite", False))
+    with Display() as monitor:
+        monitor.say("Drawing the report.")
+        overwrite = given.get("overwrite", False)
+        write_report(given["result"], output, k=given.get("k"), overwrite=overwrite)
     print(f"Wrote {redact(output)}")
 
 

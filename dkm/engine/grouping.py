@@ -31,6 +31,7 @@ from dkm.runtime.executors import (
     find_machines,
 )
 from dkm.runtime.memory import return_free_memory
+from dkm.runtime.meters import count_rows, expect_rows
 from dkm.runtime.plan import Blocks, Plan, cut_evenly, make_plan
 from dkm.settings import Settings
 from dkm.source import Source
@@ -77,7 +78,7 @@ def write_grouped(
     part = partial(
         Partition, by_blocks(source, plan), plan.blocks, read_ahead=False, scratch=no_scratch
     )
-    found: Sorted = _map_reduce(plan, part, sort)
+    found: Sorted = _map_reduce(plan, part, sort, source.n_rows)
     job: Any = result.attrs["job"]
     if format_fingerprint(source, found.fingerprint) != job["values"]:
         raise InputError(CHANGED)
@@ -90,7 +91,7 @@ def write_grouped(
         (between(runs, *pair), *pair, folder / f"part-{n:0{digits}}.parquet")
         for n, pair in enumerate(itertools.pairwise(bounds))
     ]
-    _run_all(plan, [partial(write_file, sorter, layout, *each) for each in parts])
+    _run_all(plan, [partial(write_file, sorter, layout, *each) for each in parts], source.n_rows)
 
 
 def _size(source: Source) -> float:
@@ -174,21 +175,23 @@ class _Tasks:
 
     def run(self, cache: None, context: TaskContext) -> tuple[list[Any], None]:
         results = []
+        expect_rows(len(self.calls))
         for call in self.calls:
-            context.stop_if_cancelled()
             results.append(call())
+            count_rows(1)
         return results, None
 
 
-def _run_all(plan: Plan, calls: Sequence[Callable[[], Any]]) -> list[Any]:
+def _run_all(plan: Plan, calls: Sequence[Callable[[], Any]], n_rows: int = 0) -> list[Any]:
+    """`n_rows`, if it is known how many the calls go through."""
     plan = replace(plan, blocks=Blocks((range(len(calls)),), (len(calls),)), shared_chunks=())
-    return _map_reduce(plan, lambda run: _Tasks([calls[n] for n in run]), _Tasks.run)
+    return _map_reduce(plan, lambda run: _Tasks([calls[n] for n in run]), _Tasks.run, n_rows)
 
 
-def _map_reduce(plan: Plan, part: Part, work: Any) -> Any:
+def _map_reduce(plan: Plan, part: Part, work: Any, n_rows: int) -> Any:
     return_free_memory()
     client = active_client()
     with closing(
         Threads(plan, part) if client is None else Cluster(plan, part, client)
     ) as executor:
-        return executor.map_reduce(MapReduce(work, operator.add, plan.iterating))
+        return executor.map_reduce(MapReduce(work, operator.add, plan.iterating), n_rows)

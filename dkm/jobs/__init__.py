@@ -4,13 +4,11 @@ This module loads no heavy library, so that `dkm --help` is instant.
 """
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TypeGuard
 
+from dkm.monitor import Monitor as Monitor
 from dkm.runtime.cluster_spec import ClusterSpec
 from dkm.settings import SEEDINGS, RunOptions, Settings
-
-if TYPE_CHECKING:
-    from dkm.model import Progress
 
 CENTERS_SUFFIXES = (".npy", ".csv", ".tsv", ".txt")
 COMPILING = "Compiling kernels for this CPU, which takes up to a minute. Later runs reuse them."
@@ -32,13 +30,3 @@ class Job:
 
 def names_a_file(init: object) -> TypeGuard[str]:
     return isinstance(init, str) and init not in SEEDINGS
-
-
-class Monitor:
-    """Hears how a job goes. This one says nothing."""
-
-    def say(self, message: str) -> None:
-        pass
-
-    def advance(self, progress: "Progress") -> None:
-        pass

@@ -8,6 +8,7 @@ from dkm.kernels.base import simd
 from dkm.kernels.base.arrays import aligned_empty, as_centers
 from dkm.kernels.base.distances import NEAR_TIE, distance, new_stack, wins
 from dkm.kernels.base.jit import inline, kernel
+from dkm.kernels.base.polling import poll
 from dkm.kernels.base.rows import Batch, Rows, load_run, new_batch
 from dkm.kernels.base.simd import LANES, STRIP, item, load, put, store
 from dkm.kernels.nearest.shortlist import Shortlist, new_shortlist, order_by_scores, order_exactly
@@ -99,6 +100,7 @@ def fill_by_strips(
     """`fill_distances` in the type of the arrays, for centres that are `in_strips`."""
     strips, d, _ = sideways.shape
     for strip in range(strips):
+        poll(0)
         for i in range(start, stop, AT_ONCE):
             some = i, min(i + 1, stop - 1), min(i + 2, stop - 1), min(i + 3, stop - 1)
             for first in range(0, d, _STRETCH):

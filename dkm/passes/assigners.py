@@ -29,6 +29,7 @@ from dkm.passes.base import NO_HINTS, Hints, RunCache, laid_out
 from dkm.passes.blocks import Block
 from dkm.passes.scratch import ArrayCache
 from dkm.passes.sums import Sums, cluster_runs, joined, touched_only
+from dkm.runtime.meters import count_rows
 
 _FLOAT32_RANGE = 1e38
 
@@ -234,6 +235,7 @@ class InMemory(Assigner):
         if (shifts := self._move_to(finder)).any():
             for rows, index in (part for parts in self._parts.values() for part in parts):
                 self.sums.apply(rows, index.update(rows, finder, shifts))
+                count_rows(rows.n)
         return self.sums.report()
 
     def labels(self, block: Block) -> np.ndarray | None:

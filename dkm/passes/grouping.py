@@ -16,7 +16,9 @@ from dkm.passes.blocks import Block, size_of
 from dkm.passes.labelling import as_distances
 from dkm.passes.partition import Partition
 from dkm.passes.reading import Reading, read_stored, usable_rows
+from dkm.polling import poll
 from dkm.runtime.executors import TaskContext
+from dkm.runtime.meters import count_rows, expect_rows
 from dkm.source import Source
 from dkm.storage.arrays import get_array
 from dkm.storage.paths import StoragePath
@@ -110,8 +112,9 @@ class SortRows:
         shared = Cursor(columns.batches(blocks.hull(partition.numbers)))
         runs, samples, held = [], [], []
         total = written = fingerprint = 0
+        expect_rows(sum(size_of(blocks.box(number)) for number in partition.numbers))
         for number in partition.numbers:
-            context.stop_if_cancelled()
+            poll()
             box = blocks.box(number)
             stored, _checksum = read_stored(source, number, box, self.reading)
             block = usable_rows(stored, self.reading)
@@ -130,6 +133,7 @@ class SortRows:
             if held and (stored.nbytes > sorter.weight or number == partition.numbers[-1]):
                 runs.append(sorter.write_run(held))
                 written = total
+            count_rows(size_of(box))
             block = stored = table = None  # type: ignore[assignment]
         return Sorted(runs, samples, total, fingerprint), None
 
@@ -180,5 +184,6 @@ def write_file(
         pq.ParquetWriter(file, table.schema, write_page_checksum=True, **options) as writer,
     ):
         while table is not None:
+            poll()
             writer.write_table(table)
             table = next(tables, None)

@@ -16,8 +16,10 @@ from dkm.passes.prepared import prepared
 from dkm.passes.reading import Reading, read_stored, take_share, usable_rows
 from dkm.passes.scratch import Scratch, ScratchError, read_ahead
 from dkm.passes.steps import ProjectedBlock
+from dkm.polling import poll
 from dkm.runtime.executors import TaskContext
 from dkm.runtime.memory import return_free_memory
+from dkm.runtime.meters import count_rows, expect_rows
 from dkm.runtime.plan import Blocks, cut_evenly
 from dkm.source import Source
 
@@ -179,9 +181,11 @@ class Reader:
 
     def _load(self, room: int) -> Resident:
         blocks, nbytes, self._spills = [], 0, False
+        expect_rows(self.cache.n_rows)
         try:
             for block in self.stream(list(self.cache.boxes)):
                 blocks.append(block)
+                count_rows(size_of(block.box))
                 nbytes += 0 if self._is_view(block) else block.nbytes
                 if nbytes > room:
                     return Resident(None)
@@ -245,7 +249,7 @@ class Reader:
         return held[min(shares)][number] if shares else None
 
     def _fetch(self, number: int) -> Block:
-        self.context.stop_if_cancelled()
+        poll()
         share, spilled = self.reading.share, self._spilled(number)
         if spilled is not None:
             block = spilled.read(self.reading.space)
@@ -323,6 +327,7 @@ class Round:
         if context.checksums is not None:
             cache.checksums = {}
         reader, read_back = Reader(cache, self.reading, context), 0
+        expect_rows(cache.n_rows * len(self.passes))
         while True:
             scratch, summaries = cache.scratch, None
             try:
@@ -391,6 +396,7 @@ class Round:
             for run in wanted_by(block.number):
                 if len(block) or passes[run].visits_empty_blocks:
                     states[run] = passes[run].visit(caches[run], states.get(run), block)
+                count_rows(size_of(block.box))
             del block  # or it would live on while the next one is read
             reader.tidy()
         summaries = {run: summary for run, summary in summaries.items() if run not in spans}

@@ -112,7 +112,7 @@ class Runner:
         limits = self.plan.seeding if reading.seeding else self.plan.iterating
         try:
             job = MapReduce(Round(reading, passes, waiting), merge, limits)
-            answers = self._executor.map_reduce(job)
+            answers = self._executor.map_reduce(job, self.source.n_rows)
         except RowError as error:
             raise InputError(f"{error}{self.source.locate(error.row)}") from None
         if self.checksums is None and reading.again:

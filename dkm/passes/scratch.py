@@ -11,7 +11,6 @@ import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, TypeVar
@@ -21,6 +20,7 @@ import psutil
 
 from dkm.kernels.base.arrays import aligned_empty
 from dkm.kernels.hashes import segment_checksums
+from dkm.polling import Pool
 
 FREE_SHARE = 0.05  # of the disk is left free
 BYTES_PER_MEMORY_BYTE = 1000  # checksums and offsets stay in memory
@@ -206,7 +206,7 @@ def read_ahead(
         yield read(keys[done])
         done += 1
     if done < len(keys):
-        with ThreadPoolExecutor(1) as pool:
+        with Pool(1) as pool:
             coming = pool.submit(read, keys[done])
             for key in keys[done + 1 :]:
                 ready, coming = coming, pool.submit(read, key)

@@ -21,6 +21,8 @@ from dkm.passes.assigners import Assigner, PartialSums, SharedScanner, Summation
 from dkm.passes.base import RunCache
 from dkm.passes.blocks import Block
 from dkm.passes.scratch import BYTES_PER_MEMORY_BYTE, Spilled, read_ahead
+from dkm.polling import poll
+from dkm.runtime.meters import count_rows
 
 _SLAB_BYTES, _FEWEST_ROWS = 6_000_000, 128
 _ALL_SLABS_BYTES = 12_000_000  # in the hands of all threads; more comes out of the runs' room
@@ -77,7 +79,7 @@ class OnScratch(Assigner):
         # The file's checksums will take some of the room as it grows.
         self.nbytes = max(0, cache.room - _scratch_bytes(first, k, cache) / BYTES_PER_MEMORY_BYTE)
         self._bounds, _ = cache.new_arrays(self.nbytes - working)
-        self._slab_rows, self._stop_if_cancelled = MAX_ROWS, cache.context.stop_if_cancelled
+        self._slab_rows = MAX_ROWS
         self._scanner, self._keys, self._space = SharedScanner(summation, centers), count(), Space()
         self._sets = [_Neighbours([])]
 
@@ -115,11 +117,12 @@ class OnScratch(Assigner):
                 load = partial(self._load, shifts=shifts)
                 for slab, arrays in read_ahead(load, neighbours.slabs, self._scratch.is_cold):
                     neighbours.moved += self._update(slab, arrays, shifts)
+                    count_rows(len(slab))
                     del arrays
         return self.sums.report()
 
     def _load(self, slab: _Slab, shifts: np.ndarray) -> tuple[_Slab, list[np.ndarray]]:
-        self._stop_if_cancelled()
+        poll()
         slab.index.restore(*self._bounds.pop(slab.key))
         due = slab.index.due_rows(shifts)
         return slab, [column.read(due) for column in slab.columns]
@@ -168,6 +171,7 @@ class OnScratch(Assigner):
         ranks[neighbours_together(self.centers)] = np.arange(k)
         below = []  # for each slab and rank, its rows of a lower rank
         for slab in neighbours.slabs:
+            poll()
             slab.index.restore(*self._bounds.pop(slab.key))
             labels = slab.index.labels
             slab.index.take_state()
@@ -184,6 +188,7 @@ class OnScratch(Assigner):
         ends = [[0, *np.interp(cuts, steps, each).round().astype(int), each[-1]] for each in below]
         old, neighbours.slabs, neighbours.moved = neighbours.slabs, [], 0
         for spans in zip(*map(pairwise, ends), strict=True):
+            poll()
             parts = [
                 [column.read_range(start, stop) for column in slab.columns]
                 for slab, (start, stop) in zip(old, spans, strict=True)

@@ -13,7 +13,8 @@ import uuid
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, reduce
 from typing import Any, Protocol, Self
@@ -23,12 +24,17 @@ from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
 
 from dkm.errors import RunError
+from dkm.monitor import current_monitor
+from dkm.polling import Cancelled, cancel_if, on_poll
 from dkm.runtime.memory import keep_freed_buffers, local_budget, reusing_memory, worker_budget
+from dkm.runtime.meters import Meter, in_touch, metered, reported
 from dkm.runtime.plan import Limits, Machines, Plan, cut_evenly
 
 FAN_IN = 8
 _ROLL_CALL_SECONDS = 0.5
 _PAUSE_SECONDS = 20.0
+_EMPTY_SECONDS = 60.0  # in which a cluster of local processes has replaced a worker, if it can
+_STOPPING_SECONDS = 0.75  # for cancelled threads, of which one may be waiting for a store
 _MOST_SENT_CHECKSUMS = 256
 _MOST_LOSSES = 5  # of workers, while partitions are being placed
 _ADVICE = "Give each worker more memory: Python and its libraries alone take about 350MB."
@@ -58,14 +64,9 @@ class Movable(Protocol):
 class TaskContext:
     allowance: int  # bytes that one partition may keep
     threads: int  # that share the process's working space
-    stops: tuple[threading.Event, ...]
     checksums: Any  # what the executor was told to `remember`
     worker_folder: str | None
     shared: dict[Any, Any] = field(default_factory=dict)  # by the partitions, for this pass only
-
-    def stop_if_cancelled(self) -> None:
-        if any(event.is_set() for event in self.stops):
-            raise CancelledError
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ class MapReduce:
     work: Callable[[Any, Any, TaskContext], tuple[Any, Any]]
     merge: Merge
     limits: Limits
+    reports: bool = False  # workers say how far they have got
 
 
 def active_client() -> Any:
@@ -123,6 +125,7 @@ class PartitionGroup:
         self._arguments, self._partitions = (whole, count, cache_bytes), whole.split(count)
         self._caches: dict[int, Any] = {}
         self._closed = threading.Event()
+        self._meters: dict[int, Meter] = {}
         with _living_lock:
             _living.add(self)
         keep_freed_buffers()
@@ -141,33 +144,42 @@ class PartitionGroup:
             # All partitions in a process share its budget, those of other fits included.
             allowance = job.limits.cache_bytes // max(1, sum(len(g._partitions) for g in _living))
         numbers, threads = range(len(self._partitions)), job.limits.threads
-        failed = threading.Event()
-        context = TaskContext(allowance, threads, (failed, self._closed), checksums, worker_folder)
+        failed, futures = threading.Event(), list[Future]()
+        context = TaskContext(allowance, threads, checksums, worker_folder)
         try:
-            if threads == 1 or len(numbers) == 1:
-                return self._fold(job, context, numbers)
-            runs = cut_evenly(numbers, 2 * threads if len(numbers) <= 2 * threads else threads)
-            pool = _pool(threads, os.getpid(), worker_folder or threading.get_ident())
-            futures = [pool.submit(self._fold, job, context, run) for run in runs]
+            with on_poll(cancel_if(failed, self._closed)):
+                if threads == 1 or len(numbers) == 1:
+                    return self._fold(job, context, numbers)
+                pool = _pool(threads, os.getpid(), worker_folder or threading.get_ident())
+                count = 2 * threads if len(numbers) <= 2 * threads else threads
+                for run in cut_evenly(numbers, count):
+                    futures.append(pool.submit(copy_context().run, self._fold, job, context, run))
             for future in wait(futures, return_when="FIRST_EXCEPTION").done:
                 future.result()
             return reduce(job.merge, (future.result() for future in futures))
         except BaseException as error:
             # The fit may be over, but a worker holds the traceback until it next collects garbage.
             failed.set()
+            wait(futures, _STOPPING_SECONDS)
             traceback.clear_frames(error.__traceback__)
             self._forget()
             raise
         finally:
             context.shared.clear()  # caches hold on to the context
+            self._meters = {}
+
+    def done(self) -> float:
+        """The share of the present pass."""
+        return sum(meter.share for meter in list(self._meters.values())) / len(self._partitions)
 
     def _fold(self, job: MapReduce, context: TaskContext, numbers: range) -> Any:
-        total, caches = None, self._caches
+        total, caches, meters = None, self._caches, self._meters
         for number in numbers:
             # The cache is taken out meanwhile: a task that fails cannot leave it half updated.
-            result, caches[number] = job.work(
-                self._partitions[number], caches.pop(number, None), context
-            )
+            with metered(meters.setdefault(number, Meter())):
+                result, caches[number] = job.work(
+                    self._partitions[number], caches.pop(number, None), context
+                )
             total = result if total is None else job.merge(total, result)
             del result
         return total
@@ -195,8 +207,9 @@ class Threads:
     def remember(self, checksums: Any) -> None:
         self._checksums = checksums
 
-    def map_reduce(self, job: MapReduce) -> Any:
-        return self._group.run(job, self._checksums)
+    def map_reduce(self, job: MapReduce, n_rows: int) -> Any:
+        with current_monitor().following(n_rows, self._group.done):
+            return self._group.run(job, self._checksums)
 
     def close(self) -> None:
         self._group.close()
@@ -207,10 +220,14 @@ def _new_group(whole: Movable, results: dict[Any, Any], count: int, size: int) -
 
 
 def _run(group: PartitionGroup, job: MapReduce, checksums: Any) -> Any:
-    from distributed import get_worker
+    from distributed import Reschedule, get_worker
 
-    with _one_at_a_time, reusing_memory():
-        return group.run(job, checksums, get_worker().local_directory)
+    worker = get_worker()
+    try:
+        with _one_at_a_time, reusing_memory(), on_poll(in_touch(worker, job.reports, group.done)):
+            return group.run(job, checksums, worker.local_directory)
+    except Cancelled:
+        raise Reschedule from None  # the scheduler may have asked for it again meanwhile
 
 
 def _fold(merge: Merge, *results: Any) -> Any:
@@ -221,9 +238,10 @@ def _same(value: Any) -> Any:
     return value
 
 
-def _tree(groups: list[Any], job: MapReduce, checksums: Any) -> tuple[dict[Any, Any], list[Any]]:
+def _tree(
+    name: str, groups: list[Any], job: MapReduce, checksums: Any
+) -> tuple[dict[Any, Any], list[Any]]:
     """A task for each group, and merges of neighbours up to the last few results."""
-    name = uuid.uuid4().hex
     graph: dict[Any, Any] = {}
     argument: Any = job
     if len(groups) > FAN_IN:  # sent once, the centres then spread from worker to worker
@@ -251,6 +269,8 @@ class Cluster:
         self._workers: set[str] = set()
         self._paused: dict[str, float] = {}  # since when
         self._last_roll_call = -_ROLL_CALL_SECONDS
+        self._present: set[str] = set()  # at the last look
+        self._empty_since: float | None = None
 
     def remember(self, checksums: Any) -> None:
         """Each worker gets a long table once, not with every task."""
@@ -258,18 +278,22 @@ class Cluster:
         if len(checksums) > _MOST_SENT_CHECKSUMS:
             self._checksums = self._client.submit(_same, checksums, pure=False)
 
-    def map_reduce(self, job: MapReduce) -> Any:
+    def map_reduce(self, job: MapReduce, n_rows: int) -> Any:
         from distributed import KilledWorker
 
-        futures = []
+        monitor, name, futures = current_monitor(), uuid.uuid4().hex, []
+        done: dict[int, float] = {}
+        job = replace(job, reports=monitor.listens)
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Sending large graph")
                 self._follow_workers()
                 groups = [self._groups[number][1] for number in range(len(self._shares))]
-                futures = self._client.get(*_tree(groups, job, self._checksums), sync=False)
-            while not self._await(futures):
-                continue
+                futures = self._client.get(*_tree(name, groups, job, self._checksums), sync=False)
+            with monitor.following(n_rows, lambda: sum(done.values()) / len(groups)):
+                while not self._await(futures):
+                    if job.reports:
+                        done = done | reported(self._client, f"dkm-pass-{name}")
             return reduce(job.merge, self._client.gather(futures))
         except KilledWorker:
             raise RunError(_WORKERS_DIE) from None
@@ -284,13 +308,30 @@ class Cluster:
         try:
             wait(futures, timeout=_ROLL_CALL_SECONDS)
         except TimeoutError:
-            self._refuse_paused_workers()
+            workers = self._client.scheduler_info(n_workers=-1)["workers"]
+            self._notice_losses(set(workers))
+            self._refuse_paused_workers(workers)
             return any(future.status == "error" for future in futures)
         self._paused.clear()
         return True
 
-    def _refuse_paused_workers(self) -> None:
-        workers, now = self._client.scheduler_info(n_workers=-1)["workers"], time.monotonic()
+    def _notice_losses(self, present: set[str]) -> None:
+        """Dask would wait for ever for a local process that dies as it starts."""
+        from distributed import LocalCluster
+
+        for address in sorted(self._present - present):
+            current_monitor().note(f"Lost the worker {address}; workers left: {len(present)}")
+        self._present, now = present, time.monotonic()
+        self._empty_since = None if present else self._empty_since or now
+        is_local = isinstance(self._client.cluster, LocalCluster)
+        if is_local and now - (self._empty_since or now) > _EMPTY_SECONDS:
+            raise RunError(
+                f"The local cluster has had no worker for {_EMPTY_SECONDS:g} s. They may die as "
+                f"they start, for lack of memory. {_ADVICE}"
+            )
+
+    def _refuse_paused_workers(self, workers: dict[str, Any]) -> None:
+        now = time.monotonic()
         paused = [address for address, worker in workers.items() if worker["status"] == "paused"]
         self._paused = {address: self._paused.get(address, now) for address in paused}
         for address, since in self._paused.items():
@@ -305,6 +346,7 @@ class Cluster:
         if time.monotonic() < self._last_roll_call + _ROLL_CALL_SECONDS:
             return
         workers, self._last_roll_call = set(self._client.nthreads()), time.monotonic()
+        self._notice_losses(workers)
         if self._groups and (workers == self._workers or not workers):
             return
         self._workers = workers

@@ -1,7 +1,5 @@
 """The global search, on rows that the client holds."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 
 from dkm.kernels.base.arrays import NO_INT32
@@ -12,6 +10,7 @@ from dkm.kernels.starts.local_search import (
     Solution,
     new_points,
 )
+from dkm.polling import Pool
 from dkm.seeding.base import Seeding
 
 _MOST_VALUES_SEARCHED_TWICE = 2_000_000
@@ -50,7 +49,7 @@ def breathe(
     if rows.n * rows.d > _MOST_VALUES_SEARCHED_TWICE:
         return centers_of(attempt(0), rows, points, start, spherical)
     # Two searches seldom both end in a poor optimum, and a second core makes one of them free.
-    with ThreadPoolExecutor(1) as pool:
+    with Pool(1) as pool:
         second = pool.submit(attempt, 1)
         best = min(attempt(0), second.result(), key=lambda solution: solution.objective[0])
     return centers_of(best, rows, points, start, spherical)

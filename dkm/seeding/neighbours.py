@@ -1,13 +1,12 @@
 """The centres nearest to each of as many points, in less than quadratic time."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 
 from dkm.kernels.base.rows import as_rows
 from dkm.kernels.base.sorting import order_by
 from dkm.kernels.nearest.finder import Finder, nearest
 from dkm.kernels.starts.candidates import Lists, new_lists
+from dkm.polling import Pool
 
 _FEW_FEATURES = 12  # for which a tree finds them among all centres
 _POOL = 4096  # at least so many centres are searched
@@ -40,7 +39,7 @@ def neighbours(
         def search(run: slice) -> None:
             out[run] = finder.find(as_rows(points[run]))
 
-        with ThreadPoolExecutor(threads) as workers:
+        with Pool(threads) as workers:
             list(workers.map(search, _runs(len(points))))
         return lists
 
@@ -55,6 +54,6 @@ def neighbours(
 
     by_distance = Finder(coarse, len(coarse)).find(as_rows(coarse))
     owners = members if points is centers else members_of(points, coarse)
-    with ThreadPoolExecutor(threads) as workers:
+    with Pool(threads) as workers:
         list(workers.map(search_around, owners, by_distance))
     return lists

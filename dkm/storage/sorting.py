@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dkm.errors import RunError
+from dkm.polling import poll
 from dkm.storage.paths import StoragePath
 from dkm.storage.row_columns import varying_bytes
 
@@ -158,6 +159,7 @@ class Sorter:
                 label, count, order = labels[-1], ranks[-1] + 1, order[ranks < self.limit]
             step = 1 + len(table) * _COPIED_BYTES // (1 + table.nbytes)
             for start in range(0, len(order), step):
+                poll()
                 yield pc.take(table, order[start : start + step], boundscheck=False)
             del table
 
@@ -171,6 +173,7 @@ class Sorter:
         ):
             writer.write_batch(pa.RecordBatch.from_pylist([], self.schema))  # so, the schema too
             for table in tables:
+                poll()
                 ends = np.cumsum(weights(table))
                 marks = np.arange(0, ends[-1], self.batch_weight)
                 edges = np.append(np.unique(np.searchsorted(ends, marks, "right")), len(table))

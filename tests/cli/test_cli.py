@@ -19,7 +19,7 @@ from stores import snapshot, store
 from synthetic import three_groups
 
 from dkm import KMeans, load_model
-from dkm.cli.display import Display
+from dkm.progress import Display
 from dkm.storage.arrays import LabelSink
 
 FIT = ("fit", "data.zarr", "-k", 3, "-o", "out.zarr")
@@ -58,9 +58,12 @@ def test_fit_prints_one_json_object_that_matches_the_result(rows):
 
 
 @pytest.mark.slow
-def test_on_a_terminal_progress_is_redrawn_and_no_needless_library_loads():
+def test_on_a_terminal_a_short_job_has_no_bar_and_no_needless_library_loads():
     leader, follower = pty.openpty()
-    script = "import sys, dkm.cli; dkm.cli.main(); print(*sys.modules, file=open('loaded', 'w'))"
+    script = (
+        "import sys, dkm.cli, dkm.progress; dkm.progress.LONG_SECONDS = 1e9; dkm.cli.main();"
+        "print(*sys.modules, file=open('loaded', 'w'))"
+    )
     done = subprocess.run(
         [sys.executable, "-c", script, *map(str, FIT)],
         stdout=subprocess.PIPE,
@@ -71,10 +74,10 @@ def test_on_a_terminal_progress_is_redrawn_and_no_needless_library_loads():
     screen = os.read(leader, 2**16).decode()
     for end in (leader, follower):
         os.close(end)
-    assert "\r\x1b[K" in screen and not re.search(r"\d\d:\d\d:\d\d", screen)
+    assert "Writing labels.\r\n" in screen and not re.search(r"\d\d:\d\d:\d\d", screen)
     assert re.search(r"Rows +600\n", done.stdout) and "out.zarr" in done.stdout
     with open("loaded") as file:  # noqa: PTH123
-        assert not {"sklearn", "distributed", "matplotlib"} & set(file.read().split())
+        assert not {"sklearn", "distributed", "matplotlib", "tqdm"} & set(file.read().split())
 
 
 def signal_after_the_first_step():

@@ -17,8 +17,8 @@ from synthetic import slow_rows
 
 from dkm import load_model
 from dkm.cli import Stopped, StopSignals
-from dkm.cli.display import Display
 from dkm.errors import InputError
+from dkm.progress import Display
 
 
 @pytest.fixture(scope="module")

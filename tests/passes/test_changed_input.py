@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from dkm import InputError, KMeans, sweep
-from dkm.cli.display import Display
 from dkm.kernels.base.rows import as_rows
 from dkm.kernels.direct import nearest_directly
 from dkm.kernels.hashes import checksum
 from dkm.kernels.nearest.finder import nearest
 from dkm.passes import reading
+from dkm.progress import Display
 
 ROWS = blobs(80_000, 8, 30, spread=1.0)
 

@@ -21,7 +21,7 @@ import zarr
 
 from dkm import KMeans
 from dkm.cli import main
-from dkm.cli.display import Display
+from dkm.progress import Display
 from dkm.report import report_html
 
 ARCHIVE = Path(__file__).resolve().with_name("outputs.tar.xz")

@@ -18,6 +18,7 @@ from dkm.kernels.base.arrays import (
 )
 from dkm.kernels.base.decoding import DTYPES, decode, decode_rows
 from dkm.kernels.base.jit import inline, kernel, routine
+from dkm.kernels.base.polling import poll
 from dkm.kernels.base.simd import LANES, TILE, floats, load, put, store
 from dkm.model import Space
 
@@ -146,12 +147,14 @@ def load_picks(rows: Rows, batch: Batch, count: int) -> None:
 
 @inline
 def choose_run(batch: Batch, first: int, count: int) -> None:
+    poll(first)
     for i in range(0, 2 * count, LANES):
         store(batch.picks, i, load(LANE_NUMBERS, 0) + (first + i))
 
 
 @inline
 def choose_listed(batch: Batch, listed: np.ndarray, first: int, count: int) -> None:
+    poll(first)
     for i in range(min(2 * count, len(listed) - first)):
         simd.put(batch.picks, i, simd.item(listed, first + i))
 

@@ -7,6 +7,7 @@ import numpy as np
 from dkm.kernels.base import simd
 from dkm.kernels.base.arrays import NO_INDEX, as_centers, whole_tiles
 from dkm.kernels.base.jit import inline, kernel
+from dkm.kernels.base.polling import poll
 from dkm.kernels.base.rows import Batch, Moves, Rows, first_moves, new_batch, new_moves, record_move
 from dkm.kernels.base.simd import TILE, item, load_tile, put, store
 from dkm.kernels.inspection import LARGEST, FaultyRowsError, all_ordinary
@@ -101,6 +102,7 @@ def _screen(
     while turn < turns and has_room(queue, queued, groups):
         tile = item(out.bounds.due, turn) if bounded else turn
         coming = item(out.bounds.due, min(turn + 1, turns - 1)) if bounded else tile + 1
+        poll(tile * TILE)
         present = present_in(tile, rows.n)
         if not tiles.packed and tile >= packed_from + slots:
             pack_from(rows, batch, quantizer, tiles, tile)

@@ -13,6 +13,7 @@ from dkm.kernels.base import simd
 from dkm.kernels.base.arrays import aligned_empty
 from dkm.kernels.base.decoding import decode
 from dkm.kernels.base.jit import inline, kernel
+from dkm.kernels.base.polling import poll
 from dkm.kernels.base.rows import (
     AS_STORED,
     Batch,
@@ -69,6 +70,7 @@ def _tabulate(rows: Rows, centers: np.ndarray) -> _Table:
 @inline
 def _score(rows: Rows, row: int, table: _Table) -> float:
     """Fill in a row's scores, and return by how much two must differ to be sure of their order."""
+    poll(row)
     start, count = rows.starts[row], rows.starts[row + 1] - rows.starts[row]
     for i in range(0, count, LANES):
         store(table.values, i, decode(rows.data, rows.kind, start + i, count - i))

@@ -7,6 +7,7 @@ import numpy as np
 
 from dkm.kernels.base.distances import squared_distance
 from dkm.kernels.base.jit import inline, kernel, routine
+from dkm.kernels.base.polling import poll
 from dkm.kernels.base.random import Rates, draw_row, new_rates, set_rate, total_rate, uniform_at
 from dkm.kernels.base.rows import Rows
 from dkm.kernels.base.simd import LANES, item, load, put, store
@@ -107,6 +108,7 @@ def _breathe_out(
         uses[j] *= 1.0 + noise * _next_uniform(random) ** 2
     buffers.work[0] += 3 * len(points.rows)
     while closed < wanted:
+        poll(0)
         weakest = 0
         for j in range(len(uses)):
             weakest = j if uses[j] < uses[weakest] else weakest

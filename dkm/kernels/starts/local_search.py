@@ -13,6 +13,7 @@ import numpy as np
 from dkm.kernels.base import simd
 from dkm.kernels.base.arrays import aligned_empty, aligned_zeros, padded
 from dkm.kernels.base.jit import inline, kernel, routine
+from dkm.kernels.base.polling import poll
 from dkm.kernels.base.rows import Batch, Rows, load_run, new_batch
 from dkm.kernels.base.simd import LANES, TILE, floats, item, load, load_tile, put, store
 
@@ -192,6 +193,7 @@ def measure(points: Points, now: Solution, buffers: SearchBuffers) -> None:
     count, listed = _list_changed(now, buffers), buffers.listed
     buffers.work[0] += len(points.rows) * (-(-count // _COLUMNS) * _COLUMNS * (d + 8) / 32 + 0.5)
     for tile in range(tiles if count else 0):
+        poll(0)
         labels, runners_up = (
             load_tile(now.labels, tile * TILE),
             load_tile(now.runners_up, tile * TILE),
