@@ -11,7 +11,7 @@ from dkm.kernels.base.jit import inline, kernel
 from dkm.kernels.base.polling import poll
 from dkm.kernels.base.rows import Batch, Rows, load_run, new_batch
 from dkm.kernels.base.simd import LANES, STRIP, item, load, put, store
-from dkm.kernels.nearest.shortlist import Shortlist, new_shortlist, order_by_scores, order_exactly
+from dkm.kernels.nearest.shortlist import Shortlist, new_shortlist, order_by_scores, order_listed
 
 AT_ONCE = 4  # rows, which then cost little more than one
 _STRETCH = 256  # features added up on their own: a long sum would lose float32 digits
@@ -167,7 +167,7 @@ def _rank(rows: Rows, batch: Batch, panels: Panels, room: Shortlist, out: np.nda
             line = out[first + i]
             listed = order_by_scores(panels.distances[i], k, 1e-300, NEAR_TIE, room, line)
             if listed:
-                order_exactly(batch.values, i, panels.centers, listed, room, line)
+                order_listed(batch.values[i:], panels.centers, listed, room, line)
 
 
 def rank_directly(rows: Rows, centers: np.ndarray, manhattan: bool, out: np.ndarray) -> None:

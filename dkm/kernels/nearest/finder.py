@@ -184,13 +184,16 @@ class Finder:
         out = np.empty((some.n, self.count), np.int32)
         options: list[tuple[float, Axes | None]] = []
         if d <= _MOST_TREE_FEATURES:
-            options.append((search_tree(some, self._own_tree(d), self.centers, out), None))
+            visiting = search_tree(some, self._own_tree(d), self.centers, out)
+            options.append((visiting + 100 * (out.size - some.n), None))
         if d >= _FEWEST_SKETCHED_FEATURES:
             with serial_blas():
                 options.append(self._best_sketch(some, rows, out, hinted))
         cycles, axes = min(options, key=lambda option: option[0])
         choice, cycles = self.choice, cycles / some.n
-        pays = cycles < _MOST_COST * (self._plain_cycles(d) + 40 * (self.count - 1))
+        ordering = (self.count > 1) * (len(self.given) / 8 + 60 * self.count)
+        pays = cycles < _MOST_COST * (self._plain_cycles(d) + ordering)
+        cycles *= self._plain_cycles(d) / (self._plain_cycles(d) + ordering)  # as `cost` has it
         choice.cycles, choice.axes = (cycles, axes) if pays else (np.inf, None)
         choice.work, choice.trial_due = 0.0, False
         self._tree = self._tree if pays and axes is None else None

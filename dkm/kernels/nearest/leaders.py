@@ -10,9 +10,8 @@ import numpy as np
 
 from dkm.kernels.base import simd
 from dkm.kernels.base.arrays import aligned_empty
-from dkm.kernels.base.distances import squared_distance
 from dkm.kernels.base.jit import inline, kernel, routine
-from dkm.kernels.base.rows import Batch, Rows, choose_run, load_picks, new_batch
+from dkm.kernels.base.rows import Batch, Rows, load_listed, new_batch
 from dkm.kernels.base.simd import TILE, item, lane_bits, load_tile, put, store, tile_integers
 from dkm.kernels.inspection import LARGEST, FaultyRowsError, all_ordinary
 from dkm.kernels.nearest.int16 import PANEL, panel_scores
@@ -24,7 +23,7 @@ from dkm.kernels.nearest.quantizer import (
     fit_quantizer,
     quantize_centers,
 )
-from dkm.kernels.nearest.ranking import Ranking, new_ranking, offer
+from dkm.kernels.nearest.ranking import Ranking, new_ranking, order_all, order_near_ties
 from dkm.kernels.nearest.screen import quantized_distance
 from dkm.kernels.nearest.tiles import OUT_OF_RANGE, Tiles, new_tiles, pack_from, tile_words
 
@@ -42,6 +41,8 @@ class _Room(NamedTuple):
     keys: np.ndarray  # (m + spare, TILE) each row's best, in order
     gaps: np.ndarray  # by how much two of a row's keys must differ to be sure of their order
     pulls: np.ndarray
+    queue: np.ndarray  # the rows whose order is in doubt
+    own: np.ndarray  # (2, m + spare) one row's centres, and their keys
     ranking: Ranking
 
 
@@ -100,38 +101,24 @@ def _gaps(half_norms: Any, quantizer: Quantizer, quantized: QuantizedCenters, ro
 
 
 @inline
-def _order_run(
-    row: np.ndarray, centers: np.ndarray, ranking: Ranking, out: np.ndarray, run: range
-) -> None:
-    """Put some of the centres in `out` in their exact order."""
-    filled = 0
-    for place in run:
-        j = item(out, place)
-        filled = offer(ranking, filled, row[0], centers, j, squared_distance(row, 0, centers, j))
-    for place in range(filled):
-        put(out, run.start + place, item(ranking.labels, place))
-
-
-@routine
 def _settle(
-    row: np.ndarray, centers: np.ndarray, room: _Room, lane: int, size: int, order: np.ndarray
+    row: np.ndarray, centers: np.ndarray, room: _Room, lane: int, size: int, out: np.ndarray
 ) -> bool:
-    """Begin `order` with the row's nearest centres. False if that took meeting them all."""
-    m, k, gap = len(room.ranking.labels), len(centers), item(room.gaps, lane)
-    count, limit = m, item(room.keys, (m - 1) * TILE + lane) + gap
+    """Fill `out` (m,) with the row's nearest centres. False if that took meeting them all."""
+    m, k, gap = len(out), len(centers), item(room.gaps, lane)
+    labels, scores, count = room.own[0], room.own[1], 0
+    limit = item(room.keys, (m - 1) * TILE + lane) + gap
     while count < min(size, k) and item(room.keys, count * TILE + lane) <= limit:
+        put(scores, count, item(room.keys, count * TILE + lane))
+        put(labels, count, item(scores, count) & room.mask)
         count += 1
     is_short = gap >= _WIDEST_GAP or count == size < k
-    count = k if is_short else count
-    for place in range(count):
-        put(order, place, place if is_short else item(room.keys, place * TILE + lane) & room.mask)
-    start = 0
-    for stop in range(k if is_short else 1, count + 1):
-        at = stop * TILE + lane
-        if stop == count or item(room.keys, at) > item(room.keys, at - TILE) + gap:
-            if stop > start + 1:
-                _order_run(row, centers, room.ranking, order, range(start, stop))
-            start = stop
+    if is_short:
+        order_all(row, centers, room.ranking)
+    else:
+        order_near_ties(row, centers, room.ranking, labels, scores[:count], gap)
+    for place in range(m):
+        put(out, place, item(room.ranking.labels if is_short else labels, place))
     return not is_short
 
 
@@ -144,7 +131,6 @@ def _rank_tiles(
     quantizer: Quantizer,
     quantized: QuantizedCenters,
     room: _Room,
-    order: np.ndarray,
     out: np.ndarray,
 ) -> int:
     """Returns how many rows were out of range."""
@@ -165,16 +151,17 @@ def _rank_tiles(
             unsure |= load_tile(room.keys, at + TILE) <= load_tile(room.keys, at) + gaps
             for lane in range(count):
                 put(out, (first + lane) * m + place, item(room.keys, at + lane) & room.mask)
-        lanes = lane_bits(unsure) & (1 << count) - 1
+        lanes, queued = lane_bits(unsure) & (1 << count) - 1, 0
         while lanes:
-            lane, lanes = simd.lowest_bit(lanes), lanes & (lanes - 1)
-            choose_run(batch, first + lane, 1)
-            load_picks(rows, batch, 1)
-            if not _settle(batch.values, centers, room, lane, size, order):
+            put(room.queue, queued, first + simd.lowest_bit(lanes))
+            lanes, queued = lanes & (lanes - 1), queued + 1
+        for turn in range(queued):
+            if not turn % batch.size:
+                load_listed(rows, batch, room.queue[:queued], turn)
+            lane, row = item(room.queue, turn) - first, batch.values[turn % batch.size :]
+            if not _settle(row, centers, room, lane, size, out[first + lane]):
                 outside += hopeless >> lane & 1
                 shortages += ~hopeless >> lane & 1
-            for place in range(m):
-                put(out, (first + lane) * m + place, item(order, place))
         if shortages > 1 + first // _ROWS_FOR_A_SHORTAGE and size < m + _MOST_SPARE:
             size, shortages = size + 1, first // _ROWS_FOR_A_SHORTAGE
     return outside
@@ -194,10 +181,12 @@ def rank_all(rows: Rows, centers: np.ndarray, out: np.ndarray, unchecked: bool =
         aligned_empty((m + _MOST_SPARE) * TILE, dtype=np.int32),
         aligned_empty(TILE, dtype=np.int32),
         np.zeros(TILE, np.float32),
+        np.empty(TILE, np.int32),
+        np.empty((2, m + _MOST_SPARE), np.int32),
         new_ranking(m, rows.d),
     )
     screen = centers, quantizer, quantize_centers(centers, quantizer), room
     reading = rows, new_batch(rows), new_tiles(rows, packed=False)
-    outside = _rank_tiles(*reading, *screen, np.empty(k, np.int32), out)
+    outside = _rank_tiles(*reading, *screen, out)
     if unchecked and outside and not all_ordinary(rows):
         raise FaultyRowsError

@@ -6,10 +6,9 @@ import numpy as np
 
 from dkm.kernels.base import simd
 from dkm.kernels.base.arrays import aligned_zeros
-from dkm.kernels.base.distances import distance
 from dkm.kernels.base.jit import inline, routine
 from dkm.kernels.base.simd import LANES, floats, item, load, put, store
-from dkm.kernels.nearest.ranking import Ranking, new_ranking, offer
+from dkm.kernels.nearest.ranking import Ranking, new_ranking, order_exactly
 
 
 class Shortlist(NamedTuple):
@@ -47,7 +46,7 @@ def _reached_by_enough(scores: np.ndarray, k: int, room: Shortlist) -> float:
 def order_by_scores(
     scores: np.ndarray, k: int, slack: float, share: float, room: Shortlist, out: np.ndarray
 ) -> int:
-    """Fill `out` (m,) and return 0, or else return how many centres are listed for `order_exactly`.
+    """Fill `out` (m,) and return 0, or else return how many centres are listed for `order_listed`.
 
     Scores are infinite past k. Two are in doubt within `slack`, plus a `share` of their size.
     """
@@ -80,15 +79,11 @@ def order_by_scores(
     return 0 if is_sure else count
 
 
-@routine
-def order_exactly(
-    values: np.ndarray, i: int, centers: np.ndarray, count: int, room: Shortlist, out: np.ndarray
+@inline
+def order_listed(
+    row: np.ndarray, centers: np.ndarray, count: int, room: Shortlist, out: np.ndarray
 ) -> None:
-    """Fill `out` (m,) with the nearest to `values[i]` of the centres that are listed."""
-    ranking, filled = room.ranking, 0
-    for place in range(count):
-        j = item(room.labels, place)
-        measured = distance(values, i, centers, j, ranking.manhattan)
-        filled = offer(ranking, filled, values[i], centers, j, measured)
+    """Fill `out` (m,) with the nearest to `row[0]` of the centres that are listed."""
+    order_exactly(row, centers, room.ranking, room.labels, range(count))
     for place in range(len(out)):
-        put(out, place, item(ranking.labels, place))
+        put(out, place, item(room.labels, place))

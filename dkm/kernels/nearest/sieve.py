@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkm.kernels.base import simd
-from dkm.kernels.base.arrays import NO_INT32, aligned_empty, aligned_zeros
-from dkm.kernels.base.distances import squared_distance
+from dkm.kernels.base.arrays import NO_INT32, aligned_empty, aligned_zeros, padded_width
 from dkm.kernels.base.jit import inline, kernel, routine
 from dkm.kernels.base.rows import Batch, Rows, choose_run, load_picks, new_batch
 from dkm.kernels.base.simd import (
@@ -20,6 +19,7 @@ from dkm.kernels.base.simd import (
     TILE,
     item,
     lane_bits,
+    load,
     load_tile,
     put,
     store,
@@ -28,7 +28,7 @@ from dkm.kernels.base.simd import (
 )
 from dkm.kernels.nearest.int16 import PANEL, listed_scores, panel_scores
 from dkm.kernels.nearest.quantizer import FAR, QuantizedCenters, Quantizer
-from dkm.kernels.nearest.ranking import Ranking, new_ranking, offer
+from dkm.kernels.nearest.ranking import Ranking, new_ranking, order_all, order_near_ties
 from dkm.kernels.nearest.screen import quantized_distance
 from dkm.kernels.nearest.sketch import (
     FLOAT32_ERROR,
@@ -44,8 +44,9 @@ from dkm.kernels.nearest.tiles import OUT_OF_RANGE, Tiles, new_tiles, pack_from
 _LANE_NUMBERS = np.arange(TILE, dtype=np.int32)
 _FIRST_KEPT, _MOST_KEPT = 256, 4096
 _MOST_PAIRS = 1024
-_SPARE_LEADERS = 16  # a row with more near-ties than this meets all centres in float64
+_SPARE_LEADERS = 15  # a row with more near-ties than this meets all centres in float64
 _ANY_SCORE = 1.58e9  # above that of any real centre, and below FAR
+_LOW = (1 << 32) - 1
 
 
 class Sieve(NamedTuple):
@@ -66,10 +67,11 @@ class _Room(NamedTuple):
     kept: np.ndarray  # places in the sketches' order
     kept_scores: np.ndarray  # (kept, TILE) of the sketches; FAR once measured
     least: np.ndarray  # (m, TILE)
-    pairs: np.ndarray  # (4, pairs): the lane, the start of its words, the centre, the score
-    leaders: np.ndarray  # (TILE, size) each row's best measured centres, in order
-    leader_scores: np.ndarray
-    n_leaders: np.ndarray
+    pairs: np.ndarray  # (5, pairs): the lane, the start of its words, the centre, the score; spare
+    wanted: np.ndarray  # (kept,) an entry of `kept` above the bits of the rows that want it
+    # (TILE, LANES + size): a floor, then each row's best measured pairs: a score above its centre
+    leaders: np.ndarray
+    own: np.ndarray  # (2, size) one row's centres, and their scores
     limits: np.ndarray  # the highest score that may be among a row's nearest
     hints: np.ndarray  # a centre that each row has measured first, or -1
     spare: np.ndarray
@@ -81,7 +83,9 @@ def _new_room(sieve: Sieve, m: int, d: int) -> _Room:
     def ints(*shape: int) -> np.ndarray:
         return aligned_empty(*shape, dtype=np.int32)
 
-    kept, size = _MOST_KEPT + 4 * m + SKETCH_PANEL, m + _SPARE_LEADERS
+    kept, size = _MOST_KEPT + 4 * m + SKETCH_PANEL, padded_width(m + _SPARE_LEADERS)
+    leaders = aligned_empty(TILE, LANES + size, dtype=np.int64)
+    leaders[:, :LANES] = np.iinfo(np.int64).min
     length = -(-sieve.quantized.words.shape[1] // REGISTER) * REGISTER
     return _Room(
         ints(len(sieve.sketcher.axes) // PER_WORD * TILE),
@@ -89,10 +93,10 @@ def _new_room(sieve: Sieve, m: int, d: int) -> _Room:
         ints(kept),
         ints(kept * TILE),
         ints(m * TILE),
-        np.zeros((4, _MOST_PAIRS + 2 * TILE), np.int32),
-        ints(TILE, size),
-        ints(TILE, size),
-        ints(TILE),
+        np.zeros((5, _MOST_PAIRS + 2 * TILE), np.int32),
+        np.empty(kept, np.int64),
+        leaders,
+        ints(2, size),
         ints(TILE),
         np.full(TILE, -1, np.int32),
         ints(TILE),
@@ -150,19 +154,17 @@ def _likeliest(room: _Room, first: int, kept: int) -> Any:
 
 
 @inline
+def _leader(room: _Room, lane: int, place: int) -> int:
+    return item(room.leaders, lane * room.leaders.shape[1] + LANES + place)
+
+
+@inline
 def _add_leader(room: _Room, lane: int, j: int, score: int) -> None:
-    size, count = room.leaders.shape[1], item(room.n_leaders, lane)
-    first = lane * size
-    at = first + min(count, size - 1)
-    if count == size and score >= item(room.leader_scores, at):
-        return
-    while at > first and score < item(room.leader_scores, at - 1):
-        put(room.leader_scores, at, item(room.leader_scores, at - 1))
-        put(room.leaders, at, item(room.leaders, at - 1))
-        at -= 1
-    put(room.leader_scores, at, score)
-    put(room.leaders, at, j)
-    put(room.n_leaders, lane, min(count + 1, size))
+    """With no branch: each place keeps its own, or takes the newcomer or the one before."""
+    first, key = lane * room.leaders.shape[1], np.int64(score) << 32 | j
+    for at in range(first + room.leaders.shape[1] - LANES, first, -LANES):
+        held = simd.minimum(load(room.leaders, at), key)
+        store(room.leaders, at, simd.maximum(load(room.leaders, at - 1), held))
 
 
 @inline
@@ -179,31 +181,42 @@ def _measure_pairs(sieve: Sieve, room: _Room, count: int) -> None:
     for at in range(0, count if room.sketch.size else 0, LANES):
         found = listed_scores(room.words, starts, words, words.shape[1], biases, listed, at)
         store(scores, at, found)
+    within, places = 0, room.pairs[4]
     for at in range(count):
-        if item(scores, at) <= item(room.limits, item(lanes, at)):
-            _add_leader(room, item(lanes, at), item(listed, at), item(scores, at))
+        put(places, within, at)
+        within += item(scores, at) <= item(room.limits, item(lanes, at))
+    for place in range(within):
+        at = item(places, place)
+        _add_leader(room, item(lanes, at), item(listed, at), item(scores, at))
 
 
 @routine
-def _measure(sieve: Sieve, room: _Room, entry: int, kept: int, thresholds: Any) -> int:
+def _measure(sieve: Sieve, room: _Room, start: int, kept: int, thresholds: Any) -> int:
     """Measure the kept pairs of a row and a centre within the thresholds, and count them."""
-    total, hints = 0, load_tile(room.hints, 0)
-    while entry < kept:
-        count = 0
-        while entry < kept and count < _MOST_PAIRS:
-            bounds = load_tile(room.kept_scores, entry * TILE)
-            j = item(sieve.sketches.order, item(room.kept, entry))
-            wanted = lane_bits((bounds <= thresholds) & (hints != j))
-            while wanted:
-                at = entry * TILE + simd.lowest_bit(wanted)
-                _list_pair(room, count, simd.lowest_bit(wanted), j)
-                put(room.pairs[3], count, item(room.kept_scores, at))
-                put(room.kept_scores, at, FAR)
-                count, wanted = count + 1, wanted & (wanted - 1)
-            entry += 1
-        _measure_pairs(sieve, room, count)
-        total += count
-    return total
+    found, hints = 0, load_tile(room.hints, 0)
+    for entry in range(start, kept):
+        j = item(sieve.sketches.order, item(room.kept, entry))
+        wanted = lane_bits((load_tile(room.kept_scores, entry * TILE) <= thresholds) & (hints != j))
+        put(room.wanted, found, entry << 32 | wanted)
+        found += wanted != 0
+    # Each round takes one row from every entry: a loop for each entry would be mispredicted.
+    total = count = 0
+    while found:
+        left = 0
+        for place in range(found):
+            wanted = item(room.wanted, place)
+            entry, lane = wanted >> 32, simd.lowest_bit(wanted)
+            _list_pair(room, count, lane, item(sieve.sketches.order, item(room.kept, entry)))
+            put(room.pairs[3], count, item(room.kept_scores, entry * TILE + lane))
+            put(room.kept_scores, entry * TILE + lane, FAR)
+            put(room.wanted, left, wanted & (wanted - 1))
+            left, count = left + (wanted & (wanted - 1) & _LOW != 0), count + 1
+            if count == _MOST_PAIRS:
+                _measure_pairs(sieve, room, count)
+                total, count = total + count, 0
+        found = left
+    _measure_pairs(sieve, room, count)
+    return total + count
 
 
 @inline
@@ -219,11 +232,11 @@ def _reach(sieve: Sieve, room: _Room, half_norms: Any) -> tuple[Any, Any]:
     must differ to be sure of their order. Sets the limits."""
     quantized, m = sieve.quantized, len(room.ranking.labels)
     for lane in range(TILE):
-        full = item(room.n_leaders, lane) >= m
-        put(room.spare, lane, room.leader_scores[lane, m - 1] if full else FAR)
+        score = _leader(room, lane, m - 1) >> 32
+        put(room.spare, lane, score)
         pull = np.float32(0.0)
-        for place in range(m if full and quantized.span == np.inf else 0):
-            pull = max(pull, item(quantized.pulls, room.leaders[lane, place]))
+        for place in range(m if score < FAR and quantized.span == np.inf else 0):
+            pull = max(pull, item(quantized.pulls, _leader(room, lane, place) & _LOW))
         put(room.pulls, lane, pull)
     scores = load_tile(room.spare, 0)
     doubt = load_tile(room.pulls, 0) + 2 * (sieve.quantizer.error + quantized.error)
@@ -249,7 +262,9 @@ def _find_leaders(
             own = room.words[lane]
             for pair in range(sketcher.axes.shape[1]):
                 put(own, pair, item(tile, pair * TILE + lane))
-    store(room.n_leaders, 0, tile_integers(0))
+    for lane in range(TILE):
+        for at in range(LANES, room.leaders.shape[1], LANES):
+            store(room.leaders[lane], at, simd.integers(FAR << 32))
     store(room.limits, 0, tile_integers(FAR))
     skipped, has_hints = half_norms == OUT_OF_RANGE, item(room.hints, 0) >= 0
     if has_hints:
@@ -265,7 +280,7 @@ def _find_leaders(
             limits = _as_limits(reach * sketcher.density + errors, norms * 0.499_98, 1, 2.0)
         limits = simd.where(skipped, -(1 << 31), limits)
         if place >= k and not kept:
-            store(room.n_leaders, 0, simd.where(skipped, 0, load_tile(room.n_leaders, 0)))
+            store(room.limits, 0, simd.where(skipped, FAR, load_tile(room.limits, 0)))
             return (reach * doubt + 4.0) * (1 << sieve.quantized.zoom), all_kept, measured
         if place >= k or kept >= _MOST_KEPT:
             measured, kept = measured + _measure(sieve, room, zero, kept, limits), 0
@@ -281,25 +296,25 @@ def _find_leaders(
 def _settle(rows: Rows, batch: Batch, row: int, sieve: Sieve, room: _Room, out: np.ndarray) -> int:
     """Write a row's nearest centres. Returns how many it met in float64."""
     lane, m, centers = row % TILE, len(room.ranking.labels), sieve.centers
-    leaders, scores, count = room.leaders[lane], room.leader_scores[lane], room.n_leaders[lane]
-    while count and item(scores, count - 1) > item(room.limits, lane):
-        count -= 1
-    is_sure = count == m
-    for place in range(1, m if is_sure else 0):
-        is_sure &= np.int64(item(scores, place)) - item(scores, place - 1) > item(room.pulls, lane)
+    labels, scores, gap = room.own[0], room.own[1], item(room.pulls, lane)
+    count, is_sure = 0, True
+    while count < len(labels) and _leader(room, lane, count) >> 32 <= item(room.limits, lane):
+        leader = _leader(room, lane, count)
+        is_sure &= not count or (leader >> 32) - item(scores, count - 1) > gap
+        put(labels, count, leader & _LOW)
+        put(scores, count, leader >> 32)
+        count += 1
     met = 0
-    if not is_sure:
+    if count != m or not is_sure:
         choose_run(batch, row, 1)
         load_picks(rows, batch, 1)
-        meets_all, filled = not m <= count < len(leaders), 0
-        met = len(centers) if meets_all else count
-        for place in range(met):
-            j = place if meets_all else item(leaders, place)
-            square = squared_distance(batch.values, 0, centers, j)
-            filled = offer(room.ranking, filled, batch.values[0], centers, j, square)
-        leaders = room.ranking.labels
+        if m <= count < len(labels):
+            met = order_near_ties(batch.values, centers, room.ranking, labels, scores[:count], gap)
+        else:
+            order_all(batch.values, centers, room.ranking)
+            labels, met = room.ranking.labels, len(centers)
     for place in range(m):
-        put(out, row * m + place, item(leaders, place))
+        put(out, row * m + place, item(labels, place))
     return met
 
 

@@ -27,7 +27,7 @@ from dkm.kernels.base.rows import (
 from dkm.kernels.base.simd import LANES, TILE, item, load, load_tile, put, store
 from dkm.kernels.nearest.groups import Groups, one_by_one
 from dkm.kernels.nearest.recheck import RecheckQueue, has_room, new_queue, recheck
-from dkm.kernels.nearest.shortlist import Shortlist, new_shortlist, order_by_scores, order_exactly
+from dkm.kernels.nearest.shortlist import Shortlist, new_shortlist, order_by_scores, order_listed
 
 _SLACK = 1e-10  # of the largest term: above all rounding here, and in a direct distance
 _FLOAT32_SLACK = 2e-7  # of a product: the factors' rounding, in two scores
@@ -147,7 +147,7 @@ def _rank(
         if listed:
             choose_run(batch, row, 1)
             load_picks(rows, batch, 1)
-            order_exactly(batch.values, 0, centers, listed, room, out[row])
+            order_listed(batch.values, centers, listed, room, out[row])
 
 
 def rank_sparse(rows: Rows, centers: np.ndarray, out: np.ndarray) -> None:
