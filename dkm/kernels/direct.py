@@ -11,7 +11,6 @@ from dkm.kernels.base.jit import inline, kernel
 from dkm.kernels.base.polling import poll
 from dkm.kernels.base.rows import Batch, Rows, load_run, new_batch
 from dkm.kernels.base.simd import LANES, STRIP, item, load, put, store
-from dkm.kernels.nearest.shortlist import Shortlist, new_shortlist, order_by_scores, order_listed
 
 AT_ONCE = 4  # rows, which then cost little more than one
 _STRETCH = 256  # features added up on their own: a long sum would lose float32 digits
@@ -155,22 +154,3 @@ def nearest_directly(rows: Rows, centers: np.ndarray, manhattan: bool = False) -
     labels, batch = np.empty(rows.n, np.int32), new_batch(rows)
     _label(rows, batch, new_panels(rows, batch, as_centers(centers), manhattan), labels)
     return labels
-
-
-@kernel
-def _rank(rows: Rows, batch: Batch, panels: Panels, room: Shortlist, out: np.ndarray) -> None:
-    k = len(panels.centers)
-    for first in range(0, rows.n, batch.size):
-        count = load_run(rows, batch, first)
-        fill_distances(panels, batch.values, 0, count)
-        for i in range(count):
-            line = out[first + i]
-            listed = order_by_scores(panels.distances[i], k, 1e-300, NEAR_TIE, room, line)
-            if listed:
-                order_listed(batch.values[i:], panels.centers, listed, room, line)
-
-
-def rank_directly(rows: Rows, centers: np.ndarray, manhattan: bool, out: np.ndarray) -> None:
-    """Fill `out` (n, m) with each row's nearest centres, in order."""
-    batch, room = new_batch(rows), new_shortlist(len(centers), out.shape[1], rows.d, manhattan)
-    _rank(rows, batch, new_panels(rows, batch, as_centers(centers), manhattan), room, out)

@@ -11,11 +11,10 @@ import numpy as np
 from dkm.kernels.base.arrays import NO_FLOATS, NO_INDEX, NO_INT32
 from dkm.kernels.base.random import Numbers
 from dkm.kernels.base.rows import Rows, as_rows
-from dkm.kernels.direct import rank_directly
 from dkm.kernels.hashes import checksum, fingerprint, hash_rows
 from dkm.kernels.inspection import Ranges, survey
 from dkm.kernels.nearest.finder import Finder
-from dkm.kernels.nearest.manhattan import nearest_by_manhattan
+from dkm.kernels.nearest.manhattan import nearest_by_manhattan, rank_by_manhattan
 from dkm.kernels.sums.costs import costs_of
 from dkm.model import Space
 from dkm.passes.scratch import Scratch, Spilled
@@ -90,7 +89,7 @@ class Block:
         if finder.count == 1:
             out[:, 0] = self.nearest(finder)
         elif self.space.metric == "manhattan":
-            rank_directly(self.rows, finder.centers, True, out)
+            rank_by_manhattan(self.rows, finder.centers, out)
         else:
             finder.find(self.rows, out=out)
 

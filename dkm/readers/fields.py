@@ -11,7 +11,7 @@ from dkm.boxes import Box, extent, whole
 from dkm.errors import InputError
 from dkm.readers.arrays import Array, Wrapped, copy_with
 
-_MOST_CELLS = 1_000_000  # as many features as the kernels take
+_MOST_CELLS = 1 << 20  # as many features as the kernels take
 
 
 class Flattened(Wrapped):

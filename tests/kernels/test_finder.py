@@ -13,10 +13,10 @@ from dkm import KMeans
 from dkm.errors import InputError
 from dkm.kernels.base.arrays import as_centers
 from dkm.kernels.base.rows import as_rows
-from dkm.kernels.direct import rank_directly
 from dkm.kernels.nearest import finder, sketch
 from dkm.kernels.nearest.finder import Finder
 from dkm.kernels.nearest.leaders import rank_all
+from dkm.kernels.nearest.manhattan import rank_by_manhattan
 from dkm.kernels.nearest.quantizer import fit_quantizer, quantize_centers
 from dkm.kernels.nearest.sieve import Sieve, sift
 from dkm.kernels.nearest.sparse import rank_sparse
@@ -61,7 +61,7 @@ def test_meeting_all_centres_finds_the_oracles_order(search):
     rank_all(as_rows(rows), as_centers(centers), found[0])
     rank_sparse(as_rows(scipy.sparse.csr_array(rows.astype(float))), as_centers(centers), found[1])
     assert np.array_equal(found[:2], [expected, expected])
-    rank_directly(as_rows(rows), centers, True, found[2])
+    rank_by_manhattan(as_rows(rows), centers, found[2])
     costs = oracle.costs(rows.astype(float), centers, "manhattan")
     assert np.array_equal(found[2], np.argsort(costs, kind="stable")[:, :count])
 

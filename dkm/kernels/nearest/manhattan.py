@@ -14,10 +14,18 @@ from dkm.kernels.base.distances import NEAR_TIE, manhattan_distance, new_stack, 
 from dkm.kernels.base.jit import inline, kernel, routine
 from dkm.kernels.base.rows import Batch, Rows, load_run, new_batch
 from dkm.kernels.base.simd import LANES, TILE, item, load, load_tile, put, store
+from dkm.kernels.nearest.shortlist import (
+    Shortlist,
+    list_nearest,
+    new_shortlist,
+    order_by_scores,
+    order_listed,
+)
 
 _AT_ONCE = 4  # rows
 _STEPS, _STRETCH = 4095, 16  # so many words of so many steps add up within 16 bits
 _MOST_SCORE = 1 << 28
+_FLOAT32_ERROR = _MOST_SCORE / 2**23  # in two scores
 _TILE_LANES = np.arange(TILE, dtype=np.int32)
 
 
@@ -141,3 +149,32 @@ def nearest_by_manhattan(rows: Rows, centers: np.ndarray) -> np.ndarray:
     labels, batch = np.empty(rows.n, np.int32), new_batch(rows, least=_AT_ONCE)
     _label(rows, batch, _new_screen(rows, batch, as_centers(centers)), labels)
     return labels
+
+
+@kernel
+def _rank(
+    rows: Rows, batch: Batch, screen: Screen, scores: np.ndarray, room: Shortlist, out: np.ndarray
+) -> None:
+    k = len(screen.centers)
+    for first in range(0, rows.n, batch.size):
+        count = load_run(rows, batch, first)
+        lead = _round_rows(screen, batch.values, count, rows.d) + _FLOAT32_ERROR
+        for i in range(count):
+            if i % _AT_ONCE == 0:
+                _score(screen, i)
+            for j in range(0, k, TILE):
+                whole = load_tile(screen.scores, i % _AT_ONCE * len(scores) + j)
+                store(scores, j, simd.to_float64(simd.to_float32(whole)))
+            listed, farthest = list_nearest(scores, k, lead, room), 0.0
+            for place in range(listed):
+                distance = manhattan_distance(batch.values, i, screen.centers, room.labels[place])
+                room.scores[place], farthest = distance, max(farthest, distance)
+            if not order_by_scores(listed, NEAR_TIE * farthest, room, out[first + i]):
+                order_listed(batch.values[i:], screen.centers, listed, room, out[first + i])
+
+
+def rank_by_manhattan(rows: Rows, centers: np.ndarray, out: np.ndarray) -> None:
+    """Fill `out` (n, m) with each row's nearest centres, in order."""
+    k, batch = len(centers), new_batch(rows, least=_AT_ONCE)
+    room = aligned_empty(whole_tiles(k)), new_shortlist(k, out.shape[1], rows.d, manhattan=True)
+    _rank(rows, batch, _new_screen(rows, batch, as_centers(centers)), *room, out)

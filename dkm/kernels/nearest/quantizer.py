@@ -23,7 +23,7 @@ from dkm.kernels.nearest.int16 import store_steps
 
 RADIUS = 31_500.0  # in steps; with rounding on top, scores fit in int32 up to MAX_FEATURES
 BEYOND_ALL = 1e12  # steps: longer than any distance that matters, yet its square fits in float32
-MAX_FEATURES = 1_000_000
+MAX_FEATURES = 1 << 20
 _PROBES = 256
 _SPREAD = np.arange(_PROBES) * 0.6180339887498949 % 1  # even, yet in step with no period
 FAR = 1_600_000_000  # a score above that of any real centre

@@ -6,9 +6,11 @@ import numpy as np
 
 from dkm.kernels.base import simd
 from dkm.kernels.base.arrays import aligned_zeros
-from dkm.kernels.base.jit import inline, routine
+from dkm.kernels.base.jit import inline
 from dkm.kernels.base.simd import LANES, floats, item, load, put, store
 from dkm.kernels.nearest.ranking import Ranking, new_ranking, order_exactly
+
+_BITS = 64
 
 
 class Shortlist(NamedTuple):
@@ -42,26 +44,32 @@ def _reached_by_enough(scores: np.ndarray, k: int, room: Shortlist) -> float:
     return simd.min_lane(limits)
 
 
-@routine
-def order_by_scores(
-    scores: np.ndarray, k: int, slack: float, share: float, room: Shortlist, out: np.ndarray
-) -> int:
-    """Fill `out` (m,) and return 0, or else return how many centres are listed for `order_listed`.
+@inline
+def list_nearest(scores: np.ndarray, k: int, slack: float, room: Shortlist) -> int:
+    """List the centres that may be among the nearest, and count them.
 
-    Scores are infinite past k. Two are in doubt within `slack`, plus a `share` of their size.
+    Scores are out of reach past k. The order of two is in doubt within `slack`.
     """
-    limit, count, m = _reached_by_enough(scores, k, room), 0, len(out)
-    slack += share * abs(limit)
-    for first in range(0, k, LANES):
-        beyond = simd.lane_bits(load(scores, first) > limit + slack)  # NaN rules no centre out
-        within = ~beyond & (1 << min(LANES, k - first)) - 1
+    limit, count = _reached_by_enough(scores, k, room) + slack, 0
+    for word in range(0, k, _BITS):
+        within = 0
+        for first in range(word, min(word + _BITS, k), LANES):
+            beyond = simd.lane_bits(load(scores, first) > limit)  # NaN rules no centre out
+            within |= (~beyond & (1 << min(LANES, k - first)) - 1) << first - word
         while within:
-            j = first + simd.lowest_bit(within)
+            j = word + simd.lowest_bit(within)
             put(room.labels, count, j)
             put(room.scores, count, item(scores, j))
             count, within = count + 1, within & (within - 1)
+    return count
+
+
+@inline
+def order_by_scores(count: int, slack: float, room: Shortlist, out: np.ndarray) -> bool:
+    """Fill `out` (m,) from the list, by counting. False if the order is in doubt."""
+    m = len(out)
     if count > 4 * m + 4 * LANES:  # so many ties would take long to count
-        return count
+        return False
     is_sure = True
     for first in range(0, count, LANES):
         own, before, up_to = load(room.scores, first), floats(0.0), floats(-1.0)
@@ -76,7 +84,7 @@ def order_by_scores(
             if place < m:
                 put(out, int(place), item(room.labels, first + lane))
                 is_sure &= place == item(room.places, LANES + lane)
-    return 0 if is_sure else count
+    return is_sure
 
 
 @inline

@@ -27,7 +27,13 @@ from dkm.kernels.base.rows import (
 from dkm.kernels.base.simd import LANES, TILE, item, load, load_tile, put, store
 from dkm.kernels.nearest.groups import Groups, one_by_one
 from dkm.kernels.nearest.recheck import RecheckQueue, has_room, new_queue, recheck
-from dkm.kernels.nearest.shortlist import Shortlist, new_shortlist, order_by_scores, order_listed
+from dkm.kernels.nearest.shortlist import (
+    Shortlist,
+    list_nearest,
+    new_shortlist,
+    order_by_scores,
+    order_listed,
+)
 
 _SLACK = 1e-10  # of the largest term: above all rounding here, and in a direct distance
 _FLOAT32_SLACK = 2e-7  # of a product: the factors' rounding, in two scores
@@ -143,8 +149,8 @@ def _rank(
 ) -> None:
     for row in range(rows.n):
         slack = _score(rows, row, table)
-        listed = order_by_scores(table.scores, len(centers), slack, 0.0, room, out[row])
-        if listed:
+        listed = list_nearest(table.scores, len(centers), slack, room)
+        if not order_by_scores(listed, slack, room, out[row]):
             choose_run(batch, row, 1)
             load_picks(rows, batch, 1)
             order_listed(batch.values, centers, listed, room, out[row])
