@@ -15,6 +15,7 @@ import zarr
 from dkm.engine import memory
 from dkm.errors import InputError
 from dkm.model import Model
+from dkm.monitor import count_rows, expect_rows
 from dkm.passes.dataset import format_fingerprint
 from dkm.passes.grouping import CHANGED, Layout, Sorted, SortRows, write_file
 from dkm.passes.partition import Partition, ScratchChoice
@@ -31,7 +32,6 @@ from dkm.runtime.executors import (
     find_machines,
 )
 from dkm.runtime.memory import return_free_memory
-from dkm.runtime.meters import count_rows, expect_rows
 from dkm.runtime.plan import Blocks, Plan, cut_evenly, make_plan
 from dkm.settings import Settings
 from dkm.source import Source

@@ -1,7 +1,6 @@
 """Rewrite any input as Zarr that dkm reads fast and xarray opens."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,8 @@ from dkm.jobs import Job, Monitor
 from dkm.jobs.identity import identify, settings_record
 from dkm.jobs.outputs import JobOutputs
 from dkm.jobs.results import describe_input
+from dkm.monitor import count_rows, counting
+from dkm.polling import Pool
 from dkm.readers import open_source
 from dkm.settings import DATA, Settings
 from dkm.source import Coordinate, Source
@@ -89,10 +90,11 @@ def write_source(
     dims = (*description.dims, *features)
     if source.sparse:
         matrix = group.create_group(name, attributes=attrs | {"dims": dims})
-        _write_sparse(source, matrix, weights, boxes, chunk_bytes)
+        with counting(source.n_rows):
+            _write_sparse(source, matrix, weights, boxes, chunk_bytes)
     else:
         values = _create_dense(source, group, name, chunk, dims, attrs, features)
-        with ThreadPoolExecutor(_threads(source, box, settings)) as pool:
+        with counting(source.n_rows), Pool(_threads(source, box, settings)) as pool:
             list(pool.map(lambda box: _copy_box(source, box, values, weights), boxes))
     return {
         "n_rows": source.n_rows,
@@ -171,6 +173,7 @@ def _copy_box(source: Source, box: Box, values: zarr.Array, weights: zarr.Array 
     write_chunks(values, (*box, *whole(values.shape[len(box) :])), rows)
     if weights is not None and found.weights is not None:
         write_chunks(weights, box, found.weights)
+    count_rows(math.prod(extent(box)))
 
 
 def _write_sparse(
@@ -193,3 +196,4 @@ def _write_sparse(
         indices.append(found.rows.indices)
         if weights is not None:
             weights[box] = found.weights
+        count_rows(math.prod(extent(box)))

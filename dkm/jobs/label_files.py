@@ -12,6 +12,7 @@ import numpy as np
 from dkm.errors import InputError, RunError
 from dkm.files import Files
 from dkm.jobs import Job
+from dkm.monitor import counting
 from dkm.readers.files import RASTER, is_pattern, kind_of
 from dkm.source import InputDescription, Source
 from dkm.storage.arrays import get_array
@@ -56,8 +57,9 @@ class LabelFile(Extra):
     def fill(self, draft: StoragePath, job: Finished) -> None:
         labels, k = _labels(job), len(job.model.centers)
         if self.path.file_format == ".npy":
-            return write_npy(draft.path, labels)
-        with _writing(self.path):
+            with counting(job.source.n_rows):
+                return write_npy(draft.path, labels)
+        with _writing(self.path), counting(job.source.n_rows):
             if self.path.file_format in _TIFF:
                 from dkm.storage.geotiff import write_geotiff
 
@@ -94,17 +96,18 @@ class LabelFolder(Extra):
         files, labels, k = self._files(job.source), _labels(job), len(job.model.centers)
         names = _names(files)
         palette = _palette(job) if any(name.endswith(".tif") for name in names) else None
-        for n, name in enumerate(names):
-            part = labels.part(files.box(n), files.shapes[n])
-            with _local(draft / name) as path:
-                if name.endswith(".npy"):
-                    write_npy(path, part)
-                    continue
-                from dkm.storage.geotiff import write_geotiff
+        with counting(job.source.n_rows):
+            for n, name in enumerate(names):
+                part = labels.part(files.box(n), files.shapes[n])
+                with _local(draft / name) as path:
+                    if name.endswith(".npy"):
+                        write_npy(path, part)
+                        continue
+                    from dkm.storage.geotiff import write_geotiff
 
-                assert files.describe is not None
-                with _writing(self.path / name):
-                    write_geotiff(path, part, files.describe(n), k, palette)
+                    assert files.describe is not None
+                    with _writing(self.path / name):
+                        write_geotiff(path, part, files.describe(n), k, palette)
 
     def recipe(self, job: Finished) -> Any:
         files = self._files(job.source)

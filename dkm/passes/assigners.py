@@ -25,11 +25,11 @@ from dkm.kernels.sums import accumulator
 from dkm.kernels.sums.accumulator import Accumulator, accumulator_of, new_accumulator
 from dkm.kernels.sums.exact import drain_bins, to_float
 from dkm.model import Space
+from dkm.monitor import count_rows
 from dkm.passes.base import NO_HINTS, Hints, RunCache, laid_out
 from dkm.passes.blocks import Block
 from dkm.passes.scratch import ArrayCache
 from dkm.passes.sums import Sums, cluster_runs, joined, touched_only
-from dkm.runtime.meters import count_rows
 
 _FLOAT32_RANGE = 1e38
 

@@ -12,13 +12,13 @@ import zarr
 
 from dkm.errors import InputError
 from dkm.files import Files
+from dkm.monitor import count_rows, expect_rows
 from dkm.passes.blocks import Block, size_of
 from dkm.passes.labelling import as_distances
 from dkm.passes.partition import Partition
 from dkm.passes.reading import Reading, read_stored, usable_rows
 from dkm.polling import poll
 from dkm.runtime.executors import TaskContext
-from dkm.runtime.meters import count_rows, expect_rows
 from dkm.source import Source
 from dkm.storage.arrays import get_array
 from dkm.storage.paths import StoragePath

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dkm.model import Space
+from dkm.monitor import count_rows, expect_rows
 from dkm.passes.base import Pass, RunCache
 from dkm.passes.blocks import Block, SpilledBlock, size_of, span_of
 from dkm.passes.gaps import Gaps
@@ -19,7 +20,6 @@ from dkm.passes.steps import ProjectedBlock
 from dkm.polling import poll
 from dkm.runtime.executors import TaskContext
 from dkm.runtime.memory import return_free_memory
-from dkm.runtime.meters import count_rows, expect_rows
 from dkm.runtime.plan import Blocks, cut_evenly
 from dkm.source import Source
 

@@ -17,12 +17,12 @@ from dkm.kernels.nearest.finder import Finder
 from dkm.kernels.nearest.groups import neighbours_together
 from dkm.kernels.nearest.index import TileIndex
 from dkm.model import Space
+from dkm.monitor import count_rows
 from dkm.passes.assigners import Assigner, PartialSums, SharedScanner, Summation
 from dkm.passes.base import RunCache
 from dkm.passes.blocks import Block
 from dkm.passes.scratch import BYTES_PER_MEMORY_BYTE, Spilled, read_ahead
 from dkm.polling import poll
-from dkm.runtime.meters import count_rows
 
 _SLAB_BYTES, _FEWEST_ROWS = 6_000_000, 128
 _ALL_SLABS_BYTES = 12_000_000  # in the hands of all threads; more comes out of the runs' room

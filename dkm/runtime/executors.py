@@ -24,11 +24,11 @@ from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
 
 from dkm.errors import RunError
-from dkm.monitor import current_monitor
+from dkm.monitor import Meter, current_monitor, metered
 from dkm.polling import Cancelled, cancel_if, on_poll
 from dkm.runtime.memory import keep_freed_buffers, local_budget, reusing_memory, worker_budget
-from dkm.runtime.meters import Meter, in_touch, metered, reported
 from dkm.runtime.plan import Limits, Machines, Plan, cut_evenly
+from dkm.runtime.worker_polling import in_touch, reported
 
 FAN_IN = 8
 _ROLL_CALL_SECONDS = 0.5

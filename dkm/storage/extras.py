@@ -18,6 +18,7 @@ import zarr
 
 from dkm.errors import InputError
 from dkm.model import Model
+from dkm.monitor import current_monitor
 from dkm.settings import RunOptions, Settings
 from dkm.source import Source
 from dkm.storage.paths import MARKER_FILES, StoragePath
@@ -105,6 +106,7 @@ class Extra(ABC):
             wanted.items() <= (self._receipt(job.result) or {}).items() or self.suffices(job)
         ):
             return
+        current_monitor().say(f"Writing {self.path}.")
         self.path.parent.make_folder()
         with self.path.drafting(self.is_folder) as draft:
             self.fill(draft, job)

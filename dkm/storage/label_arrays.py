@@ -11,6 +11,7 @@ import numpy as np
 import zarr
 
 from dkm.boxes import Box, extent, pieces, regular_starts, split_box, whole, within
+from dkm.monitor import count_rows
 
 MOST_CELLS = 2**22
 _BUDGET_PER_CELL = 32  # a box, its copies in another type and order, and the decoded chunks
@@ -64,6 +65,7 @@ class Labels:
         ]
         for box in split_box(whole(self.shape), regular_starts(self.shape, unit), self.cells):
             yield from split_box(box, regular_starts(self.shape, tile), self.cells)
+            count_rows(math.prod(extent(box)))
 
 
 def runs(box: Box, shape: tuple[int, ...]) -> tuple[np.ndarray, int]:

@@ -15,6 +15,7 @@ import zarr
 from dkm.boxes import split_in_order, whole
 from dkm.errors import InputError
 from dkm.files import Files
+from dkm.monitor import count_rows, counting
 from dkm.source import Source
 from dkm.storage.arrays import get_array
 from dkm.storage.extras import Extra, Finished
@@ -49,9 +50,14 @@ class LabelTable(Extra):
         tables = self._tables(job.result, job.options.distances, job.source.kept, self._files)
         first = next(tables)
         writer_type = pyarrow.csv.CSVWriter if self._is_csv else pyarrow.parquet.ParquetWriter
-        with draft.open("wb") as file, writer_type(file, first.schema) as writer:
+        with (
+            draft.open("wb") as file,
+            writer_type(file, first.schema) as writer,
+            counting(job.source.n_rows),
+        ):
             for table in itertools.chain([first], tables):
                 writer.write_table(table)
+                count_rows(len(table))
 
     def recipe(self, job: Finished) -> Any:
         files = self._files and [self._files.names, self._files.edges.tolist()]
