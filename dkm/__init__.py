@@ -7,12 +7,18 @@ from dkm.errors import InputError
 
 if TYPE_CHECKING:
     from dkm.estimator import KMeans, load_model
+    from dkm.functions import k_means
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "KMeans", "load_model", "sweep"]
+__all__ = ["InputError", "KMeans", "k_means", "load_model", "sweep"]
 
 # Loaded on first use, so that the command line does not pay for scikit-learn.
-_HOMES = {"KMeans": "dkm.estimator", "load_model": "dkm.estimator", "sweep": "dkm.sweeping"}
+_HOMES = {
+    "KMeans": "dkm.estimator",
+    "k_means": "dkm.functions",
+    "load_model": "dkm.estimator",
+    "sweep": "dkm.sweeping",
+}
 
 
 def __getattr__(name: str) -> Any:

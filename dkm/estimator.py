@@ -4,10 +4,9 @@ import copy
 import logging
 import os
 import time
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -18,18 +17,22 @@ from sklearn.base import (
     ClusterMixin,
     TransformerMixin,
 )
-from sklearn.utils.validation import check_array, check_is_fitted, check_random_state
+from sklearn.utils.validation import check_array, check_is_fitted
 
 from dkm import engine, values
 from dkm.engine.fitting import masses_of
 from dkm.errors import InputError
+from dkm.fitting import fitting
 from dkm.jobs import COMPILING
 from dkm.jobs.identity import restored
-from dkm.jobs.matching import given_centers, load_start, open_for_model
+from dkm.jobs.matching import given_centers, open_for_model
 from dkm.jobs.results import build_results, given_result
 from dkm.jobs.saving import axes_of, label_values, save_result
-from dkm.model import Fit
+from dkm.model import Fit, Model
+from dkm.parameters import PARAMETERS, seed_of, settings_of, threads_of, with_start
 from dkm.readers import as_paths, open_source
+from dkm.readers.objects import is_instance
+from dkm.runtime.executors import limited_threads
 from dkm.selection import plot_rows
 from dkm.selection.plot_data import with_plot_data
 from dkm.settings import SEEDINGS, Settings, checked
@@ -39,7 +42,6 @@ from dkm.storage.result import Result, read_result
 
 _SAMPLE_BYTES = 2**21  # kept in memory until the plots need it
 _OF_COMPONENTS = "components_", "explained_variance_", "explained_variance_ratio_"
-_PARAMETERS = [name for name in Settings.names() if name not in ("seed", "weights")]
 
 
 class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
@@ -51,9 +53,10 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     Parameters
     ----------
     n_clusters : int
-    algorithm : "lloyd", "macqueen" or "hartigan-wong"
+    algorithm : "lloyd", "macqueen" or "hartigan-wong". "elkan" and "full" are Lloyd's too.
     init : "auto", "forgy", "random-partition", "k-means++", "k-means||", a (k, d) array, or the
         path of a .npy or CSV file or of a result. Cluster j is the one that started at `init[j]`.
+        Also "random", which is Forgy's, or a function of (X, n_clusters, random_state).
     metric : "euclidean", "cosine", "correlation" or "manhattan"
     normalize : None, or the sum that each row is first scaled to
     log1p : bool. Then take log(1 + x) of each value.
@@ -63,7 +66,10 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     missing : "error", "skip", "interpolate" or "mean". Skipped rows are labelled -1.
     max_skipped : None, or the most rows that may be skipped: a count, or a share such as "1%"
     match : "name" or "position". How features are paired with the model's, or with `init`'s.
-    n_init : int. Starts to try; the best is kept.
+    n_init : int or "auto". Starts to try; the best is kept. "auto" is 10 for "random" or a
+        function, and otherwise 1.
+    oversampling_factor, init_max_iter : the rows in a round of "k-means||", if more than 2k, and
+        its rounds, if fewer than 5
     max_iter : int
     tol : float or None. Stop when an iteration lowers the objective by less than this fraction.
         None is 1e-5, or more after the default start for large k.
@@ -74,6 +80,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     columns, exclude, stack, id_column, feature_dim, nodata : as on the command line
     metadata : paths or a frame: a table with a row for each row of `X`, for IDs and weights
     verbose : int or bool. Show progress, as the command line does.
+    checkpoint : a folder, or None. After a kill, the same call of `fit` resumes from it.
+    n_jobs : int or None. The most threads, where there is no cluster.
+    copy_x, precompute_distances : ignored. `X` is never changed.
 
     Attributes
     ----------
@@ -92,9 +101,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def __init__(
         self,
         n_clusters: int = 8,
+        init: Any = Settings.init,
         *,
         algorithm: str = Settings.algorithm,
-        init: Any = Settings.init,
         metric: str = Settings.metric,
         normalize: float | None = None,
         log1p: bool = False,
@@ -102,7 +111,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         pca: int | None = None,
         whiten: bool = False,
         missing: str = "error",
-        n_init: int = Settings.n_init,
+        n_init: int | str = "auto",
         max_iter: int = Settings.max_iter,
         tol: float | None = Settings.tol,
         random_state: Any = None,
@@ -119,6 +128,10 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         max_skipped: int | float | str | None = None,
         match: str = Settings.match,
         verbose: int = 0,
+        checkpoint: str | os.PathLike[str] | None = None,
+        n_jobs: int | None = None,
+        copy_x: bool = True,
+        precompute_distances: bool | str = "auto",
     ) -> None:
         self.n_clusters = n_clusters
         self.algorithm = algorithm
@@ -147,6 +160,10 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self.max_skipped = max_skipped
         self.match = match
         self.verbose = verbose
+        self.checkpoint = checkpoint
+        self.n_jobs = n_jobs
+        self.copy_x = copy_x
+        self.precompute_distances = precompute_distances
 
     @classmethod
     def from_centers(cls, centers: Any, *, metric: str = Settings.metric, **options: Any) -> Self:
@@ -172,13 +189,10 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         started = time.perf_counter()
         k = self._k()
         source, given = open_for_fit(self, X, sample_weight)
-        settings = load_start(given, source, [k])
-        opening = engine.open_dataset(
-            source, settings, [k], sample_rows=_sample_rows(settings.pca or source.n_features, k)
-        )
-        with compile_notice(), opening as data:
-            (fit,) = engine.fit(data, settings, [k])
-            result = _labelled_result(data, fit, given, started, settings.init)
+        rows = _sample_rows(given.pca or source.n_features, k)
+        with running(self), fitting(self, X, source, given, [k], sample_rows=rows) as run:
+            origin = {"start": run.start, "resumed_from": run.resumed_from}
+            result = _labelled_result(run.data, run.fits[0], run.given, started, **origin)
         return self._adopt(result, source.description)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -187,10 +201,11 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         k, earlier = self._k(), getattr(self, "result_", None)
         if earlier is None:
             source, given = open_for_fit(self, X, sample_weight)
-            settings, model, seen, history = load_start(given, source, [k]), None, None, np.empty(0)
+            settings = with_start(self.init, given, source, [k])
+            model, seen, history = None, None, np.empty(0)
         else:
             source, given = self._open(X, sample_weight)
-            settings, model, history = given, earlier.fit.model, earlier.fit.objectives
+            settings, model, history = given, self._fitted().fit.model, earlier.fit.objectives
             seen = (
                 masses_of(earlier.clusters, model.space) if earlier.seen is None else earlier.seen
             )
@@ -201,7 +216,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
                 "partial_fit cannot use the manhattan metric: medians need all rows at once."
             )
         opening = engine.open_dataset(source, settings, [k], model=model)
-        with compile_notice(), opening as data:
+        with running(self), opening as data:
             model, seen = engine.partial_fit(data, settings, k, model, seen)
             fit = Fit(model, len(history) + 1, "max_iter", history)
             result = _labelled_result(data, fit, given, started)
@@ -217,27 +232,33 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         Data that is unlike the fit's gets a warning from the logger "dkm".
         """
         source, settings = self._open(X)
-        with compile_notice():
-            return engine.predict(source, self.result_.fit.model, settings, self.result_.clusters)
+        with running(self):
+            model = self._model()
+            fitted = self.result_.clusters if model is self.result_.fit.model else None
+            return engine.predict(source, model, settings, fitted)
 
     def nearest(self, X: Any, n: int) -> Any:
         """The `n` nearest centres of each row, on a last axis. The first is `predict`'s."""
         count = int(checked(values.Count(), n, "The number of nearest centres"))
         source, settings = self._open(X)
-        with compile_notice():
-            return engine.nearest(source, self.result_.fit.model, settings, count)
+        with running(self):
+            return engine.nearest(source, self._model(), settings, count)
 
     def transform(self, X: Any) -> Any:
         """The distance from each row to every centre."""
         source, settings = self._open(X)
-        with compile_notice():
-            return engine.transform(source, self.result_.fit.model, settings)
+        with running(self):
+            distances = engine.transform(source, self._model(), settings)
+        if is_instance(X, "dask.array", "Array") and X.ndim == 2 and 0 in X.chunks[0]:
+            # dask-ml leaves out the empty chunks here.
+            return distances.blocks[np.flatnonzero(distances.chunks[0]).tolist()]
+        return distances
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The negative of the objective on `X`."""
         source, settings = self._open(X, sample_weight)
-        with source, compile_notice():
-            return -float(engine.label(source, self.result_.fit.model, settings, None).inertia)
+        with source, running(self):
+            return -float(engine.label(source, self._model(), settings, None).inertia)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a result, which `load_model`, `dkm predict` and `dkm report` read."""
@@ -266,8 +287,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def __getstate__(self) -> dict[str, Any]:
         """No input rows, IDs or credentials. Lazy labels are computed, once."""
         state = dict(super().__getstate__())
-        if isinstance(self.init, str) and is_url(self.init):
-            state["init"] = redact(self.init)
+        for name in ("init", "checkpoint"):
+            if isinstance(state[name], str) and is_url(state[name]):
+                state[name] = redact(state[name])
         if not self.__sklearn_is_fitted__():
             return state
         paths = as_paths(self.metadata)
@@ -320,12 +342,12 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
 
     def _settings(self, sample_weight: Any, seed: int) -> Settings:
         named = sample_weight if _weight_array(sample_weight) is None else None
-        parameters = {name: getattr(self, name) for name in _PARAMETERS}
-        return Settings(**parameters, seed=seed, weights=named)
+        return settings_of({name: getattr(self, name) for name in PARAMETERS}, seed, named)
 
     def _open(self, X: Any, sample_weight: Any = None) -> tuple[Source, Settings]:
         """Open data for the fitted model, which knows its own features."""
-        result = self._fitted()
+        check_is_fitted(self)
+        result = self.result_
         settings = self._settings(sample_weight, result.settings["seed"])
         changed = settings.feature_dim != restored(result.settings)["feature_dim"]
         reading = Settings(
@@ -342,13 +364,23 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         weights = _weight_array(sample_weight)
         return open_for_model(_as_data(X), reading, result, weights=weights), settings
 
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.cluster_centers_)
+
+    def _model(self) -> Model:
+        """With the centres as they are now, which users may have reordered or replaced."""
+        model = self.result_.fit.model
+        if np.array_equal(self.cluster_centers_, model.cluster_centers, equal_nan=True):
+            return model
+        raise InputError("cluster_centers_ was changed after the fit. To use them, fit again.")
+
     def _fitted(self) -> Result:
         check_is_fitted(self)
-        fitted = self.result_.fit.model.cluster_centers
-        if not np.array_equal(self.cluster_centers_, fitted, equal_nan=True):
+        if self._model() is not self.result_.fit.model:
             raise InputError(
-                "cluster_centers_ was changed after the fit, which does not change the model. To "
-                "use other centres, or another order, fit again with them as init."
+                "cluster_centers_ was changed after the fit, so the labels and the clusters' "
+                "figures no longer belong to them. For those, fit again with them as init."
             )
         return self.result_
 
@@ -356,7 +388,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         model = result.fit.model
         self.result_, self._description = result, description
         self.cluster_centers_ = model.cluster_centers.copy()
-        self._n_features_out, self.n_features_in_ = len(model.centers), model.n_features
+        self.n_features_in_ = model.n_features
         self.labels_ = result.labels
         if result.labels is None:
             del self.labels_
@@ -381,37 +413,31 @@ def load_model(path: str | os.PathLike[str], k: int | None = None) -> KMeans:
 def from_result(result: Result, description: InputDescription | None = None) -> KMeans:
     """A fitted estimator. `description` is that of the labelled rows, unless they are stored."""
     stored = restored(result.settings)
-    parameters = {name: stored[name] for name in _PARAMETERS if name in stored}
+    parameters = {name: stored[name] for name in PARAMETERS if name in stored}
     if parameters["init"] not in SEEDINGS:  # the start itself is not kept
-        parameters["init"] = result.fit.model.cluster_centers
+        parameters |= {"init": result.fit.model.cluster_centers, "n_init": 1}
+    if parameters["n_init"] == 1:
+        del parameters["n_init"]  # the default comes to the same
     estimator = KMeans(len(result.clusters.counts), random_state=stored["seed"], **parameters)
     return estimator._adopt(result, description)
 
 
 def open_for_fit(estimator: KMeans, X: Any, sample_weight: Any) -> tuple[Source, Settings]:
-    settings = estimator._settings(sample_weight, _seed(estimator.random_state))
+    settings = estimator._settings(sample_weight, seed_of(estimator.random_state))
     return open_source(_as_data(X), settings, weights=_weight_array(sample_weight)), settings
 
 
 def _labelled_result(
-    data: engine.Dataset, fit: Fit, given: Settings, started: float, start: Any = None
+    data: engine.Dataset, fit: Fit, given: Settings, started: float, **origin: Any
 ) -> Result:
     clusters, labels = engine.describe_with_labels(data, fit.model)
     sample = engine.sample(data, _sample_rows(data.source.n_features, len(clusters.counts)))
-    (result,) = build_results(data, [fit], [clusters], sample, given, started, start=start)
+    (result,) = build_results(data, [fit], [clusters], sample, given, started, **origin)
     return replace(result, labels=labels, dims=data.source.description.dims)
 
 
 def _sample_rows(d: int, k: int) -> int:
     return plot_rows(k, d, _SAMPLE_BYTES)
-
-
-def _seed(random_state: Any) -> int:
-    if isinstance(random_state, Integral):
-        return int(checked(values.Count(least=0), random_state, "random_state"))
-    if isinstance(random_state, np.random.Generator):
-        return int(random_state.integers(2**31))
-    return int(check_random_state(random_state).randint(2**31))
 
 
 def _as_data(X: Any) -> Any:
@@ -429,6 +455,13 @@ def _as_data(X: Any) -> Any:
 
 def _weight_array(sample_weight: Any) -> Any:
     return None if isinstance(sample_weight, str | os.PathLike) else sample_weight
+
+
+@contextmanager
+def running(estimator: KMeans) -> Iterator[None]:
+    """On the estimator's threads, with a word to the user if kernels must be compiled."""
+    with limited_threads(threads_of(estimator.n_jobs)), compile_notice():
+        yield
 
 
 def compile_notice() -> AbstractContextManager:

@@ -11,8 +11,8 @@ import numpy as np
 
 from dkm import engine, values
 from dkm.errors import InputError
-from dkm.estimator import KMeans, compile_notice, from_result, open_for_fit
-from dkm.jobs.matching import load_start
+from dkm.estimator import KMeans, compile_notice, from_result, open_for_fit, running
+from dkm.fitting import fitting
 from dkm.jobs.results import build_results, describe_sweep
 from dkm.jobs.saving import axes_of, label_values
 from dkm.model import Model
@@ -177,13 +177,14 @@ def sweep(
     estimator = KMeans(tol=tol, random_state=random_state, **parameters)
     source, given = open_for_fit(estimator, X, sample_weight)
     index_rows = _checked_rows(index_rows, given.memory)
-    settings = load_start(given, source, ks)
-    with compile_notice(), engine.open_dataset(source, settings, ks) as data:
-        fits = engine.fit(data, settings, ks)
+    with running(estimator), fitting(estimator, X, source, given, ks, command="sweep") as run:
+        data, fits, given = run.data, run.fits, run.given
         clusters = engine.describe(data, [fit.model for fit in fits])
         sample = engine.sample(data, index_rows or sample_size(ks[-1], data.source.n_features))
-        candidates = gather(data, fits, clusters, sample, settings.seed)
-    results = build_results(data, fits, clusters, sample, given, started)
+        candidates = gather(data, fits, clusters, sample, given.seed)
+    results = build_results(
+        data, fits, clusters, sample, given, started, resumed_from=run.resumed_from
+    )
     return Sweep(results, candidates, source.description, engine.labeller(data))
 
 

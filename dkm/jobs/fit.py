@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import zarr
 
 from dkm import engine
@@ -16,7 +15,8 @@ from dkm.jobs.identity import Identity, identify, settings_record
 from dkm.jobs.matching import load_start
 from dkm.jobs.outputs import JobOutputs, check_written
 from dkm.jobs.results import build_results, describe_input, describe_sweep
-from dkm.model import Clusters, Fit, Model, Preparation, Progress
+from dkm.jobs.resuming import resume_fit, saved_preparation
+from dkm.model import Clusters, Fit, Model, Preparation
 from dkm.readers import open_source
 from dkm.runtime.clusters import connect
 from dkm.selection import plot_rows, sample_size
@@ -24,7 +24,6 @@ from dkm.selection.plot_data import with_plot_data
 from dkm.settings import Settings
 from dkm.source import Source
 from dkm.storage.arrays import LabelSink
-from dkm.storage.checkpoints import Checkpointer, load_checkpoint
 from dkm.storage.paths import StoragePath
 from dkm.storage.result import (
     Result,
@@ -34,8 +33,6 @@ from dkm.storage.result import (
     subgroup_name,
     write_result,
 )
-
-_PREPARE = "prepare_"  # begins the names of its fields in a checkpoint
 
 
 def run_fit(job: Job, monitor: Monitor, command: str = "fit") -> dict[str, Any]:
@@ -139,17 +136,10 @@ def _prepare(outputs: JobOutputs, source: Source, command: str) -> tuple[Setting
 def _earlier_preparation(
     outputs: JobOutputs, identity: Identity, fingerprint: str
 ) -> Preparation | None:
-    """Finding components again would take long, and might give other bits on another CPU."""
     identity, workspace = identity | {"values": fingerprint}, outputs.workspace
     if outputs.is_done(identity):
         return read_model(workspace.output.url).preparation
-    checkpoint = load_checkpoint(workspace)[0] if workspace.unfinished() == identity else None
-    saved: Any = {
-        name.removeprefix(_PREPARE): np.array(value) if value.ndim else value.item()
-        for name, value in (checkpoint or {}).items()
-        if name.startswith(_PREPARE)
-    }
-    return Preparation(**saved) if saved else None
+    return saved_preparation(workspace, identity)
 
 
 @dataclass
@@ -226,23 +216,9 @@ class StoredFit:
         """Also returns the iteration that it resumed from."""
         data, outputs = self.data, self.outputs
         outputs.adopt(self.identity)
-        checkpoint, resumed_from = load_checkpoint(outputs.workspace)
         kind = "principal components" if data.unprojected else "features"
         self.monitor.say(f"Clustering {data.n_rows:,} rows of {data.source.n_features:,} {kind}.")
-        if data.unprojected:
-            given = data.preparation.given.items()
-            checkpoint = (checkpoint or {}) | {_PREPARE + name: np.asarray(x) for name, x in given}
-        if resumed_from is not None:
-            self.monitor.say(f"Resuming from iteration {resumed_from}.")
-        with Checkpointer(outputs.workspace) as checkpointer:
-
-            def observe(progress: Progress) -> None:
-                checkpointer.offer(progress)
-                self.monitor.advance(progress)
-
-            ks = outputs.job.ks
-            fits = engine.fit(data, self.settings, ks, resume=checkpoint, observe=observe)
-        return fits, resumed_from
+        return resume_fit(outputs.workspace, data, self.settings, outputs.job.ks, self.monitor)
 
     def _label(self, groups: list[zarr.Group], models: list[Model]) -> list[Clusters]:
         self.monitor.say("Writing labels.")

@@ -12,9 +12,10 @@ import traceback
 import uuid
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextvars import copy_context
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, reduce
 from typing import Any, Protocol, Self
@@ -31,6 +32,7 @@ from dkm.runtime.plan import Limits, Machines, Plan, cut_evenly
 from dkm.runtime.worker_polling import in_touch, reported
 
 FAN_IN = 8
+_thread_limit = ContextVar("thread_limit", default=-1)
 _ROLL_CALL_SECONDS = 0.5
 _PAUSE_SECONDS = 20.0
 _EMPTY_SECONDS = 60.0  # in which a cluster of local processes has replaced a worker, if it can
@@ -94,11 +96,21 @@ def _planned_workers() -> int:
     return int(dask.config.get("dkm.workers", 0))
 
 
+@contextmanager
+def limited_threads(count: int | None) -> Iterator[None]:
+    """Of this process. As in joblib, -1 is all of them, and -2 all but one."""
+    token = _thread_limit.set(count or -1)
+    try:
+        yield
+    finally:
+        _thread_limit.reset(token)
+
+
 def find_machines(client: Any, memory: int | None) -> Machines:
     if client is None:
-        return Machines(
-            1, dask.config.get("num_workers", None) or CPU_COUNT, memory or local_budget()
-        )
+        count, limit = dask.config.get("num_workers", None) or CPU_COUNT, _thread_limit.get()
+        count = min(count, limit) if limit > 0 else max(1, count + 1 + limit)
+        return Machines(1, count, memory or local_budget())
     workers = client.scheduler_info(n_workers=-1)["workers"].values()
     limits = [worker["memory_limit"] for worker in workers if worker["memory_limit"]]
     if limits:

@@ -1,0 +1,60 @@
+"""scikit-learn's and dask-ml's parameters, in dkm's terms."""
+
+import warnings
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from sklearn.utils.validation import check_random_state
+
+from dkm import values
+from dkm.errors import InputError
+from dkm.jobs.matching import load_start
+from dkm.settings import Settings, checked
+from dkm.source import Source
+
+PARAMETERS = [name for name in Settings.names() if name not in ("seed", "weights")]
+_ALIASES = {"algorithm": {"elkan": "lloyd", "full": "lloyd"}, "init": {"random": "forgy"}}
+_RANDOM_STARTS = 10
+
+
+def settings_of(parameters: dict[str, Any], seed: int, weights: Any) -> Settings:
+    """A callable init stands as Forgy's until `called_starts` has the data to call it with."""
+    init, n_init = parameters["init"], parameters["n_init"]
+    is_random = callable(init) or (isinstance(init, str) and init == "random")
+    changes: dict[str, Any] = {}
+    if isinstance(n_init, str) and n_init == "auto":
+        changes["n_init"] = _RANDOM_STARTS if is_random else 1
+    for name, aliases in _ALIASES.items():
+        if isinstance(value := parameters[name], str):
+            changes[name] = aliases.get(value, value)
+    return Settings(**parameters | changes, seed=seed, weights=weights)
+
+
+def seed_of(random_state: Any) -> int:
+    if isinstance(random_state, Integral):
+        return int(checked(values.Count(least=0), random_state, "random_state"))
+    if isinstance(random_state, np.random.Generator):
+        return int(random_state.integers(2**31))
+    return int(check_random_state(random_state).randint(2**31))
+
+
+def threads_of(n_jobs: Any) -> int | None:
+    """As joblib counts them: -1 is every core, and -2 all but one."""
+    if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
+        raise InputError(f"n_jobs must be None, or a whole number other than 0, not {n_jobs!r}.")
+    return None if n_jobs is None else int(n_jobs)
+
+
+def with_start(init: Any, settings: Settings, source: Source, ks: Sequence[int]) -> Settings:
+    """The settings as the engine takes them. `init` is the parameter as it was given."""
+    settings = load_start(settings, source, ks)
+    if settings.n_init > 1 and not isinstance(settings.init, str):
+        warnings.warn(
+            "Explicit initial center position passed: performing only one init in KMeans instead "
+            f"of n_init={settings.n_init}.",  # the words that scikit-learn's users filter by
+            RuntimeWarning,
+            stacklevel=5,
+        )
+    return settings
