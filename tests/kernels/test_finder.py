@@ -181,3 +181,14 @@ def test_the_cheapest_means_is_chosen(d, rank, means):
     found = Finder(rows[: 8000 if rank < 15 else 3000].astype(float))
     prunes = found.cost(as_rows(rows)) < 1
     assert means == ("screen" if not prunes else "sketches" if found.choice.axes else "tree")
+
+
+@pytest.mark.parametrize("d", [3, 40])
+@pytest.mark.parametrize("units", [1e-160, 1e-42, 1e39, 1e148])
+def test_any_units_and_one_extreme_row(pruning, d, units):
+    rows = blobs(700, d, 12, spread=1.5) * units
+    rows[5] = 1e149 if units < 1 else 1e-300
+    centers, labels = oracle.lloyd(rows, rows[:60], 5)
+    model = fit(rows, init=rows[:60], max_iter=5)
+    assert np.array_equal(model.cluster_centers_, centers)
+    assert np.array_equal(model.labels_, labels)

@@ -135,3 +135,20 @@ def test_neighbours_are_sought_in_the_cells_around(monkeypatch):
     lists = neighbours.neighbours(centers, centers, coarse, 5, threads=2)
     expected = np.argsort(oracle.costs(centers, centers))[:, :5]
     assert np.array_equal(lists.members[:5000].reshape(-1, 5), expected)
+
+
+@pytest.mark.parametrize("units", [2.0**-400, 2.0**-14, 2.0**400])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_units_change_no_cluster(units, weighted):
+    rows = blobs(3000, 6, 40)
+    weights = np.random.default_rng(0).lognormal(size=3000) if weighted else None
+    plain, scaled = (fit(rows * each, 60, weights, tol=None) for each in (1, units))
+    assert np.array_equal(plain.labels_, scaled.labels_)
+
+
+@pytest.mark.parametrize("more", [{"sample": 0.5}, {"algorithm": "hartigan-wong"}, {"pca": 3}])
+def test_it_serves_other_settings(more):
+    rows = blobs(6000, 8, 50, spread=9)
+    model = fit(rows, 50, tol=None, **more)
+    assert model.inertia_ < 1.02 * fit(rows, 50, init="k-means++", n_init=3, **more).inertia_
+    assert bits(fit(rows, 50, tol=None, block_rows=700, **more)) == bits(model)

@@ -26,12 +26,13 @@ from dkm.kernels.nearest.quantizer import (
     still_fits,
 )
 from dkm.kernels.nearest.scan import screen_all, screen_unchecked
-from dkm.kernels.nearest.sieve import Sieve, sift
+from dkm.kernels.nearest.sieve import RowSketches, Sieve, new_row_sketches, sift
 from dkm.kernels.nearest.sketch import (
     HAS_INT8,
     MOST_AXES,
     NO_AXES,
     Axes,
+    Sketcher,
     choose_axes,
     new_sketcher,
     principal_axes,
@@ -41,7 +42,7 @@ from dkm.kernels.nearest.sparse import is_sparse_enough, rank_sparse
 from dkm.kernels.nearest.tree import Tree, build_tree, search_tree
 
 _MOST_TREE_FEATURES, _FEWEST_SKETCHED_FEATURES = 24, 16
-_SKETCH_SIZES = 8, 12, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512
+_SKETCH_SIZES = 8, 12, 16, 24, 32, 48, 64, 96, 128, 144, 160, 192, 256, 320, 384, 512
 _LEAST_CYCLES = 700  # of the plain screen for one row: nothing else does with much less
 _WORK_OVER_TRIAL = 10
 _MOST_COST = 0.75  # of the plain screen's
@@ -53,11 +54,14 @@ class Choice:
     """The means that a trial chose. It serves centres that have moved on since."""
 
     k: int
-    work: float = 0.0  # cycles of the plain screen since the last trial
+    work: float = 0.0  # cycles that the plain screen would have taken so far
     age: int = 0  # sets of centres since the first
     cycles: float = np.inf  # for each row, unless the plain screen is best
     axes: Axes | None = None  # none for a tree
     trial_due: bool = True
+    # The last that were used. While they stay, rows keep their sketches.
+    quantizer: Quantizer | None = None
+    sketcher: Sketcher | None = None
 
 
 class Finder:
@@ -86,20 +90,20 @@ class Finder:
         with self._lock:
             self._quantized = self._sieve = self._tree = None
 
-    def cost(self, rows: Rows, *, hinted: bool = False) -> float:
-        """As a share of the plain screen's: 1 if that is used."""
+    def cost(self, rows: Rows, *, hinted: bool = False, kept: bool = False) -> float:
+        """As a share of the plain screen's: 1 if that is used. The rows' sketches may be `kept`."""
         plain = self._plain_cycles(rows.d)
         if plain < _LEAST_CYCLES or is_sparse_enough(rows) or not rows.n:
             return 1.0
         with self._lock:
             choice = self.choice
             if not self._is_used:
-                # Centres change most in their first move, and then ever more slowly.
-                choice.trial_due |= choice.age in (1, 8)
+                # A start's first move changes it most.
+                choice.trial_due |= choice.age == 1
                 choice.age, self._is_used = choice.age + 1, True
             choice.work += rows.n * plain
             if choice.trial_due and choice.work > _WORK_OVER_TRIAL * self._trial_cycles(rows.d):
-                self._try(rows, hinted)
+                self._try(rows, hinted, kept)
             return min(1.0, choice.cycles / plain)
 
     def find(
@@ -127,6 +131,18 @@ class Finder:
     def nearest(self, rows: Rows, hints: np.ndarray = NO_INT32) -> np.ndarray:
         return self.find(rows, hints)[:, 0]
 
+    def nearest_again(
+        self, rows: Rows, hints: np.ndarray, known: RowSketches | None
+    ) -> tuple[np.ndarray, RowSketches | None]:
+        """`nearest` for rows that will be asked about again, with what is known of them."""
+        if (axes := self.choice.axes) is None:
+            return self.nearest(rows, hints), None
+        sieve, out = self._own_sieve(rows, axes), np.empty((rows.n, 1), np.int32)
+        if known is None or known.sketcher is not sieve.sketcher:
+            known = new_row_sketches(sieve.sketcher, rows.n)
+        sift(rows, sieve, out, hints, known)
+        return out[:, 0], known
+
     def nearest_unchecked(self, rows: Rows) -> np.ndarray:
         """For dense rows as stored, or FaultyRowsError."""
         if self._plain_cycles(rows.d) < _LEAST_CYCLES:
@@ -151,7 +167,9 @@ class Finder:
         with self._lock:
             if self._quantized is held or not still_fits(self._quantized[0], rows):  # type: ignore[index]
                 self._quantized = self._sieve = held = None
-                quantizer = fit_quantizer(rows, self.centers, is_sample=True)
+                quantizer = self.choice.quantizer
+                if quantizer is None or not still_fits(quantizer, rows):
+                    quantizer = fit_quantizer(rows, self.centers, is_sample=True)
                 self._quantized = quantizer, quantize_centers(self.centers, quantizer)
             assert self._quantized is not None
             return self._quantized
@@ -167,7 +185,11 @@ class Finder:
             sieve = self._sieve
             fits = sieve and sieve.quantized is quantized
             if not (sieve and fits and sieve.sketcher.axes is (axes.words if axes else NO_AXES)):
-                sketcher = new_sketcher(axes, quantizer)
+                choice, sketcher = self.choice, self.choice.sketcher
+                serves = axes and sketcher and sketcher.axes is axes.words
+                if not (sketcher and serves and choice.quantizer is quantizer):
+                    sketcher = new_sketcher(axes, quantizer)
+                    choice.quantizer, choice.sketcher = quantizer, sketcher
                 sketches = sketch_centers(sketcher, quantized)
                 sieve = self._sieve = Sieve(self.centers, quantizer, quantized, sketcher, sketches)
             return sieve
@@ -179,7 +201,7 @@ class Finder:
         k, size = len(self.given), min(d, MOST_AXES)
         return 2e6 + d * size**2 * (d >= _FEWEST_SKETCHED_FEATURES) + k * (500 + d * size / 50)
 
-    def _try(self, rows: Rows, hinted: bool) -> None:
+    def _try(self, rows: Rows, hinted: bool, kept: bool) -> None:
         some, d = subset(rows, probes_of(rows)[:_TRIAL_ROWS]), rows.d
         out = np.empty((some.n, self.count), np.int32)
         options: list[tuple[float, Axes | None]] = []
@@ -188,18 +210,18 @@ class Finder:
             options.append((visiting + 100 * (out.size - some.n), None))
         if d >= _FEWEST_SKETCHED_FEATURES:
             with serial_blas():
-                options.append(self._best_sketch(some, rows, out, hinted))
+                options.append(self._best_sketch(some, rows, out, hinted, kept))
         cycles, axes = min(options, key=lambda option: option[0])
         choice, cycles = self.choice, cycles / some.n
         ordering = (self.count > 1) * (len(self.given) / 8 + 60 * self.count)
         pays = cycles < _MOST_COST * (self._plain_cycles(d) + ordering)
         cycles *= self._plain_cycles(d) / (self._plain_cycles(d) + ordering)  # as `cost` has it
         choice.cycles, choice.axes = (cycles, axes) if pays else (np.inf, None)
-        choice.work, choice.trial_due = 0.0, False
+        choice.trial_due = False
         self._tree = self._tree if pays and axes is None else None
 
     def _best_sketch(
-        self, some: Rows, rows: Rows, out: np.ndarray, hinted: bool
+        self, some: Rows, rows: Rows, out: np.ndarray, hinted: bool, kept: bool
     ) -> tuple[float, Axes]:
         """Longer sketches cost more and rule out more. Walk towards the best length."""
         principal = principal_axes(self.centers[:, : rows.d])
@@ -213,7 +235,9 @@ class Finder:
         def cycles(place: int) -> float:
             if 0 <= place < len(sizes) and place not in tried:
                 axes = choose_axes(principal, sizes[place])
-                tried[place] = sift(some, self._own_sieve(rows, axes), out, hints), axes
+                sieve = self._own_sieve(rows, axes)
+                known = new_row_sketches(sieve.sketcher, 0) if kept else None
+                tried[place] = sift(some, sieve, out, hints, known), axes
             return tried[place][0] if place in tried else np.inf
 
         place = min(int(np.searchsorted(sizes, rows.d / 3)), len(sizes) - 1)

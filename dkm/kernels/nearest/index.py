@@ -18,6 +18,7 @@ from dkm.kernels.nearest.finder import Finder
 from dkm.kernels.nearest.groups import Groups, bounds_per_tile, per_group
 from dkm.kernels.nearest.quantizer import BEYOND_ALL, fit_quantizer
 from dkm.kernels.nearest.scan import Outputs, Scanner, screen_moves
+from dkm.kernels.nearest.sieve import RowSketches
 from dkm.kernels.nearest.sparse import is_sparse_enough
 from dkm.kernels.nearest.tiles import Tiles, new_tiles, pack_tiles
 
@@ -98,6 +99,7 @@ class TileIndex:
         self._order, self._bounds = NO_INT32, Bounds()
         self._moved, self._work = 0, 0.0  # since the last sort: rows, and rough cycles per row
         self._finder_pays = False
+        self._sketches: RowSketches | None = None
         self._has_bounds = self._all_due = self._may_refit = self._sorting = self._loosened = False
         if labels is not None:
             self._n, self._work = len(labels), np.inf
@@ -139,9 +141,17 @@ class TileIndex:
             self._labels = aligned_empty(whole_tiles(n), dtype=np.int32)
             loosen(Bounds(), NO_INT32, 0, Bounds().slack, False)  # compiles now, not mid-fit
         hints = hints if first else self._labels[:n]
-        if not self._has_bounds and (cost := finder.cost(rows, hinted=hints.size > 0)) < 1:
-            return self._find(rows, finder, finder.nearest(rows, hints), cost, first)
-        self._finder_pays = False
+        # Sketches stay in the room that tiles would take. The first centres' axes will not last.
+        kept = self._keeps_tiles and not first and finder.passes_left > 2
+        if not self._has_bounds:
+            cost = finder.cost(rows, hinted=hints.size > 0, kept=kept)
+            if cost < 1 and (kept or self._sketches):
+                self._tiles = self._scanner = None
+                labels, self._sketches = finder.nearest_again(rows, hints, self._sketches)
+                return self._find(rows, finder, labels, cost, first)
+            if cost < 1:
+                return self._find(rows, finder, finder.nearest(rows, hints), cost, first)
+        self._finder_pays, self._sketches = False, None
         if self._scanner is None or self._may_refit:
             self._refit(rows, centers)
         if shifts is not None and not self._loosened:
@@ -179,6 +189,7 @@ class TileIndex:
             is_time = _COST_PER_MOVE * len(moves.new) < cost * rows.n and self._work > 2 * full_scan
         self._finder_pays = not (is_time and bounds_may_pay(finder, cost))
         if self._sorting if self._loosened else not first and self.wants_sorting():
+            self._sketches = None
             self._scanner = self._scanner or Scanner(
                 fit_quantizer(rows, finder.centers), self._groups
             )

@@ -59,6 +59,20 @@ class Sieve(NamedTuple):
     sketches: CenterSketches
 
 
+class RowSketches(NamedTuple):
+    """Kept for later passes, by tile."""
+
+    sketcher: Sketcher
+    words: np.ndarray
+    lengths: np.ndarray  # (tiles, 2, TILE) squared norms, and how far rounding has moved each
+
+
+def new_row_sketches(sketcher: Sketcher, n: int) -> RowSketches:
+    tiles, words = -(-n // TILE), len(sketcher.axes) // PER_WORD * TILE
+    lengths = np.full((tiles, 2, TILE), -1, np.float32)  # until they are made
+    return RowSketches(sketcher, aligned_empty(tiles, words, dtype=np.int32), lengths)
+
+
 class _Room(NamedTuple):
     """Working space for one tile."""
 
@@ -248,15 +262,33 @@ def _reach(sieve: Sieve, room: _Room, half_norms: Any) -> tuple[Any, Any]:
 
 
 @inline
+def _sketch(
+    known: RowSketches, number: int, tile: np.ndarray, half_norms: Any, out: np.ndarray
+) -> tuple[Any, Any]:
+    """`sketch_tile`, only once if there is room to keep it."""
+    is_kept, first = number < len(known.words), number * len(out)
+    if is_kept and known.lengths[number, 0, 0] >= 0:
+        for at in range(0, len(out), TILE):
+            store(out, at, load_tile(known.words, first + at))
+        return load_tile(known.lengths[number], 0), load_tile(known.lengths[number], TILE)
+    norms, errors = sketch_tile(known.sketcher, tile, 1.0, simd.to_float32(half_norms) * 2.0, out)
+    if is_kept:
+        for at in range(0, len(out), TILE):
+            store(known.words, first + at, load_tile(out, at))
+        store(known.lengths[number], 0, norms)
+        store(known.lengths[number], TILE, errors)
+    return norms, errors
+
+
+@inline
 def _find_leaders(
-    sieve: Sieve, tile: np.ndarray, half_norms: Any, room: _Room
+    sieve: Sieve, known: RowSketches, number: int, tile: np.ndarray, half_norms: Any, room: _Room
 ) -> tuple[Any, int, int]:
     """Returns the gap in score that settles an order, the centres kept, and the pairs measured."""
     m, k, sketcher = len(room.ranking.labels), len(sieve.centers), sieve.sketcher
     norms = errors = tile_floats(0.0)
     if room.sketch.size:
-        squares = simd.to_float32(half_norms) * 2.0
-        norms, errors = sketch_tile(sketcher, tile, 1.0, squares, room.sketch)
+        norms, errors = _sketch(known, number, tile, half_norms, room.sketch)
         errors += sieve.sketches.error + 2 * FLOAT32_ERROR * sketcher.density
         for lane in range(TILE):
             own = room.words[lane]
@@ -324,6 +356,7 @@ def _rank_tiles(
     batch: Batch,
     tiles: Tiles,
     sieve: Sieve,
+    known: RowSketches,
     room: _Room,
     hints: np.ndarray,
     out: np.ndarray,
@@ -335,7 +368,9 @@ def _rank_tiles(
         half_norms = simd.where(present, load_tile(tiles.half_norms, 0), OUT_OF_RANGE)
         for lane in range(TILE if hints.size and room.sketch.size else 0):
             put(room.hints, lane, item(hints, min(first + lane, rows.n - 1)))
-        gaps, own_kept, own_measured = _find_leaders(sieve, tiles.words, half_norms, room)
+        gaps, own_kept, own_measured = _find_leaders(
+            sieve, known, first // TILE, tiles.words, half_norms, room
+        )
         store(room.pulls, 0, gaps)
         kept, measured = kept + own_kept, measured + own_measured
         for row in range(first, min(first + TILE, rows.n)):
@@ -343,13 +378,20 @@ def _rank_tiles(
     return kept, measured, met
 
 
-def sift(rows: Rows, sieve: Sieve, out: np.ndarray, hints: np.ndarray = NO_INT32) -> float:
+def sift(
+    rows: Rows,
+    sieve: Sieve,
+    out: np.ndarray,
+    hints: np.ndarray = NO_INT32,
+    known: RowSketches | None = None,
+) -> float:
     """Fill `out` (n, m) with each row's nearest centres. Returns the cycles, roughly."""
     tiles = new_tiles(rows, packed=False)
     tiles = tiles._replace(half_norms=tiles.half_norms[:TILE])  # one at a time
     room = _new_room(sieve, out.shape[1], rows.d)
-    kept, measured, met = _rank_tiles(rows, new_batch(rows), tiles, sieve, room, hints, out)
+    held = known or new_row_sketches(sieve.sketcher, 0)
+    kept, measured, met = _rank_tiles(rows, new_batch(rows), tiles, sieve, held, room, hints, out)
     k, d, size = len(sieve.centers), rows.d, len(sieve.sketcher.axes)
     words = size / PER_WORD or d / 2
-    each = (k * (words + 2) + size * (d / 2 + 8)) / TILE + d + 100
+    each = (k * (words + 2) + size * (d / 2 + 8) * (known is None)) / TILE + d + 100
     return rows.n * each + 20 * kept + measured * (20 + d / 12 * (size > 0)) + met * (10 + d / 4)
