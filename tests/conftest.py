@@ -26,6 +26,13 @@ def pytest_runtest_protocol(item):
     return (yield)
 
 
+@pytest.fixture(autouse=True)
+def screen_small_inputs(request, monkeypatch):
+    """Small inputs skip the screen and its bounds, which these folders test on small inputs."""
+    if request.path.parent.name in ("algorithms", "kernels", "passes"):
+        monkeypatch.setattr("dkm.kernels.nearest.scan._LEAST_SCREENED_TERMS", 0)
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Public data sets and reference results, which are too large for the repository."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dkm.kernels.base.distances import shifts_between
 from dkm.kernels.base.rows import Rows
 from dkm.kernels.sequential import DriftLimit, MovingCenters
 from dkm.passes.base import Run
@@ -20,7 +21,7 @@ from dkm.passes.windows import OVERDRAFT, Screen
 from dkm.storage.checkpoints import let_go
 
 MOST_HELD_ROWS = 1 << 25  # rows
-_LEAST_SHARE = 1 / 16  # of a window's rows, that are visited
+_LEAST_SHARE = 1 / 10  # of a window's rows, that are visited
 _MASS_ALLOWANCE = 0.75
 _SCREEN_CYCLES, _REMOTE_SCREEN_CYCLES = 1.5e6, 1e8  # its fixed cost
 
@@ -105,6 +106,7 @@ class Epochs:
         self._length = self._worthwhile
         self._window: _Window | None = None
         self._lasted = 0  # rows passed since the last screen
+        self._screened, self._paces = self.centers.copy(), np.ones(len(self.centers))
 
     def run(self) -> Run[tuple[int, float]]:
         """Returns the number of moves, and the fall in the sum of squares."""
@@ -123,6 +125,13 @@ class Epochs:
     def _resize(self, length: int) -> None:
         self._length = max(self._worthwhile, min(length, MOST_HELD_ROWS))
 
+    def _spreads(self, centers: np.ndarray) -> np.ndarray:
+        """A few centres move far faster than the rest, and get larger allowances."""
+        shifts, self._screened = shifts_between(self._screened, centers), centers
+        if shifts.any():
+            self._paces = (self._paces + shifts / shifts.mean()) / 2
+        return self._paces + 0.5
+
     def _screen(self, position: int) -> Run[None]:
         """Open a window at `position`, or shorten the next if too many rows want to move."""
         n, k = self._data.source.n_rows, len(self.centers)
@@ -135,12 +144,15 @@ class Epochs:
             factors = _hartigan_factors(
                 least_masses, self._data.statistics.weight_ranges.maximum[0]
             )
-        found = yield Screen(span, visits / len(span), labels, centers, *factors)
+        spreads = self._spreads(centers)
+        found = yield Screen(
+            span, visits / len(span), labels, centers, spreads * factors[0], *factors
+        )
         self._window, self._lasted = None, 0
         if found.allowance <= 0:
             self._resize(len(span) // 4)
         else:
-            limit = DriftLimit(centers, found.allowance, least_masses)
+            limit = DriftLimit(centers, found.allowance * spreads, least_masses)
             self._window = _open_window(span, found.parts, labels, limit)
 
     def _visit(self, window: _Window, position: int, saved: float) -> tuple[int, int, float, bool]:

@@ -31,7 +31,7 @@ class DriftLimit(NamedTuple):
     """How far the clusters may change before rows that were screened out might move."""
 
     centers: np.ndarray
-    allowance: float
+    allowances: np.ndarray
     least_masses: np.ndarray
 
 
@@ -104,7 +104,7 @@ def _change(
     put(state.masses, j, mass)
     copy_sideways(state.panels, j)
     drift = np.sqrt(squared_distance(centers, j, limit.centers, j))
-    return (mass >= item(limit.least_masses, j)) & (drift <= limit.allowance)
+    return (mass >= item(limit.least_masses, j)) & (drift <= item(limit.allowances, j))
 
 
 @kernel

@@ -47,8 +47,11 @@ def group_centers(centers: np.ndarray, d: int, *, by_position: bool) -> Groups:
     size = group_size(k, d)
     if size == 1:
         return one_by_one(k)
-    number = -(-k // size)
-    order = neighbours_together(centers, size) if by_position else np.arange(k)
+    return in_groups(neighbours_together(centers, size) if by_position else np.arange(k), size)
+
+
+def in_groups(order: np.ndarray, size: int) -> Groups:
+    k, number = len(order), -(-len(order) // size)
     members = np.full(number * size, k, np.int32)
     members[:k] = order
     places = np.empty(k, np.int32)

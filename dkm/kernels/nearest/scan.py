@@ -10,6 +10,7 @@ from dkm.kernels.base.jit import inline, kernel
 from dkm.kernels.base.polling import poll
 from dkm.kernels.base.rows import Batch, Moves, Rows, first_moves, new_batch, new_moves, record_move
 from dkm.kernels.base.simd import TILE, item, load_tile, put, store
+from dkm.kernels.direct import nearest_directly
 from dkm.kernels.inspection import LARGEST, FaultyRowsError, all_ordinary
 from dkm.kernels.nearest.bounds import (
     Bounds,
@@ -41,6 +42,7 @@ from dkm.kernels.nearest.screen import (
 from dkm.kernels.nearest.sparse import is_sparse_enough, scan_sparse
 from dkm.kernels.nearest.tiles import Tiles, new_tiles, pack_from, tile_words
 
+_LEAST_SCREENED_TERMS = 1_500_000
 _LANE_BITS = (1 << np.arange(TILE)).astype(np.int32)
 
 
@@ -178,8 +180,20 @@ def _blank_labels(rows: Rows) -> np.ndarray:
     return np.empty(whole_tiles(rows.n), np.int32)
 
 
+def is_too_small(rows: Rows, k: int) -> bool:
+    """Whether direct distances take less time than the screen does to set up."""
+    return rows.n * (k + 8) * (rows.width + 8) < _LEAST_SCREENED_TERMS
+
+
 def _label_once(rows: Rows, centers: np.ndarray, labels: np.ndarray, moves: Moves) -> int:
     centers = as_centers(centers)
+    if is_too_small(rows, len(centers)):
+        new = nearest_directly(rows, centers)
+        moved = np.flatnonzero(labels[: rows.n] != new) if moves.rows.size else NO_INDEX
+        for column, values in zip(moves, (moved, labels[moved], new[moved]), strict=True):
+            column[: len(moved)] = values
+        labels[: rows.n] = new
+        return len(moved)
     if is_sparse_enough(rows):
         return scan_sparse(rows, centers, labels, moves)
     scanner = Scanner(
@@ -203,6 +217,8 @@ def screen_unchecked(rows: Rows, centers: np.ndarray) -> np.ndarray:
     Only a row out of range can be faulty, so the others are spared a trip from memory.
     """
     centers = as_centers(centers)
+    if is_too_small(rows, len(centers)) and all_ordinary(rows):
+        return nearest_directly(rows, centers)
     with np.errstate(all="ignore"):
         quantizer = fit_quantizer(rows, centers)
         if not (LARGEST / 2 - np.abs(quantizer.origin).max()) * quantizer.density > RADIUS:
@@ -228,11 +244,13 @@ def nearest_with_margins(
     stretches: np.ndarray | float = 1.0,
     shrinks: np.ndarray | float = 1.0,
     sags: np.ndarray | float = 0.0,
+    *,
+    packed: tuple[Quantizer, Tiles] | None = None,
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Each row's nearest centre, its margin as `Margins` defines it, and the length of a step."""
     centers = as_centers(centers)
-    scanner, labels = Scanner(fit_quantizer(rows, centers), groups), _blank_labels(rows)
-    density = scanner.quantizer.density
+    quantizer, tiles = packed or (fit_quantizer(rows, centers), new_tiles(rows, packed=False))
+    scanner, labels, density = Scanner(quantizer, groups), _blank_labels(rows), quantizer.density
     margins = new_margins(len(labels), groups, spreads, stretches, shrinks, sags * density)
-    scanner.scan(rows, new_tiles(rows, packed=False), centers, Outputs(labels, margins=margins))
+    scanner.scan(rows, tiles, centers, Outputs(labels, margins=margins))
     return labels[: rows.n], margins.out[: rows.n], 1 / density
