@@ -7,7 +7,6 @@ import unicodedata
 from collections import Counter
 from itertools import islice, pairwise
 
-import clevercsv
 import numpy as np
 
 from dkm.errors import EmptyError, InputError
@@ -96,8 +95,13 @@ def _separator(lines: list[str], is_txt: bool) -> tuple[str, bool]:
         if len(cells) > len(rows) and all(map(_FLOAT.fullmatch, filled)):
             return separator, is_txt or len(filled) == len(cells)
     sample = "\n".join(lines[: max(10, 2**13 // max(1, *map(len, lines)))])
-    dialect = clevercsv.Sniffer().sniff(sample, delimiters=list(",;\t|" + " " * is_txt))
-    return (dialect and dialect.delimiter) or ",", all(map(_FLOAT.fullmatch, others or lines))
+    separator, rivals = ",", ";\t|" + " " * is_txt
+    if any(each in sample for each in rivals):
+        import clevercsv  # which takes a tenth of a small job to load
+
+        dialect = clevercsv.Sniffer().sniff(sample, delimiters=[",", *rivals])
+        separator = (dialect and dialect.delimiter) or ","
+    return separator, all(map(_FLOAT.fullmatch, others or lines))
 
 
 def _is_title(row: list[str], last: list[str]) -> bool:

@@ -68,17 +68,28 @@ class CodeCache(NullCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            saved = pickle.loads(self._file(signature).read_bytes())
+            code, symbols, bitcode, saved = pickle.loads(self._file(signature).read_bytes())
         except (OSError, EOFError, pickle.UnpicklingError):
             return None
         rtsys.initialize(context)
-        return CompileResult._rebuild(context, *saved)
+        # Reading the bitcode is most of a load, and only a new kernel that calls this one needs it.
+        context.codegen()._engine._defined_symbols |= symbols
+        no_bitcode = binding.parse_assembly("").as_bitcode()
+        compiled = CompileResult._rebuild(
+            context, (self._name, "object", (code, no_bitcode)), *saved
+        )
+        compiled.library._get_module_for_linking = cache(partial(binding.parse_bitcode, bitcode))
+        return compiled
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         draft = self._folder / f"draft-{uuid.uuid4().hex}"
+        (_, _, (code, bitcode)), *saved = compiled._reduce()
+        module = compiled.library._final_module
+        defined = (*module.functions, *module.global_variables)
+        symbols = {each.name for each in defined if not each.is_declaration}
         with suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(serialize.dumps(compiled._reduce()))
+            draft.write_bytes(serialize.dumps((code, symbols, bitcode, saved)))
             draft.replace(self._file(signature))
 
 
