@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -94,7 +95,9 @@ def stop(words: list[str], in_python: bool, after: float, **options) -> tuple[fl
         except subprocess.TimeoutExpired:
             sent = time.monotonic()
             process.send_signal(number)
+            (patience := threading.Timer(30, process.kill)).start()
             process.stdout.readline() if in_python else process.wait()
+            patience.cancel()
             delay = time.monotonic() - sent
         code = process.wait()
         log.seek(0)

@@ -18,6 +18,7 @@ from dkm.runtime.cluster_spec import ANY_LOOPBACK_PORT, DEFAULT_WAIT_SECONDS, LO
 
 POLL_SECONDS = 0.1
 WATCH_SECONDS = 1.0
+_LEAVING_SECONDS = 0.4
 STRAGGLER_SECONDS = 20.0  # the work is divided among those present, so let the rest arrive
 
 Say = Callable[[str], None]
@@ -89,6 +90,7 @@ def _start(spec: ClusterSpec) -> Iterator[tuple[Any, Workers]]:
         if spec.type == "local":
             started = local_cluster(spec.workers, *spec.worker_size())
             cluster = stack.enter_context(started)
+            stack.callback(cluster.sync, _end_workers, cluster)
             workers = Workers(spec.workers, spec.wait, cluster)
         else:
             from dkm.runtime.batch_systems import batch_cluster
@@ -99,6 +101,14 @@ def _start(spec: ClusterSpec) -> Iterator[tuple[Any, Workers]]:
 
             cluster.adapt(WhileBusy, minimum=spec.workers, maximum=spec.most_workers)
         yield cluster, workers
+
+
+async def _end_workers(cluster: Any) -> None:
+    """They hold only caches. Dask would give each 4 s, for which a stopped job cannot wait."""
+    import asyncio
+
+    closing = [nanny.close(timeout=_LEAVING_SECONDS) for nanny in cluster.workers.values()]
+    await asyncio.gather(*closing, return_exceptions=True)
 
 
 def _read_address(file: Path) -> str:
