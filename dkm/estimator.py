@@ -29,7 +29,9 @@ from dkm.jobs.matching import given_centers, open_for_model
 from dkm.jobs.results import build_results, given_result
 from dkm.jobs.saving import axes_of, label_values, save_result
 from dkm.model import Fit, Model
+from dkm.monitor import Monitor, current_monitor
 from dkm.parameters import PARAMETERS, seed_of, settings_of, threads_of, with_start
+from dkm.progress import Display
 from dkm.readers import as_paths, open_source
 from dkm.readers.objects import is_instance
 from dkm.runtime.executors import limited_threads
@@ -188,11 +190,12 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         """Cluster `X`. `sample_weight` is one weight per row, or the name of a column of them."""
         started = time.perf_counter()
         k = self._k()
-        source, given = open_for_fit(self, X, sample_weight)
-        rows = _sample_rows(given.pca or source.n_features, k)
-        with running(self), fitting(self, X, source, given, [k], sample_rows=rows) as run:
-            origin = {"start": run.start, "resumed_from": run.resumed_from}
-            result = _labelled_result(run.data, run.fits[0], run.given, started, **origin)
+        with running(self, fits=True):
+            source, given = open_for_fit(self, X, sample_weight)
+            rows = _sample_rows(given.pca or source.n_features, k)
+            with fitting(self, X, source, given, [k], sample_rows=rows) as run:
+                origin = {"start": run.start, "resumed_from": run.resumed_from}
+                result = _labelled_result(run.data, run.fits[0], run.given, started, **origin)
         return self._adopt(result, source.description)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -458,11 +461,16 @@ def _weight_array(sample_weight: Any) -> Any:
 
 
 @contextmanager
-def running(estimator: KMeans) -> Iterator[None]:
-    """On the estimator's threads, with a word to the user if kernels must be compiled."""
-    with limited_threads(threads_of(estimator.n_jobs)), compile_notice():
+def running(estimator: KMeans, *, fits: bool = False) -> Iterator[None]:
+    """On the estimator's threads. If it is verbose, a fit shows progress, as does any long call."""
+    monitor = Monitor()
+    if estimator.verbose:
+        monitor = Display(stays=True) if fits else Display("Labelling the rows")
+    with limited_threads(threads_of(estimator.n_jobs)), monitor, compile_notice():
         yield
 
 
 def compile_notice() -> AbstractContextManager:
-    return engine.on_compile(lambda: logging.getLogger("dkm").warning(COMPILING))
+    monitor = current_monitor()
+    say = monitor.note if monitor.listens else logging.getLogger("dkm").warning
+    return engine.on_compile(lambda: say(COMPILING))

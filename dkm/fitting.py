@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from dkm import engine, values
-from dkm.jobs import names_a_file
+from dkm.jobs import names_a_file, stages
 from dkm.jobs.identity import identify, settings_record
 from dkm.jobs.resuming import CheckpointFolder, resume_fit
 from dkm.model import Fit
@@ -17,6 +17,8 @@ from dkm.parameters import with_start
 from dkm.readers import as_paths
 from dkm.settings import Settings, checked
 from dkm.source import Source
+
+_LABELLING = "Labelling the rows."
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,12 @@ def fitting(
     settings = with_start(estimator.init, given, source, ks)
     given = settings if callable(estimator.init) else given
     opening = partial(engine.open_dataset, source, settings, ks, sample_rows=sample_rows)
+    (monitor := current_monitor()).say(stages.reading(source, settings))
     if folder is None:
         with opening() as data:
-            fits = engine.fit(data, settings, ks, observe=current_monitor().advance)
+            monitor.say(stages.clustering(data))
+            fits = engine.fit(data, settings, ks, observe=monitor.advance)
+            monitor.say(_LABELLING)
             yield Fitted(data, fits, given, settings.init)
         return
     job |= {"seed": settings.seed, "init": settings_record(settings)["init"]}
@@ -58,7 +63,9 @@ def fitting(
         opening(with_fingerprint=True, recall=partial(folder.recall, job)) as data,
         folder.claimed(job | {"values": data.fingerprint}) as workspace,
     ):
-        fits, resumed_from = resume_fit(workspace, data, settings, ks, current_monitor())
+        monitor.say(stages.clustering(data))
+        fits, resumed_from = resume_fit(workspace, data, settings, ks, monitor)
+        monitor.say(_LABELLING)
         yield Fitted(data, fits, given, settings.init, resumed_from)
 
 

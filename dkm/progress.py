@@ -32,11 +32,11 @@ class Display(Monitor):
 
     listens = True
 
-    def __init__(self, *, stays: bool = False) -> None:
+    def __init__(self, stage: str = "Opening the input", *, stays: bool = False) -> None:
         """`stays`: the bar shows from the start, and is left at the end."""
         self._in_notebook = "ipykernel" in sys.modules and hasattr(sys.stderr, "pub_thread")
         self._live, self._stays = self._in_notebook or sys.stderr.isatty(), stays
-        self._stage, self._step, self._figures = "Opening the input", "", ""
+        self._stage, self._step, self._figures = stage, "", ""  # the last outlasts its stage
         self._started = self._stage_started = self._last_line = time.monotonic()
         self._pass: _Pass | None = None
         self._drawn: _Pass | None = None
@@ -45,7 +45,7 @@ class Display(Monitor):
 
     def say(self, message: str) -> None:
         with self._lock:
-            self._stage, self._step, self._figures = redact(message).rstrip("."), "", ""
+            self._stage, self._step = redact(message).rstrip("."), ""
             self._stage_started = time.monotonic()
             self.note(message)
 
@@ -61,9 +61,9 @@ class Display(Monitor):
         figures = [] if progress.objective is None else [f"objective {progress.objective:.10g}"]
         figures += [] if progress.moved is None else [f"rows moved {progress.moved:,}"]
         step = "seeding" if progress.stage == "seeding" else f"iteration {progress.iteration}"
-        self._step, self._figures = step, "  ".join(figures)
+        self._step, self._figures = step, "  ".join([step, *figures])
         if not self._live:
-            self.note(f"{step}  {self._figures}".rstrip())
+            self.note(self._figures)
 
     @contextmanager
     def following(self, n_rows: int, done: Callable[[], float]) -> Iterator[None]:
@@ -85,8 +85,8 @@ class Display(Monitor):
         with self._lock:
             if self._bar is not None:
                 if self._stays and exception[0] is None:
-                    self._bar.n = self._bar.total
-                    self._bar.bar_format = "{percentage:3.0f}%|{bar}| " + self._elapsed()
+                    self._bar.n, self._bar.desc = self._bar.total, self._figures
+                    self._bar.bar_format = "{percentage:3.0f}%|{bar}| {desc}  " + self._elapsed()
                 self._bar.close()
 
     def _keep_showing(self) -> None:
@@ -118,7 +118,7 @@ class Display(Monitor):
     def _draw(self) -> None:
         bar, current, now = self._own_bar(), self._pass, time.monotonic()
         if current is None or now - current.started < LONG_SECONDS:
-            step = self._step and f"{self._step}  {self._figures}".rstrip()
+            step = self._step and self._figures
             bar.bar_format, bar.desc = "{desc}  " + self._elapsed(), step or self._stage
             bar.refresh()
             return
@@ -135,6 +135,14 @@ class Display(Monitor):
             with warnings.catch_warnings(action="ignore"):  # without ipywidgets, the bar is text
                 from tqdm.autonotebook import tqdm
 
-            options = {"leave": self._stays, "dynamic_ncols": not self._in_notebook, "smoothing": 0}
-            self._bar = tqdm(total=1, bar_format="{desc}", file=sys.stderr, **options, **_UNITS)
+            self._bar = tqdm(
+                desc=self._stage,
+                total=1,
+                bar_format="{desc}",
+                file=sys.stderr,
+                leave=self._stays,
+                dynamic_ncols=not self._in_notebook,
+                smoothing=0,
+                **_UNITS,
+            )
         return self._bar

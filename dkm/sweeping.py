@@ -175,13 +175,14 @@ def sweep(
     if "n_clusters" in parameters:
         raise InputError("A sweep takes its numbers of clusters as k, not as n_clusters.")
     estimator = KMeans(tol=tol, random_state=random_state, **parameters)
-    source, given = open_for_fit(estimator, X, sample_weight)
-    index_rows = _checked_rows(index_rows, given.memory)
-    with running(estimator), fitting(estimator, X, source, given, ks, command="sweep") as run:
-        data, fits, given = run.data, run.fits, run.given
-        clusters = engine.describe(data, [fit.model for fit in fits])
-        sample = engine.sample(data, index_rows or sample_size(ks[-1], data.source.n_features))
-        candidates = gather(data, fits, clusters, sample, given.seed)
+    with running(estimator, fits=True):
+        source, given = open_for_fit(estimator, X, sample_weight)
+        index_rows = _checked_rows(index_rows, given.memory)
+        with fitting(estimator, X, source, given, ks, command="sweep") as run:
+            data, fits, given = run.data, run.fits, run.given
+            clusters = engine.describe(data, [fit.model for fit in fits])
+            sample = engine.sample(data, index_rows or sample_size(ks[-1], data.source.n_features))
+            candidates = gather(data, fits, clusters, sample, given.seed)
     results = build_results(
         data, fits, clusters, sample, given, started, resumed_from=run.resumed_from
     )

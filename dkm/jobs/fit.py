@@ -10,7 +10,7 @@ from typing import Any
 import zarr
 
 from dkm import engine
-from dkm.jobs import COMPILING, Job, Monitor
+from dkm.jobs import COMPILING, Job, Monitor, stages
 from dkm.jobs.identity import Identity, identify, settings_record
 from dkm.jobs.matching import load_start
 from dkm.jobs.outputs import JobOutputs, check_written
@@ -48,8 +48,7 @@ def run_fit(job: Job, monitor: Monitor, command: str = "fit") -> dict[str, Any]:
         settings, identity = _prepare(outputs, source, command)
         with outputs.begun(identity):
             workers.enter_context(running(job, monitor))
-            if settings.pca:
-                monitor.say("Projecting the rows on their principal components.")
+            monitor.say(stages.reading(source, settings))
             recall = partial(_earlier_preparation, outputs, identity)
             with engine.open_dataset(
                 source,
@@ -112,7 +111,7 @@ def running(job: Job, monitor: Monitor) -> Iterator[None]:
     options = job.options
     with (
         connect(options.scheduler, options.scheduler_file, job.cluster, say=monitor.say),
-        engine.on_compile(lambda: monitor.say(COMPILING)),
+        engine.on_compile(lambda: monitor.note(COMPILING)),
     ):
         yield
 
@@ -216,8 +215,7 @@ class StoredFit:
         """Also returns the iteration that it resumed from."""
         data, outputs = self.data, self.outputs
         outputs.adopt(self.identity)
-        kind = "principal components" if data.unprojected else "features"
-        self.monitor.say(f"Clustering {data.n_rows:,} rows of {data.source.n_features:,} {kind}.")
+        self.monitor.say(stages.clustering(data))
         return resume_fit(outputs.workspace, data, self.settings, outputs.job.ks, self.monitor)
 
     def _label(self, groups: list[zarr.Group], models: list[Model]) -> list[Clusters]:

@@ -40,7 +40,7 @@ def resume_fit(
         given = data.preparation.given.items()
         checkpoint = (checkpoint or {}) | {_PREPARE + name: np.asarray(x) for name, x in given}
     if resumed_from is not None:
-        monitor.say(f"Resuming from iteration {resumed_from}.")
+        monitor.note(f"Resuming from iteration {resumed_from}.")
     with Checkpointer(workspace) as checkpointer:
 
         def observe(progress: Progress) -> None:

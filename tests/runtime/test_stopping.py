@@ -211,3 +211,16 @@ def test_a_lost_worker_is_logged_and_an_empty_local_cluster_ends_the_fit(
         with pytest.raises(RunError, match="no worker for 1 s"):
             run_pass(endless(tmp_path))
     assert capsys.readouterr().err.count(f"Lost the worker {address}; workers left: 0") == 1
+
+
+def test_verbose_logs_the_stages_and_iterations_and_changes_no_bit(capsys):
+    quiet = KMeans(3, random_state=0).fit(ROWS[:2000])
+    assert capsys.readouterr() == ("", "")
+    model = KMeans(3, random_state=0, verbose=1).fit(ROWS[:2000])
+    np.testing.assert_array_equal(model.predict(ROWS[:2000]), quiet.labels_)
+    out, err = capsys.readouterr()
+    lines = [line.partition(" ")[2] for line in err.splitlines()]
+    assert out == "" and model.inertia_ == quiet.inertia_
+    assert lines[:2] == ["Reading 2,000 rows.", "Clustering 2,000 rows of 8 features."]
+    assert lines[-2].startswith(f"iteration {model.n_iter_}  objective")
+    assert lines[-1] == "Labelling the rows."
