@@ -68,6 +68,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     missing : "error", "skip", "interpolate" or "mean". Skipped rows are labelled -1.
     max_skipped : None, or the most rows that may be skipped: a count, or a share such as "1%"
     match : "name" or "position". How features are paired with the model's, or with `init`'s.
+    size_min, size_max : None, or bounds on the rows in each cluster of `labels_`: a count, or a
+        multiple of the mean size such as "1.05x". `predict` leans the same way, but keeps no bound.
     n_init : int or "auto". Starts to try; the best is kept. "auto" is 10 for "random" or a
         function, and otherwise 1.
     oversampling_factor, init_max_iter : the rows in a round of "k-means||", if more than 2k, and
@@ -113,6 +115,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         pca: int | None = None,
         whiten: bool = False,
         missing: str = "error",
+        size_min: int | str | None = None,
+        size_max: int | str | None = None,
         n_init: int | str = "auto",
         max_iter: int = Settings.max_iter,
         tol: float | None = Settings.tol,
@@ -145,6 +149,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self.pca = pca
         self.whiten = whiten
         self.missing = missing
+        self.size_min = size_min
+        self.size_max = size_max
         self.n_init = n_init
         self.max_iter = max_iter
         self.tol = tol
@@ -214,6 +220,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             )
             if len(seen) != k:
                 raise InputError(f"n_clusters is {k}, but the model so far has {len(seen)}.")
+        if settings.bounds_sizes or (model and model.prices):
+            raise InputError("partial_fit cannot keep size bounds: they need all rows at once.")
         if settings.metric == "manhattan":
             raise InputError(
                 "partial_fit cannot use the manhattan metric: medians need all rows at once."

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -104,6 +104,19 @@ AS_READ = Preparation()
 
 
 @dataclass(frozen=True)
+class Prices:
+    """Under size bounds, a row goes to the least of weight * squared distance + price."""
+
+    values: np.ndarray  # (k,)
+    mean_weight: float | None = None  # of the fit's rows; None if weights are not to count
+    # The rest holds only for the rows of the fit. Equal rows may have to be split, so each cost
+    # gains a random part of `jitter`, keyed by the row's number and the cluster.
+    jitter: float = 0.0
+    rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # exceptions, rising,
+    labels: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # and where they go
+
+
+@dataclass(frozen=True)
 class Model:
     """All that is needed to label rows."""
 
@@ -113,6 +126,7 @@ class Model:
     preparation: Preparation = AS_READ
     means: np.ndarray | None = None  # (k, d) of each cluster's rows before they are projected
     field: "Field | None" = None  # the grid that the input's features fill
+    prices: Prices | None = None  # if size bounds bind
 
     @property
     def n_features(self) -> int:
@@ -126,6 +140,12 @@ class Model:
     def cluster_centers(self) -> np.ndarray:
         centers = self.space.to_data_units(self.centers) if self.means is None else self.means
         return self.preparation.for_input(centers)
+
+    def for_new_rows(self) -> "Model":
+        """Rows that are not the fit's have no exceptions, and are taken to have its mean weight."""
+        if self.prices is None:
+            return self
+        return replace(self, prices=Prices(self.prices.values / (self.prices.mean_weight or 1.0)))
 
     def input_feature(self, feature: int) -> int:
         """The position in the input of one of the d features that are used."""
@@ -141,6 +161,7 @@ class Fit:
     n_iter: int
     stop_reason: str  # "converged" (no row moved), "tol", "near-ties" or "max_iter"
     objectives: np.ndarray  # (n_iter,) the objective at each iteration
+    unbounded_inertia: float | None = None  # of the same job without its size bounds, if they bind
 
     @property
     def converged(self) -> bool:

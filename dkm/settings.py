@@ -94,6 +94,15 @@ class Settings(_Declared):
         None, METHOD, values.Count(), "cluster on this many leading principal components"
     )
     whiten: bool = _option(False, METHOD, values.Flag(), "give each component unit variance")
+    size_min: int | str | None = _option(
+        None,
+        METHOD,
+        values.SizeBound(is_upper=False),
+        "the fewest rows in a cluster: a count, or a multiple of the mean size such as 0.9x",
+    )
+    size_max: int | str | None = _option(
+        None, METHOD, values.SizeBound(is_upper=True), "the most rows in a cluster, such as 1.05x"
+    )
     n_init: int = _option(1, METHOD, values.Count(), "starts to try; the best is kept")
     max_iter: int = _option(300, METHOD, values.Count(), "the most iterations")
     tol: float | None = _option(
@@ -101,7 +110,7 @@ class Settings(_Declared):
         METHOD,
         values.Tolerance(),
         "stop when an iteration lowers the objective by less than this fraction; "
-        "0 runs until no row moves (default: 1e-5, or more at large k)",
+        "0 runs until no row moves (default: 1e-5, or more at large k or with size bounds)",
     )
     seed: int = _option(0, METHOD, values.Count(least=0), "the random seed")
     weights: str | None = _option(
@@ -171,6 +180,16 @@ class Settings(_Declared):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.bounds_sizes and self.algorithm != "lloyd":
+            raise InputError(
+                f"The {self.algorithm} algorithm cannot keep --size-min or --size-max: it moves "
+                "one row at a time, and full clusters must trade rows. Use lloyd."
+            )
+        if self.bounds_sizes and self.metric == "manhattan":
+            raise InputError(
+                "--size-min and --size-max cannot use the manhattan metric: they need centres that "
+                "are means. Use euclidean, cosine or correlation."
+            )
         if self.whiten and not self.pca:
             raise InputError("--whiten rescales the components of --pca. Give that too.")
         if self.metric == "manhattan" and self.algorithm != "lloyd":
@@ -178,6 +197,10 @@ class Settings(_Declared):
                 f"The {self.algorithm} algorithm cannot use the manhattan metric: it updates the "
                 "centres after every row, and a median cannot be updated from one row. Use lloyd."
             )
+
+    @property
+    def bounds_sizes(self) -> bool:
+        return bool(self.size_min or self.size_max)
 
     def check_skipped(self, skipped: int, rows: int, cause: str = "") -> None:
         limit = self.max_skipped

@@ -172,6 +172,29 @@ class Limit(CountOrShare):
         return 0 if _is_number(number) and number == 0 else super().check(value)
 
 
+@dataclass(frozen=True)
+class SizeBound(Number):
+    """A count of rows, or a multiple of the mean size, which stays text."""
+
+    is_upper: bool
+    metavar = "N|FACTORx"
+
+    def check(self, value: Any) -> Any:
+        value = self.parse(value) if isinstance(value, str) else value
+        if _is_number(value, Integral):
+            return Count(least=int(self.is_upper)).check(value)
+        is_multiple = isinstance(value, str) and value.lower().endswith("x")
+        factor: Any = self.parse(value[:-1]) if is_multiple else None
+        least, most, example = (1, 1e18, "1.05x") if self.is_upper else (0, 1, "0.9x")
+        if not (_is_number(factor) and least <= factor <= most):
+            side = "1x or more" if self.is_upper else "up to 1x"
+            raise InputError(
+                f"must be a whole number of rows, or a multiple of the mean size ({side}) "
+                f"such as {example}, not {value!r}."
+            )
+        return f"{factor:.15g}x"
+
+
 class Size(Number):
     metavar = "SIZE"
 

@@ -12,8 +12,10 @@ from dkm.passes.dataset import Dataset
 from dkm.passes.samples import Farthest
 
 
-def lloyd(data: Dataset, state: RunState, *, refills: bool = True) -> Run[None]:
-    assignment = Assignment(data, state)
+def lloyd(
+    data: Dataset, state: RunState, *, refills: bool = True, assignment: Assignment | None = None
+) -> Run[None]:
+    assignment = assignment or Assignment(data, state)
     while not state.stop_reason:
         # Each partition maps its rows to partial sums and counts, and a tree reduces them.
         sums = yield from assignment.partial_sums(state.centers, state.iterations_left)

@@ -42,11 +42,25 @@ def describe_fit(job: Job, summary: Summary, model: "Model") -> str:
             f"{squares['between']:.6g} ({share:.1%})",
         ),
     ]
+    if sizes := summary.get("sizes"):
+        facts.append(("Sizes", _sizes(sizes)))
     if drift := summary.get("drift"):
         farthest = drift["clusters"].index(drift["max"])
         moved = f"mean {drift['mean']:.4g}, most {drift['max']:.4g} (cluster {farthest})"
         facts.append(("Drift", moved))
     return _page(job, summary, facts, _clusters(summary, model.cluster_centers))
+
+
+def _sizes(sizes: Summary) -> str:
+    found, cost, free = (
+        f"{sizes['smallest']:,} to {sizes['largest']:,} rows",
+        sizes["cost"],
+        sizes["unbounded_inertia"],
+    )
+    if not sizes["binding"]:
+        return f"{found}; the bounds do not bind"
+    share = f" ({cost / free:+.2%})" if free else ""
+    return f"{found}; the bounds change the inertia by {cost:+.6g}{share}"
 
 
 def describe_labels(job: Job, summary: Summary) -> str:
@@ -180,6 +194,8 @@ def _method(job: Job) -> str:
     for name in ("normalize", "log1p", "pca", "whiten"):
         if value := getattr(settings, name, None):
             parts.append(f"--{name}" if value is True else f"--{name} {value:g}")
+    bounds = {"--size-min": settings.size_min, "--size-max": settings.size_max}
+    parts += [f"{flag} {bound}" for flag, bound in bounds.items() if bound]
     return ", ".join([*parts, f"--init {redact(str(settings.init))}", f"--seed {settings.seed}"])
 
 

@@ -68,7 +68,8 @@ def label(
     with closing(Runner(source, demand, settings.memory)) as runner:
         sink = make_sink(runner.plan.block_shape) if make_sink else None
         reading = replace(reading_for(source, settings, model), counts_gaps=True)
-        labelling = LabelAndProbe(laid_out(model.centers), sink, sink is not None, baseline)
+        centers, prices = laid_out(model.centers), model.for_new_rows().prices
+        labelling = LabelAndProbe(centers, sink, sink is not None, baseline, prices=prices)
         totals, probes = runner.run(reading, {0: labelling})[0]
     n_rows = int(totals.counts.sum())
     gaps.check_skipped(runner, settings, reading, n_rows)
@@ -98,7 +99,7 @@ def _label_again(
 
 def describe_with_labels(data: Dataset, model: Model) -> tuple[Clusters, Any]:
     """Labels are a NumPy array for data in memory, and a lazy Dask array for other data."""
-    if not data.input.in_memory:
+    if not data.input.in_memory or (model.prices and active_client() is not None):
         return describe(data, [model])[0], labeller(data)(model)
     if active_client() is not None:
         settings = Settings(missing="skip", memory=data.runner.plan.budget)
@@ -110,8 +111,8 @@ def describe_with_labels(data: Dataset, model: Model) -> tuple[Clusters, Any]:
 def predict(
     source: Source, model: Model, settings: Settings, fitted: Clusters | None = None
 ) -> Any:
-    """Each row's nearest centre, or -1 for a skipped row. Warns if they are unlike the `fitted`."""
-    baseline = Baseline.of(model, fitted, source.n_rows)
+    """Each row's cluster, or -1 for a skipped row. Warns if they are unlike the `fitted`."""
+    baseline, model = Baseline.of(model, fitted, source.n_rows), model.for_new_rows()
 
     def apply(reading: Reading, output: RowOutput) -> Any:
         if baseline is None:
@@ -133,6 +134,7 @@ def check_nearest(count: int | None, k: int) -> None:
 def nearest(source: Source, model: Model, settings: Settings, count: int) -> Any:
     """Each row's nearest centres, in order, on a last axis. All are -1 for a skipped row."""
     check_nearest(count, len(model.centers))
+    model = replace(model, prices=None)
     if count == 1:
         return predict(source, model, settings)[..., None]
     apply = partial(_apply, source, model, settings)
@@ -148,6 +150,7 @@ def _search(
 ) -> Any:
     reading = _checked_reading(source, model, settings)
     as_stored = model.space.metric == "euclidean" and model.space.offset is None
+    as_stored &= model.prices is None
     if as_stored and source.in_memory and not source.sparse and not reading.preparation:
         # Checking the values first would take as long as labelling them, so that waits for a fault.
         with suppress(FaultyRowsError):
@@ -164,7 +167,7 @@ def transform(source: Source, model: Model, settings: Settings) -> Any:
 
 def _checked_reading(source: Source, model: Model, settings: Settings) -> Reading:
     if settings.max_skipped is not None:  # lazy answers are never all counted, so it takes a read
-        label(source, replace(model, centers=model.centers[:1]), settings)
+        label(source, replace(model, centers=model.centers[:1], prices=None), settings)
     return reading_for(source, settings, model)
 
 

@@ -46,7 +46,9 @@ def _with_unprojected(
 ) -> list[Clusters]:
     """The read of the rows before their projection also shows that the input has not changed."""
     data = replace(data, reading=replace(data.reading, from_input=False, with_unprojected=True))
-    found = data.run_passes([*passes, *(FeatureSums(each.centers, rounders) for each in passes)])
+    found = data.run_passes(
+        [*passes, *(FeatureSums(each.centers, rounders, each.prices) for each in passes)]
+    )
     clusters = [_summarize(data, found.pop(0), each) for each in passes]
     means = (
         found.pop(0).means(unprojected(each.centers, data.preparation), False) for each in passes
@@ -66,7 +68,9 @@ def _describing(data: Dataset, model: Model, sink: Sink | None) -> Describe:
     for row, label in zip(squares, nearest_in(data.space, some, Finder(centers)), strict=True):
         row[:] = (row - centers[label]) ** 2
     rounders = data.summands.profile_rounders(about, squares)
-    return Describe(centers, sink, data.rounders, rounders, not data.source.sparse)
+    return Describe(
+        centers, sink, data.rounders, rounders, not data.source.sparse, prices=model.prices
+    )
 
 
 def _summarize(data: Dataset, found: ClusterDetails, asked: Describe) -> Clusters:

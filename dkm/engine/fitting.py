@@ -10,12 +10,23 @@ from dkm.algorithms.lloyd import lloyd
 from dkm.algorithms.medians import k_medians
 from dkm.algorithms.sequential import sequential
 from dkm.algorithms.state import RunState, SavedState, Stopping
+from dkm.engine.bounding import within_bounds
 from dkm.engine.describing import describe
 from dkm.engine.opening import restarts, searches
 from dkm.errors import InputError
 from dkm.kernels.base.rows import as_rows, embed
 from dkm.kernels.inspection import LARGEST, NOT_ZERO, flag_rows
-from dkm.model import AS_READ, Checkpoint, Clusters, Fit, Model, Preparation, Progress, Space
+from dkm.model import (
+    AS_READ,
+    Checkpoint,
+    Clusters,
+    Fit,
+    Model,
+    Preparation,
+    Prices,
+    Progress,
+    Space,
+)
 from dkm.passes.base import Run, laid_out
 from dkm.passes.dataset import Dataset
 from dkm.passes.labelling import Label
@@ -65,6 +76,9 @@ def fit(
     ]
     algorithm = _algorithm(data, settings.algorithm)
     training.run_together([algorithm(training, state) for state in states], iterated)
+    if settings.bounds_sizes:
+        ends = within_bounds(data, training, settings, states, iterated)
+        return [_as_fit(data, *end) for end in ends]
     return [_as_fit(data, state) for state in _best_restarts(data, states, restarts(settings))]
 
 
@@ -168,12 +182,14 @@ def _best_restarts(data: Dataset, states: list[RunState], restarts: int) -> list
     return [states[min(range(first, first + restarts), key=costs.__getitem__)] for first in firsts]
 
 
-def _as_fit(data: Dataset, state: RunState) -> Fit:
+def _as_fit(
+    data: Dataset, state: RunState, prices: Prices | None = None, unbounded: float | None = None
+) -> Fit:
     centers = np.ascontiguousarray(state.centers)
-    model = Model(data.space, centers, data.input.feature_names, data.preparation)
+    model = Model(data.space, centers, data.input.feature_names, data.preparation, prices=prices)
     if (field := data.input.description.field) and len(field.sizes) > 1:
         model = replace(model, field=field.loaded())
-    return Fit(model, len(state.objectives), str(state.stop_reason), state.objectives)
+    return Fit(model, len(state.objectives), str(state.stop_reason), state.objectives, unbounded)
 
 
 def masses_of(clusters: Clusters, space: Space) -> np.ndarray:

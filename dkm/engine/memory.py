@@ -11,6 +11,7 @@ from dkm.kernels.base.arrays import center_bytes
 from dkm.kernels.nearest.quantizer import MAX_FEATURES
 from dkm.passes.labelling import threads_share_sums
 from dkm.passes.prepared import reading_bytes
+from dkm.passes.priced import MOST_HELD, STRATA, most_sampled
 from dkm.runtime.plan import Demand, Stage
 from dkm.seeding.base import most_centers, neighbour_count, starts_in_levels
 from dkm.settings import Settings
@@ -23,6 +24,7 @@ _SPARSE_TABLE = 2.5  # the screen's own table of the centres, as measured while 
 _SCREEN_ROWS = 0.3  # in a task: the quantised centres
 _CLUSTER_BYTES = 80  # in a task, whatever the features: counts, shifts and the screen's lists
 _DESCRIPTION_BYTES = 160  # likewise, for each cluster's exemplars and totals
+_ARC_BYTES, _PART_BYTES = 12, 200  # in the transport problem: for two clusters, and a sampled row
 _NEAREST_BYTES = 8  # for each, in a block, which the plan counts twice
 
 
@@ -61,6 +63,8 @@ def to_fit(
         stages.append(_stage(source, k, 36, 13))
     elif settings.algorithm != "lloyd":
         stages.append(_stage(source, k, 6 + 3 * pieces, pieces))
+    if settings.bounds_sizes:
+        stages.append(_bounding(source, ks, pieces))
     seeding, starting = settings.init if isinstance(settings.init, str) else "forgy", []
     if seeding == "auto":
         starting = _searching(source, ks, pieces)
@@ -86,6 +90,17 @@ def _searching(source: Source, ks: Sequence[int], pieces: int) -> list[Stage]:
     shared, per_task = (levels.shared + lists, levels.per_task) if many else (0, 0)
     stages = _stage(source, max(few, default=0), 20, 0), _stage(source, sum(few), 9, 4 * pieces + 1)
     return [Stage(each.shared + shared, each.per_task + per_task, bool(few)) for each in stages]
+
+
+def _bounding(source: Source, ks: Sequence[int], pieces: int) -> Stage:
+    """Each run has a sample of rows, and one run at a time solves its transport problem."""
+    k, d = max(ks), source.n_features
+    rows = [min(most_sampled(each, d), source.n_rows) for each in ks]
+    samples, counts = sum(rows) * (source.row_bytes + 24), 32 * STRATA * sum(ks)
+    solving = _ARC_BYTES * k**2 + _PART_BYTES * max(rows)
+    lloyd, tile = _stage(source, sum(ks), 5 + 3 * pieces, pieces + 1), 32 * center_bytes(d)
+    shared = lloyd.shared + 1.5 * samples + solving + tile
+    return Stage(int(shared), int(lloyd.per_task + MOST_HELD * samples + counts + tile), False)
 
 
 def _describing(source: Source, ks: Sequence[int], pieces: int) -> list[Stage]:

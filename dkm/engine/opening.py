@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from dkm.algorithms.size_bounds import size_bounds
 from dkm.engine import components, gaps, memory
 from dkm.errors import InputError
 from dkm.model import Model, Preparation, Space
@@ -37,8 +38,15 @@ def _runs(source: Source, settings: Settings, ks: Sequence[int]) -> list[int]:
             f"k={max(ks)} is more than the {source.n_rows} rows of the data "
             f"(n_samples={source.n_rows}). Ask for fewer clusters."
         )
+    # Skipped rows may yet make room under an upper bound.
+    _check_bounds(replace(settings, size_max=settings.size_max and "1x"), source.n_rows, ks)
     components.check_count(settings.pca or 0, source.n_rows, source.n_features)
     return list(ks) * restarts(settings)
+
+
+def _check_bounds(settings: Settings, n_rows: int, ks: Sequence[int]) -> None:
+    for k in ks if settings.bounds_sizes else ():
+        size_bounds(settings, n_rows, k)
 
 
 def restarts(settings: Settings) -> int:
@@ -171,6 +179,8 @@ def open_dataset(
         drawn, lasting = _drawn(rows, settings, max(ks), sample_rows)
         reading, statistics = _survey(runner, settings, Survey(reading, drawn, with_fingerprint))
         gaps.check_skipped(runner, settings, reading, statistics.n_rows, 0 if model else max(ks))
+        if model is None:
+            _check_bounds(settings, statistics.n_rows, ks)
         usable = statistics.n_rows / source.n_rows
         reading = replace(reading, check=usable < 1, usable=usable, counts_gaps=False)
         data = Dataset(runner, reading, statistics, lasting, unprojected)

@@ -12,7 +12,8 @@ from dkm.errors import InputError, RowError
 from dkm.kernels.base.decoding import working_type
 from dkm.kernels.distance_matrix import fill_distance_matrix
 from dkm.kernels.nearest.finder import Finder
-from dkm.model import Model
+from dkm.kernels.nearest.priced import priced_labels
+from dkm.model import Model, Prices
 from dkm.passes.blocks import Block
 from dkm.passes.reading import Reading, SharedChunks, read_block
 from dkm.passes.runner import by_blocks
@@ -45,6 +46,10 @@ def _write_labels(finder: Finder, block: Block, out: np.ndarray) -> None:
     out[:] = block.nearest(finder)
 
 
+def _write_priced(centers: np.ndarray, prices: Prices, block: Block, out: np.ndarray) -> None:
+    out[:] = priced_labels(block.rows, block.numbers(), centers, prices)
+
+
 def _write_unchecked(finder: Finder, block: Block, out: np.ndarray) -> None:
     out[:] = finder.nearest_unchecked(block.rows)
 
@@ -63,6 +68,8 @@ def _write_distances(centers: np.ndarray, block: Block, out: np.ndarray) -> None
 
 def labels_by(model: Model, unchecked: bool = False) -> RowOutput:
     """With `unchecked` rows it may raise FaultyRowsError."""
+    if model.prices:
+        return RowOutput(partial(_write_priced, model.centers, model.prices), (), np.int32, -1)
     write = _write_unchecked if unchecked else _write_labels
     return RowOutput(partial(write, Finder(model.centers)), (), np.int32, -1)
 

@@ -14,7 +14,7 @@ from dkm.storage.location import redact
 Identity = dict[str, Any]
 
 # Options that are younger than some stored jobs, whose records must stay as they are.
-_WHEN_SET = ("stack", "exclude", "normalize", "log1p", "pca", "whiten")
+_WHEN_SET = ("stack", "exclude", "normalize", "log1p", "pca", "whiten", "size_min", "size_max")
 _CONTENTS = {
     "model": "the model differs",
     "features": "the input has other features",
@@ -54,7 +54,8 @@ def identify(command: str, record: dict[str, Any], source: Source) -> Identity:
 
 
 def _may_stop_early(record: dict[str, Any]) -> bool:
-    return record["init"] == "auto" and max(record["k"]) >= LARGE_K
+    in_levels = record["init"] == "auto" and max(record["k"]) >= LARGE_K
+    return in_levels or "size_min" in record or "size_max" in record
 
 
 def differences(earlier: Identity, now: Identity) -> list[str]:

@@ -110,6 +110,8 @@ def _identify(job: Job, model: Model, source: Source) -> Identity:
     space = model.space
     record = {"model": f"{space.metric} {digest(model.centers, space.offset, space.scale)}"}
     record["model"] += model.preparation.digest
+    if prices := model.for_new_rows().prices:
+        record["model"] += digest(prices.values)
     return identify("predict", record | settings_record(job.settings, (DATA,)), source)
 
 

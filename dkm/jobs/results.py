@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dkm.algorithms.size_bounds import size_bounds
 from dkm.jobs import CENTERS_SUFFIXES, names_a_file
 from dkm.jobs.areas import area_adder
 from dkm.jobs.identity import settings_record
@@ -57,6 +58,8 @@ def build_results(
             fit = replace(fit, model=replace(fit.model, means=found.unprojected))
         found = replace(found, unprojected=None)
         summary = with_areas(_describe_fit(fit, found, data.n_skipped) | shared)
+        if given.bounds_sizes:
+            summary["sizes"] = _describe_sizes(fit, found, given)
         is_grid, is_counts = len(data.input.shape) > 1, data.input.sparse
         summary["cautions"] = [] if is_counts else units_cautions(fit.model, found, is_grid)
         if from_result and start is not None:
@@ -121,6 +124,21 @@ def _describe_fit(fit: Fit, clusters: Clusters, n_skipped: int) -> dict[str, Any
         "counts": clusters.counts.tolist(),
         "sums_of_squares": {"total": within + between, "within": within, "between": between},
         **_describe_components(fit.model.preparation),
+    }
+
+
+def _describe_sizes(fit: Fit, clusters: Clusters, settings: Settings) -> dict[str, Any]:
+    counts, inertia = clusters.counts, float(clusters.inertia)
+    bounds = size_bounds(settings, int(counts.sum()), len(counts))
+    unbounded = inertia if fit.unbounded_inertia is None else fit.unbounded_inertia
+    return {
+        "smallest": int(counts.min()),
+        "largest": int(counts.max()),
+        "size_min": bounds.least,
+        "size_max": bounds.most,
+        "binding": fit.model.prices is not None,
+        "unbounded_inertia": unbounded,
+        "cost": inertia - unbounded,
     }
 
 

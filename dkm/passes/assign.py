@@ -7,6 +7,8 @@ import numpy as np
 
 from dkm.kernels.nearest.finder import Finder
 from dkm.kernels.nearest.index import bounds_may_pay
+from dkm.kernels.nearest.priced import priced_labels
+from dkm.model import Prices
 from dkm.passes.assigners import Assigner, InMemory, PartialSums, Streamed, Summation
 from dkm.passes.base import NO_HINTS, Pass, RunCache
 from dkm.passes.blocks import Block
@@ -117,8 +119,12 @@ class Estimate(Pass[EstimatedSums]):
         pass
 
 
-def labels_under(cache: RunCache, block: Block, centers: np.ndarray) -> np.ndarray:
-    """Each row's nearest centre: from the run's cache, if that stands at these centres."""
+def labels_under(
+    cache: RunCache, block: Block, centers: np.ndarray, prices: Prices | None = None
+) -> np.ndarray:
+    """Each row's cluster: from the run's cache, if that stands at these centres."""
+    if prices:
+        return priced_labels(block.rows, block.numbers(), centers, prices)
 
     def are_these(others: np.ndarray | None) -> bool:
         return others is centers or (others is not None and np.array_equal(others, centers))

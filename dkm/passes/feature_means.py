@@ -6,6 +6,7 @@ import numpy as np
 
 from dkm.kernels.base.rows import Moves
 from dkm.kernels.sums.accumulator import Accumulator, apply_moves, new_accumulator
+from dkm.model import Prices
 from dkm.passes.assign import labels_under
 from dkm.passes.assigners import PartialSums
 from dkm.passes.base import Pass, RunCache
@@ -19,15 +20,15 @@ class FeatureSums(Pass[PartialSums]):
 
     centers: np.ndarray
     rounders: np.ndarray
+    prices: Prices | None
 
     merge = staticmethod(PartialSums.beside)
 
     def visit(self, cache: RunCache, state: Accumulator | None, block: Block) -> Accumulator:
         assert isinstance(block, ProjectedBlock) and block.unprojected is not None
         state = state or new_accumulator(self.rounders, len(self.centers))
-        apply_moves(
-            block.unprojected.rows, Moves(new=labels_under(cache, block, self.centers)), state
-        )
+        labels = labels_under(cache, block, self.centers, self.prices)
+        apply_moves(block.unprojected.rows, Moves(new=labels), state)
         return state
 
     def finish(self, state: Accumulator) -> PartialSums:

@@ -10,7 +10,7 @@ import numpy as np
 from dkm.kernels.sums.accumulator import accumulator_of, new_accumulator
 from dkm.kernels.sums.costs import count_labels, exact_total
 from dkm.kernels.sums.profiles import Profile, add_profiles, new_profile
-from dkm.model import Space
+from dkm.model import Prices, Space
 from dkm.passes.assign import labels_under
 from dkm.passes.assigners import InMemory, Streamed
 from dkm.passes.base import BlockPass, Pass, RunCache, Summary
@@ -52,11 +52,14 @@ class AfterFit(Pass[Summary]):
     """A pass that needs the labels under final centres, and takes them from the fit if it can."""
 
     centers: np.ndarray
+    prices: Prices | None = field(default=None, kw_only=True)
 
     def from_cache(self, cache: RunCache) -> None:
         """Lloyd's assigner for resident rows is at most a step from the final labels and sums."""
         assigner = cache.get(InMemory)
-        if assigner and len(assigner.centers) == len(self.centers):
+        if self.prices:
+            cache.keep(None, 0)
+        elif assigner and len(assigner.centers) == len(self.centers):
             assigner.update(cache.finder(self.centers))
         elif streamed := cache.get(Streamed):
             cache.hints = streamed.as_hints()
@@ -84,17 +87,17 @@ class ClusterTotals:
 
 
 def _search(
-    cache: RunCache, block: Block, centers: np.ndarray, sink: Sink | None
+    cache: RunCache, block: Block, centers: np.ndarray, prices: Prices | None, sink: Sink | None
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The labels, and each row's nearest centres if the sink wants them. -1 stands past the kth."""
     if sink is None or not sink.n_nearest:
-        return labels_under(cache, block, centers), None
+        return labels_under(cache, block, centers, prices), None
     count = min(sink.n_nearest, len(centers))
     nearest = np.empty((len(block), count), np.int32)
     block.find(cache.finder(centers, count), nearest)
     if count < sink.n_nearest:
         nearest = np.pad(nearest, ((0, 0), (0, sink.n_nearest - count)), constant_values=-1)
-    return nearest[:, 0].copy(), nearest
+    return labels_under(cache, block, centers, prices) if prices else nearest[:, 0].copy(), nearest
 
 
 def _totals(
@@ -127,7 +130,7 @@ class Label(AfterFit[ClusterTotals]):
     merge = staticmethod(ClusterTotals.__add__)
 
     def visit(self, cache: RunCache, state: ClusterTotals | None, block: Block) -> ClusterTotals:
-        labels, nearest = _search(cache, block, self.centers, self.sink)
+        labels, nearest = _search(cache, block, self.centers, self.prices, self.sink)
         row_costs = block.costs(labels, self.centers)
         totals = _totals(block, labels, nearest, row_costs, len(self.centers), self.sink)
         if self.with_fingerprint:
@@ -193,7 +196,8 @@ class Describe(AfterFit[ClusterDetails]):
     merge = staticmethod(ClusterDetails.__add__)
 
     def visit(self, cache: RunCache, state: Any, block: Block) -> tuple[_Profiling, ClusterDetails]:
-        k, (labels, nearest) = len(self.centers), _search(cache, block, self.centers, self.sink)
+        k = len(self.centers)
+        labels, nearest = _search(cache, block, self.centers, self.prices, self.sink)
         into, so_far = state or (_Profiling(), None)
         if threads_share_sums(*self.centers.shape):
             into = cache.context.shared.setdefault(id(self), into)

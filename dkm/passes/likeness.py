@@ -118,7 +118,7 @@ class LabelAndProbe(Label):
         totals, found = state or (None, ())
         if self.baseline and len(chosen := self.baseline.chosen(block)):
             some = block.take(chosen)
-            labels = labels_under(cache, some, self.centers)
+            labels = labels_under(cache, some, self.centers, self.prices)
             found += (self.baseline.probe(some, labels, self.centers),)
         return super().visit(cache, totals, block), found
 

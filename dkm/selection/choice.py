@@ -14,6 +14,7 @@ from dkm.selection.consensus import Measurements, as_curves, recommend, shows_gr
 from dkm.selection.exact_indices import pooled
 from dkm.selection.geometry import MetricSample
 from dkm.selection.one_cloud import is_one_cloud
+from dkm.selection.plot_data import bounded_labels
 from dkm.selection.radii import MeasuredClusters, about_means
 from dkm.selection.sample_indices import find_valleys, pairwise_indices
 
@@ -84,9 +85,7 @@ def measure(
         _add_exact(found, clusters, metric)
         served = _count_served(found.ks, len(sample.rows), clusters[0].counts.sum())
         if served > 1:
-            _add_geometric(
-                found, models[1:served], clusters[1:served], MetricSample(sample, metric)
-            )
+            _add_geometric(found, models[1:served], clusters[1:served], sample)
             _add_refitted(found, sample, metric, seed)
         if served > 1 and not shows_groups(found):
             rows, weights = sample.rows[:_CLOUD_ROWS], sample.weights[:_CLOUD_ROWS]
@@ -126,9 +125,13 @@ def _add_exact(found: Measurements, clusters: Sequence[Clusters], metric: str) -
 
 
 def _add_geometric(
-    found: Measurements, models: Sequence[Model], clusters: Sequence[Clusters], sample: MetricSample
+    found: Measurements, models: Sequence[Model], clusters: Sequence[Clusters], drawn: Sample
 ) -> None:
-    labellings = [sample.labels_by(model.centers) for model in models]
+    sample = MetricSample(drawn, models[0].space.metric)
+    labellings = [
+        bounded_labels(drawn, model) if model.prices else sample.labels_by(model.centers)
+        for model in models
+    ]
     curves = pairwise_indices(sample, labellings)
     valleys = [
         find_valleys(sample, labels, one) for labels, one in zip(labellings, clusters, strict=True)

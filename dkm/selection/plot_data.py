@@ -6,10 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from dkm.kernels.base.random import Numbers
 from dkm.kernels.base.rows import Rows, as_rows
 from dkm.kernels.distance_matrix import fill_distance_matrix
 from dkm.kernels.nearest.finder import Finder
-from dkm.model import Model, PlotData, Space
+from dkm.kernels.nearest.priced import priced_labels
+from dkm.kernels.sums.costs import costs_of
+from dkm.model import Model, PlotData, Sample, Space
 from dkm.passes.blocks import nearest_in
 from dkm.selection import ROWS_PER_CLUSTER, plot_rows
 from dkm.selection.geometry import project
@@ -33,6 +36,10 @@ def with_plot_data(*results: Result) -> list[Result]:
     points, rows, weights = points[order], rows[order], weights[order]
 
     labels, widths = map(list, zip(*(_by_centers(rows, model) for model in models), strict=True))
+    drawn = Sample(sample.index[:count][order], rows, weights)
+    for n, model in enumerate(models):
+        if model.prices:
+            labels[n], widths[n] = _with_bounds(drawn, model, labels[n], widths[n])
     whole = len(rows) >= results[0].clusters.counts.sum()
     thin = [not whole and len(rows) < ROWS_PER_CLUSTER * len(model.centers) for model in models]
     exact = [n for n, one in enumerate(labels) if not thin[n] and one.min() < one.max()]
@@ -112,6 +119,24 @@ def _by_centers(rows: np.ndarray, model: Model) -> tuple[np.ndarray, np.ndarray]
         least = np.partition(np.hstack([least, distances]), 1, axis=1)[:, :2]
     own, other = least.T
     return near[labels].astype(np.int32), 1 - own / np.where(other > 0, other, np.inf)
+
+
+def bounded_labels(sample: Sample, model: Model) -> np.ndarray:
+    """Those that the fit gave these rows, where its size bounds bind."""
+    assert model.prices is not None
+    rows = as_rows(np.ascontiguousarray(sample.rows), sample.weights)
+    return priced_labels(rows, Numbers(rows.n, 0, sample.index.copy()), model.centers, model.prices)
+
+
+def _with_bounds(
+    sample: Sample, model: Model, nearest: np.ndarray, widths: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`_by_centers`, where some rows are not in the nearest centre's cluster."""
+    labels, rows = bounded_labels(sample, model), as_rows(sample.rows)
+    own, least = (costs_of(rows, each, model.centers) for each in (labels, nearest))
+    ratios = np.divide(least, own, out=np.ones(rows.n), where=own > 0)
+    ratios = ratios if model.space.spherical else np.sqrt(ratios)
+    return labels, np.where(labels == nearest, widths, ratios - 1)
 
 
 def _by_pairs(

@@ -35,7 +35,9 @@ class _Radii(AfterFit[np.ndarray]):
         sums = np.zeros(len(self.means), np.int64) if state is None else state
         alone = len(self.means) == 1
         labels = (
-            np.zeros(len(block), np.int32) if alone else labels_under(cache, block, self.centers)
+            np.zeros(len(block), np.int32)
+            if alone
+            else labels_under(cache, block, self.centers, self.prices)
         )
         squares = costs_of(block.rows, labels, self.means)
         add_distances(squares, labels, block.rows.weights, self.per_unit, sums)
@@ -52,7 +54,9 @@ def about_means(
         greatest = np.sqrt(one.weights * one.scatter.sum(axis=1))
         greatest += one.weights * np.abs(one.means).sum(axis=1) * 2.0**-44
         per_unit = _STEPS / np.maximum(greatest, 1e-280)
-        passes.append(_Radii(model.centers, means=one.means, per_unit=per_unit))
+        passes.append(
+            _Radii(model.centers, means=one.means, per_unit=per_unit, prices=model.prices)
+        )
     return [
         MeasuredClusters(**vars(one), distances=sums / each.per_unit)
         for one, each, sums in zip(clusters, passes, data.run_passes(passes), strict=True)

@@ -14,7 +14,7 @@ import zarr
 
 import dkm
 from dkm.errors import InputError
-from dkm.model import Clusters, Fit, Model, PlotData, Preparation, Sample, Space
+from dkm.model import Clusters, Fit, Model, PlotData, Preparation, Prices, Sample, Space
 from dkm.source import Coordinate, Field, InputDescription
 from dkm.storage.arrays import (
     NEAREST_DIM,
@@ -35,7 +35,7 @@ from dkm.storage.coordinates import (
 from dkm.storage.file_list import FILES, write_files
 from dkm.storage.paths import UNFINISHED, StoragePath
 
-FORMAT_VERSION = 2  # a result that prepares no rows has 1, so that older versions read it
+FORMAT_VERSION = 2  # a result with no preparation, field or prices has 1, which older versions read
 DETAILS = "details"  # the subgroup that holds the model's own units, which only dkm needs
 
 # Each array's dimensions and values, by name.
@@ -52,6 +52,7 @@ _PLOT_DIMS = {
     "shares": ("axis",),
     "silhouettes": ("drawn",),
 }
+_PRICE_DIMS = {"values": _CLUSTER, "rows": ("exception",), "labels": ("exception",)}
 OWN_NAMES = {
     *(*ROW_ARRAYS, "centers", "counts", "wcss", "spread", "exemplars", "exemplar_ids"),
     *("cluster", "feature", "rank", NEAREST_DIM, DETAILS, FILES),
@@ -187,7 +188,7 @@ def _model(group: zarr.Group) -> Model:
     preparation = _preparation(details)
     means = None if preparation.components is None else read_array(details, "means")
     space = Space(settings["metric"], offset, scale)
-    return Model(space, centers, names, preparation, means, field)
+    return Model(space, centers, names, preparation, means, field, _prices(details))
 
 
 def _field(group: zarr.Group, details: zarr.Group) -> Field | None:
@@ -204,6 +205,11 @@ def _preparation(details: zarr.Group) -> Preparation:
     listed: Any = details.attrs.get("preparation", {"numbers": {}, "arrays": []})
     arrays: Any = {name: read_array(details, f"prepare_{name}") for name in listed["arrays"]}
     return Preparation(**listed["numbers"], **arrays)
+
+
+def _prices(details: zarr.Group) -> Prices | None:
+    scalars: Any = details.attrs.get("prices")
+    return scalars and Prices(**_read_fields(details, Prices, "prices"), **scalars)
 
 
 def _plot_data(details: zarr.Group) -> PlotData | None:
@@ -270,7 +276,7 @@ def write_result(group: zarr.Group, result: Result, attributes: dict[str, Any]) 
     if result.exemplar_ids is not None:
         arrays["exemplar_ids"] = (_CLUSTER_RANK, result.exemplar_ids)
     _write_details(group, result, _write_on_grid(group, arrays, model))
-    if model.preparation or model.field:
+    if model.preparation or model.field or model.prices:
         attributes = attributes | {"format_version": FORMAT_VERSION}
     write_attributes(group, {"settings": result.settings, "summary": result.summary} | attributes)
 
@@ -408,6 +414,9 @@ def _write_details(group: zarr.Group, result: Result, field: dict[str, Any] | No
             axes = tuple(f"{name}_{axis}" for axis in range(values.ndim))
             arrays[f"prepare_{name}"] = (axes, values)
         attributes["preparation"] = {"numbers": given, "arrays": listed}
+    if model.prices:
+        prices = attributes["prices"] = dict(vars(model.prices))
+        arrays |= {f"prices_{name}": (dims, prices.pop(name)) for name, dims in _PRICE_DIMS.items()}
     if result.plot_data is not None:
         plot = attributes["plot"] = dict(vars(result.plot_data))
         arrays |= {f"plot_{name}": (dims, plot.pop(name)) for name, dims in _PLOT_DIMS.items()}
