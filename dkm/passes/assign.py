@@ -8,6 +8,7 @@ import numpy as np
 from dkm.kernels.nearest.finder import Finder
 from dkm.kernels.nearest.index import bounds_may_pay
 from dkm.kernels.nearest.priced import priced_labels
+from dkm.kernels.nearest.scan import is_too_small
 from dkm.model import Prices
 from dkm.passes.assigners import Assigner, InMemory, PartialSums, Streamed, Summation
 from dkm.passes.base import NO_HINTS, Pass, RunCache
@@ -27,6 +28,7 @@ def new_assigner(summation: Summation, finder: Finder, cache: RunCache, first: B
         return Streamed(summation, finder, cache, room=-1)
     k, d = finder.given.shape
     bounds_pay = bounds_may_pay(finder, finder.cost(first.rows, hinted=cache.hints.k > 0))
+    bounds_pay &= not is_too_small(first.rows._replace(n=cache.n_rows), k)
     in_memory = (
         InMemory(summation, finder, cache, bounds_pay) if cache.resident is not None else None
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
-from importlib.metadata import version
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ from dkm.storage.coordinates import (
 from dkm.storage.file_list import FILES, write_files
 from dkm.storage.paths import UNFINISHED, StoragePath
 
+_LIBRARIES = "dask", "numba", "numpy", "zarr"  # whose versions a result records
 FORMAT_VERSION = 2  # a result with no preparation, field or prices has 1, which older versions read
 DETAILS = "details"  # the subgroup that holds the model's own units, which only dkm needs
 
@@ -312,7 +313,7 @@ def _write_on_grid(group: zarr.Group, arrays: Arrays, model: Model) -> dict[str,
 
 
 def write_attributes(group: zarr.Group, attributes: dict[str, Any]) -> None:
-    versions = {name: version(name) for name in ("dask", "numba", "numpy", "zarr")}
+    versions = {name: import_module(name).__version__ for name in _LIBRARIES}
     versions |= {"dkm": dkm.__version__, "python": platform.python_version()}
     group.update_attributes({"format_version": 1, "versions": versions} | attributes)
 
