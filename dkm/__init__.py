@@ -7,15 +7,16 @@ from dkm.errors import InputError
 
 if TYPE_CHECKING:
     from dkm.estimator import KMeans, load_model
-    from dkm.functions import k_means
+    from dkm.functions import k_means, kmeans_plusplus
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "KMeans", "k_means", "load_model", "sweep"]
+__all__ = ["InputError", "KMeans", "k_means", "kmeans_plusplus", "load_model", "sweep"]
 
 # Loaded on first use, so that the command line does not pay for scikit-learn.
 _HOMES = {
     "KMeans": "dkm.estimator",
     "k_means": "dkm.functions",
+    "kmeans_plusplus": "dkm.functions",
     "load_model": "dkm.estimator",
     "sweep": "dkm.sweeping",
 }

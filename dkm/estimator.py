@@ -118,6 +118,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         size_min: int | str | None = None,
         size_max: int | str | None = None,
         n_init: int | str = "auto",
+        oversampling_factor: float | None = None,
+        init_max_iter: int | None = None,
         max_iter: int = Settings.max_iter,
         tol: float | None = Settings.tol,
         random_state: Any = None,
@@ -152,6 +154,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self.size_min = size_min
         self.size_max = size_max
         self.n_init = n_init
+        self.oversampling_factor = oversampling_factor
+        self.init_max_iter = init_max_iter
         self.max_iter = max_iter
         self.tol = tol
         self.random_state = random_state
@@ -384,7 +388,17 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         model = self.result_.fit.model
         if np.array_equal(self.cluster_centers_, model.cluster_centers, equal_nan=True):
             return model
-        raise InputError("cluster_centers_ was changed after the fit. To use them, fit again.")
+        if model.prices:
+            raise InputError(
+                "cluster_centers_ was changed, but the size bounds were met with the fit's own. "
+                "Fit again with them as init."
+            )
+        centers = checked(values.Start(), np.asarray(self.cluster_centers_), "cluster_centers_")
+        if not len(centers) or centers.shape[1] != model.n_features:
+            raise InputError(
+                f"cluster_centers_ must be k x {model.n_features}, not of shape {centers.shape}."
+            )
+        return engine.with_centers(model, centers)
 
     def _fitted(self) -> Result:
         check_is_fitted(self)

@@ -1,14 +1,16 @@
 """scikit-learn's and dask-ml's parameters, in dkm's terms."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 from sklearn.utils.validation import check_random_state
 
-from dkm import values
+from dkm import engine, values
+from dkm.boxes import whole
 from dkm.errors import InputError
 from dkm.jobs.matching import load_start
 from dkm.settings import Settings, checked
@@ -23,7 +25,7 @@ def settings_of(parameters: dict[str, Any], seed: int, weights: Any) -> Settings
     """A callable init stands as Forgy's until `called_starts` has the data to call it with."""
     init, n_init = parameters["init"], parameters["n_init"]
     is_random = callable(init) or (isinstance(init, str) and init == "random")
-    changes: dict[str, Any] = {}
+    changes: dict[str, Any] = {"init": "forgy"} if callable(init) else {}
     if isinstance(n_init, str) and n_init == "auto":
         changes["n_init"] = _RANDOM_STARTS if is_random else 1
     for name, aliases in _ALIASES.items():
@@ -49,6 +51,8 @@ def threads_of(n_jobs: Any) -> int | None:
 
 def with_start(init: Any, settings: Settings, source: Source, ks: Sequence[int]) -> Settings:
     """The settings as the engine takes them. `init` is the parameter as it was given."""
+    if callable(init):
+        return replace(settings, init=_called_starts(init, settings, source, ks))
     settings = load_start(settings, source, ks)
     if settings.n_init > 1 and not isinstance(settings.init, str):
         warnings.warn(
@@ -58,3 +62,36 @@ def with_start(init: Any, settings: Settings, source: Source, ks: Sequence[int])
             stacklevel=5,
         )
     return settings
+
+
+def _called_starts(
+    init: Callable[..., Any], settings: Settings, source: Source, ks: Sequence[int]
+) -> values.Starts:
+    rows, starts = _rows_to_start_from(settings, source, max(ks)), values.Starts()
+    for k in ks:
+        random = np.random.RandomState(settings.seed % 2**32)
+        given = (
+            np.array(_dense(init(rows, k, random_state=random))) for _ in range(settings.n_init)
+        )
+        starts[k] = [load_start(replace(settings, init=each), source, [k]).init for each in given]
+    return starts
+
+
+def _dense(centers: Any) -> Any:
+    return centers.toarray() if hasattr(centers, "toarray") else centers
+
+
+def _rows_to_start_from(settings: Settings, source: Source, k: int) -> Any:
+    """In the units of given centres. The caller's own rows must not be written to."""
+    is_as_given = settings.missing == "error" and not source.declares_nodata
+    if source.in_memory and is_as_given and not (settings.normalize or settings.log1p):
+        rows = source.read(whole(source.shape)).rows
+    else:
+        plain = replace(settings, scale=None, pca=None, whiten=False, sample=None, n_init=1)
+        with engine.open_dataset(source, plain, [k]) as data:
+            rows = data.sample.take(np.argsort(data.sample.index)).values
+    if source.sparse:
+        return rows.copy()
+    rows = rows.view()
+    rows.flags.writeable = False
+    return rows

@@ -104,6 +104,12 @@ class Settings(_Declared):
         None, METHOD, values.SizeBound(is_upper=True), "the most rows in a cluster, such as 1.05x"
     )
     n_init: int = _option(1, METHOD, values.Count(), "starts to try; the best is kept")
+    oversampling_factor: float | None = _option(
+        None, METHOD, values.Positive(), "rows that k-means|| draws in a round, if more than 2k"
+    )
+    init_max_iter: int | None = _option(
+        None, METHOD, values.Count(least=0), "the rounds of k-means||, if fewer than 5"
+    )
     max_iter: int = _option(300, METHOD, values.Count(), "the most iterations")
     tol: float | None = _option(
         None,

@@ -250,6 +250,10 @@ class Axis(Kind):
         return value
 
 
+class Starts(dict[int, list[Any]]):
+    """Given centres for each restart, by k. They have been checked."""
+
+
 class Start(Kind):
     """A seeding's name, a file of centres, or the centres themselves.
 
@@ -260,6 +264,8 @@ class Start(Kind):
     metavar = "NAME|PATH"
 
     def check(self, value: Any) -> Any:
+        if isinstance(value, Starts):
+            return value
         if isinstance(value, str | os.PathLike):
             return super().check(value)
         import numpy as np

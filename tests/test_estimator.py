@@ -132,13 +132,6 @@ def test_batches_add_up_to_the_means_of_all_rows_across_a_save(tmp_path):
     assert "398" in (tmp_path / "report.html").read_text()
 
 
-def test_edited_centres_are_not_silently_ignored():
-    model = KMeans(3).fit(ROWS)
-    model.cluster_centers_ = model.cluster_centers_[::-1]
-    with pytest.raises(InputError, match="fit again"):
-        model.predict(ROWS)
-
-
 @pytest.mark.parametrize("make", [int, np.random.RandomState, np.random.default_rng])
 def test_any_random_state_repeats(make):
     def centers(seed):

@@ -11,7 +11,7 @@ from dkm.engine.applying import (
     transform,
 )
 from dkm.engine.describing import describe, sample
-from dkm.engine.fitting import fit, given_model, partial_fit
+from dkm.engine.fitting import fit, given_model, partial_fit, start, with_centers
 from dkm.engine.opening import open_dataset, plan, scratch_room
 from dkm.kernels.base.jit import on_compile
 from dkm.passes.dataset import Dataset
@@ -38,5 +38,7 @@ __all__ = [
     "predict",
     "sample",
     "scratch_room",
+    "start",
     "transform",
+    "with_centers",
 ]

@@ -36,6 +36,7 @@ from dkm.seeding.forgy import distinct_rows, forgy, random_partition
 from dkm.seeding.plusplus import parallel, plusplus
 from dkm.seeding.search import REFINING, refining_shares, search
 from dkm.settings import Settings
+from dkm.values import Starts
 
 SEEDINGS = {
     "auto": search,
@@ -64,7 +65,7 @@ def fit(
         for k in ks
         for restart in range(restarts(settings))
     ]
-    starts = training.run_together([_seed(seeding, settings.init) for seeding in seedings], seeded)
+    starts = training.run_together([_seed(seeding, settings) for seeding in seedings], seeded)
     if searches(settings):
         starts = _refine(training, seedings, starts, seeded)
 
@@ -105,31 +106,44 @@ def _training_rows(data: Dataset, sample: int | float | None) -> Dataset:
     return data.share(float(keys[count]) if count < len(keys) else count / data.n_rows)
 
 
-def _seed(seeding: Seeding, init: str | np.ndarray) -> Run[np.ndarray]:
-    start = seeding.saved_centers("start")
+def start(data: Dataset, settings: Settings, k: int) -> Model:
+    """The seeding alone."""
+    (centers,) = data.run_together([_seed(Seeding(data, k, 0, SavedState()), settings)])
+    return Model(data.space, centers, data.input.feature_names, data.preparation)
+
+
+def _seed(seeding: Seeding, settings: Settings) -> Run[np.ndarray]:
+    init, start = settings.init, seeding.saved_centers("start")
     if start is None:
         if not isinstance(init, str) or init != "forgy":
             # This refuses a k that is too large, whatever the seeding.
             yield from distinct_rows(replace(seeding, restart=0))
-        if isinstance(init, str):
-            start = yield from SEEDINGS[init](seeding)
+        if not isinstance(init, str):
+            given = init[seeding.k][seeding.restart] if isinstance(init, Starts) else init
+            start = _into_space(given, seeding.data.space, seeding.data.preparation)
+        elif init == "k-means||":
+            start = yield from parallel(
+                seeding, settings.oversampling_factor, settings.init_max_iter
+            )
         else:
-            start = _into_space(init, seeding)
+            start = yield from SEEDINGS[init](seeding)
         seeding.saved.save(start=(start := laid_out(start)))
         seeding.saved.report()
     return start
 
 
-def _into_space(centers: np.ndarray, seeding: Seeding) -> np.ndarray:
+def _into_space(centers: np.ndarray, space: Space, preparation: Preparation) -> np.ndarray:
     """Given centres are read as `cluster_centers_` reports them."""
-    data = seeding.data
-    space, shape, used = data.space, (seeding.k, data.input.n_features), data.preparation.used
-    if centers.shape != shape:
-        raise InputError(f"The starting centres have shape {centers.shape}, but {shape} is needed.")
-    centers = centers if used is None else centers.compress(used, axis=1)
+    centers = centers if preparation.used is None else centers.compress(preparation.used, axis=1)
     if np.isnan(centers).any():
-        raise InputError("The starting centres hold NaN in a feature that the data has.")
-    return _embedded(projected(np.ascontiguousarray(centers), data.preparation), space)
+        raise InputError("The given centres hold NaN in a feature that the data has.")
+    return _embedded(projected(np.ascontiguousarray(centers), preparation), space)
+
+
+def with_centers(model: Model, centers: np.ndarray) -> Model:
+    """A model that prepares rows in the same way, and labels them by other centres."""
+    moved = np.array(_into_space(centers, model.space, model.preparation), order="C")
+    return Model(model.space, moved, model.feature_names, model.preparation)
 
 
 def given_model(centers: np.ndarray, metric: str, names: tuple[str, ...] | None) -> Model:

@@ -14,6 +14,7 @@ from dkm.passes.prepared import reading_bytes
 from dkm.passes.priced import MOST_HELD, STRATA, most_sampled
 from dkm.runtime.plan import Demand, Stage
 from dkm.seeding.base import most_centers, neighbour_count, starts_in_levels
+from dkm.seeding.plusplus import OVERSAMPLING
 from dkm.settings import Settings
 from dkm.source import Source
 
@@ -69,7 +70,9 @@ def to_fit(
     if seeding == "auto":
         starting = _searching(source, ks, pieces)
     elif seeding == "k-means||":
-        starting = [_stage(source, k, 36, 6)]
+        # The candidates are as many as the default draws for this k.
+        drawn = min(settings.oversampling_factor or 0, source.n_rows) / OVERSAMPLING
+        starting = [_stage(source, sum(max(each, int(drawn)) for each in ks), 36, 6)]
     elif seeding == "k-means++":
         starting = [_stage(source, k, 3 + 32 * stored / row, 16 * stored / row)]
     moments = _MOMENT_ROWS * row * (settings.scale is not None)

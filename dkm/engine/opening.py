@@ -36,7 +36,7 @@ def _runs(source: Source, settings: Settings, ks: Sequence[int]) -> list[int]:
     if max(ks) > source.n_rows:
         raise InputError(
             f"k={max(ks)} is more than the {source.n_rows} rows of the data "
-            f"(n_samples={source.n_rows}). Ask for fewer clusters."
+            f"(n_samples={source.n_rows} should be >= n_clusters). Ask for fewer clusters."
         )
     # Skipped rows may yet make room under an upper bound.
     _check_bounds(replace(settings, size_max=settings.size_max and "1x"), source.n_rows, ks)
@@ -50,7 +50,7 @@ def _check_bounds(settings: Settings, n_rows: int, ks: Sequence[int]) -> None:
 
 
 def restarts(settings: Settings) -> int:
-    return settings.n_init if isinstance(settings.init, str) else 1
+    return 1 if isinstance(settings.init, np.ndarray) else settings.n_init
 
 
 def searches(settings: Settings) -> bool:

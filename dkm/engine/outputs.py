@@ -157,6 +157,7 @@ def lazily(
         tuple(np.diff([*starts, size]).tolist())
         for starts, size in zip(blocks.starts, source.shape, strict=True)
     ]
-    return dask.array.Array(
-        graph, name, (*chunks, *((size,) for size in output.shape)), dtype=output.dtype
-    )
+    last = [(size,) for size in output.shape]
+    array = dask.array.Array(graph, name, (*chunks, *last), dtype=output.dtype)
+    own = source.own_chunks
+    return array if own is None else array.rechunk((*own, *last), method="tasks")

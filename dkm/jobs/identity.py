@@ -10,11 +10,15 @@ from dkm.settings import DATA, DEFAULT_TOL, METHOD, OPTIONS, Settings
 from dkm.source import Source
 from dkm.storage.coordinates import digest, digest_coordinates
 from dkm.storage.location import redact
+from dkm.values import Starts
 
 Identity = dict[str, Any]
 
 # Options that are younger than some stored jobs, whose records must stay as they are.
-_WHEN_SET = ("stack", "exclude", "normalize", "log1p", "pca", "whiten", "size_min", "size_max")
+_WHEN_SET = (
+    *("stack", "exclude", "normalize", "log1p", "pca", "whiten"),
+    *("size_min", "size_max", "oversampling_factor", "init_max_iter"),
+)
 _CONTENTS = {
     "model": "the model differs",
     "features": "the input has other features",
@@ -29,7 +33,8 @@ def settings_record(settings: Settings, groups: tuple[str, ...] = (METHOD, DATA)
     """The options that decide a result, as strict JSON."""
     options = (name for name in Settings.names() if OPTIONS[name].group in groups)
     record = {name: _plain(getattr(settings, name)) for name in options if OPTIONS[name].recorded}
-    return {name: value for name, value in record.items() if value or name not in _WHEN_SET}
+    unset = [name for name in _WHEN_SET if record.get(name) is OPTIONS[name].default]
+    return {name: value for name, value in record.items() if name not in unset}
 
 
 def restored(record: dict[str, Any]) -> dict[str, Any]:
@@ -73,6 +78,8 @@ def differences(earlier: Identity, now: Identity) -> list[str]:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Starts):
+        return f"centres {digest(*(each for starts in value.values() for each in starts))[:16]}"
     if isinstance(value, np.ndarray):
         return f"centres {digest(value)[:16]}"
     if isinstance(value, float) and not math.isfinite(value):
