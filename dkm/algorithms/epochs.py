@@ -21,7 +21,7 @@ from dkm.passes.windows import OVERDRAFT, Screen
 from dkm.storage.checkpoints import let_go
 
 MOST_HELD_ROWS = 1 << 25  # rows
-_LEAST_SHARE = 1 / 10  # of a window's rows, that are visited
+_LEAST_SHARE = 1 / 16  # of a window's rows, that are visited
 _MASS_ALLOWANCE = 0.75
 _SCREEN_CYCLES, _REMOTE_SCREEN_CYCLES = 1.5e6, 1e8  # its fixed cost
 

@@ -42,7 +42,7 @@ def _reach(shifts: np.ndarray) -> np.ndarray:
     """A guess at how far each median may move next. Too short a one costs a pass."""
     by_feature = shifts.sum(axis=0) / np.maximum(np.count_nonzero(shifts, axis=0), 1)
     by_cluster = (shifts / np.maximum(by_feature, 1e-300)).mean(axis=1, keepdims=True)
-    return shifts + by_feature * (1.5 * by_cluster + 0.9)  # type: ignore[no-any-return]
+    return shifts + by_feature * np.maximum(by_cluster + 0.4, 1)  # type: ignore[no-any-return]
 
 
 def _step(
