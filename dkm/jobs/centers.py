@@ -26,6 +26,7 @@ _ESCAPED = re.compile(r"^'(?=\s*[=+\-@＝＋－＠]|[\t\r\n])")
 class CentersFile(Extra):
     option = "--centers"
     other = "other centres"
+    reads_input = False
 
     def __init__(self, location: str) -> None:
         super().__init__(location)

@@ -46,6 +46,7 @@ def run_fit(job: Job, monitor: Monitor, command: str = "fit") -> dict[str, Any]:
         ExitStack() as workers,
     ):
         settings, identity = _prepare(outputs, source, command)
+        outputs.compare_extras(identity, source)
         with outputs.begun(identity):
             workers.enter_context(running(job, monitor))
             monitor.say(stages.reading(source, settings))

@@ -39,6 +39,7 @@ def labels_at(location: str, job: Job) -> Extra:
 
 class LabelFile(Extra):
     option = "--labels"
+    reads_input = False
 
     def __init__(self, location: str) -> None:
         super().__init__(location)
@@ -72,6 +73,7 @@ class LabelFile(Extra):
 class LabelFolder(Extra):
     option = "--labels"
     suffixes = (".npy", ".tif")
+    reads_input = False
 
     def __init__(self, location: str, is_one_file: bool) -> None:
         super().__init__(location)

@@ -89,6 +89,23 @@ class JobOutputs:
             extra.check_input(source)
         self.check_extras(self.is_done(identity))
 
+    def compare_extras(
+        self, identity: Identity, source: Source, model: Model | None = None
+    ) -> None:
+        """Refuse a user's own file before the input is read, if the result is enough to tell."""
+        if (group := self._finished_group()) is None:
+            return
+        unsure = [extra for extra in self._extras if extra.needs_comparing(group)]
+        if unsure and self.is_done(identity):
+            finished = self._finished(source, model)
+            for extra in unsure:
+                extra.compare(finished)
+
+    def _finished(self, source: Source, model: Model | None) -> Finished:
+        job, output = self.job, self.workspace.output
+        model = model or read_model(output.url)
+        return Finished(output, output.open_group(), model, source, job.settings, job.options)
+
     def check_extras(self, done: bool) -> None:
         for extra in self._extras:
             extra.check_replaceable(self._finished_group(), done)
@@ -134,12 +151,11 @@ class JobOutputs:
         `model` is needed where the result holds only labels.
         """
         self._forget(identity)
-        job, output = self.job, self.workspace.output
-        group = output.open_group()
-        for extra in self._extras:
-            model = model or read_model(output.url)
-            extra.write(Finished(output, group, model, source, job.settings, job.options))
-        summary: Any = group.attrs["summary"]
+        if self._extras:
+            finished = self._finished(source, model)
+            for extra in self._extras:
+                extra.write(finished)
+        summary: Any = self.workspace.output.open_group().attrs["summary"]
         return dict(summary)
 
     def lacking_arrays(self) -> list[str]:

@@ -16,7 +16,7 @@ from dkm.jobs.matching import open_for_model
 from dkm.jobs.outputs import JobOutputs, check_written
 from dkm.jobs.results import describe_cost, describe_input, given_result
 from dkm.model import Model
-from dkm.settings import DATA, Settings
+from dkm.settings import DATA, FILLINGS, Settings
 from dkm.source import Source
 from dkm.storage.coordinates import digest
 from dkm.storage.location import absolute, reaching, redact
@@ -43,6 +43,7 @@ def run_predict(
     ):
         identity = _identify(job, model, source)
         outputs.check(identity, source)
+        outputs.compare_extras(identity, source, model)
         # Only the labelling pass tells whether the values are those of a finished result.
         draft = outputs.workspace.new_path("draft")
         workers.enter_context(running(job, monitor))
@@ -56,7 +57,7 @@ def run_predict(
             attributes = {
                 "kind": "labels",
                 "job": identity,
-                "settings": trained.settings | settings_record(job.settings, (DATA,)),
+                "settings": _settings_used(job.settings, trained),
                 "summary": area_adder(source)(figures) | {"model": redact(absolute(model_path))},
             }
             write_attributes(group, attributes)
@@ -104,6 +105,14 @@ def _label(
     )
     check_written(draft, group)
     return labelled
+
+
+def _settings_used(settings: Settings, trained: Result) -> dict[str, Any]:
+    """A model that fills gaps does so unless another way of filling them is asked for."""
+    record = settings_record(settings, (DATA,))
+    if trained.fit.model.preparation.fills and settings.missing not in FILLINGS:
+        del record["missing"]
+    return trained.settings | record
 
 
 def _identify(job: Job, model: Model, source: Source) -> Identity:

@@ -18,6 +18,8 @@ from dkm.readers.table import NUMBER, OTHER, VECTOR
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
+_FEW_ROWS = 1024  # with no more, the calls for each column cost more than a copy
+
 
 def kind_of(column: pa.DataType) -> str:
     if isinstance(column, pa.BaseExtensionType):  # such as a tensor
@@ -53,10 +55,19 @@ def first_length(column: pa.Array) -> int | None:
     return next(filter(None, lengths), None)
 
 
+def _are_floats(schema: pa.Schema, names: list[str]) -> bool:
+    first, *others = schema.types
+    is_alike = schema.names == names and all(map(first.equals, others))
+    return is_alike and first in (pa.float32(), pa.float64())
+
+
 def fill_columns(
     out: np.ndarray, batch: pa.RecordBatch, columns: dict[str, int | None], first: int, name: str
 ) -> None:
     """`columns` gives the length of each list column. `first` numbers the batch's first row."""
+    if len(batch) <= _FEW_ROWS and _are_floats(batch.schema, list(columns)):
+        out[:] = batch.to_tensor(null_to_nan=True).to_numpy()
+        return
     for key, length in columns.items():
         target, out = out[:, : length or 1], out[:, length or 1 :]
         column = batch.column(key)

@@ -81,12 +81,19 @@ def _each_run(
                 yield file, [file.source.shape if file else (0,)]
 
 
-def join_rows(paths: list[str], opener: Opener, options: ReadOptions) -> ArraySource:
+def join_rows(
+    paths: list[str], opener: Opener, options: ReadOptions, features: tuple[str, ...] | None = None
+) -> ArraySource:
+    """`features` are those to take from the first file, if not its default ones."""
     joining = _Joining(options)
     for file, shapes in _each_run(paths, opener, options):
         joining.shapes += shapes
-        if file:
-            joining.add(_like(joining.first, file, opener, options) if joining.first else file)
+        if file and joining.first:
+            if more := _with_left_out(joining.first.source, file.source):
+                return join_rows(paths, opener, options, more)
+            joining.add(_like(joining.first, file, opener, options))
+        elif file:
+            joining.add(_reopened(file, features, opener, options) if features else file)
     source = joining.finish()
     if len(source.parts.starts) == 1 and len(source.shape) > 1 and not is_url(paths[0]):
         assert joining.first is not None  # a raster was opened without its coordinates
@@ -104,6 +111,20 @@ def join_rows(paths: list[str], opener: Opener, options: ReadOptions) -> ArraySo
     return source
 
 
+def _with_left_out(first: ArraySource, later: ArraySource) -> tuple[str, ...] | None:
+    """A later file's features, if they are the first's and some that it left out, such as gaps."""
+    names, own = first.feature_names, later.feature_names
+    if not (names and own and len(own) > len(names)):
+        return None
+    known = (*names, *first.description.left_out)
+    return None if _lacking(names, own) or _lacking(own, known) else own
+
+
+def _reopened(file: File, features: tuple[str, ...], opener: Opener, options: ReadOptions) -> File:
+    again = replace(options, name=file.name, one_of_many=True, features=features)
+    return replace(file, source=opener(file.path, again))
+
+
 def _like(first: File, file: File, opener: Opener, options: ReadOptions) -> File:
     """The file with the first one's features, in their order."""
     names, own = first.source.feature_names, file.source.feature_names
@@ -117,8 +138,7 @@ def _like(first: File, file: File, opener: Opener, options: ReadOptions) -> File
                 f"{file.name} {' and '.join(found)} as features, unlike {first.name}. Choose the "
                 "features with --columns or --exclude."
             )
-        again = replace(options, name=file.name, one_of_many=True, features=names)
-        file = replace(file, source=opener(file.path, again))
+        file = _reopened(file, names, opener, options)
     ours, theirs = first.source, file.source
     if theirs.n_features != ours.n_features:
         raise InputError(

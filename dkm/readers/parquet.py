@@ -117,7 +117,8 @@ class ParquetArray(Array):
     def _read_group(self, group: RowGroup, wanted: range, out: np.ndarray) -> None:
         with group.open() as file:
             for bundle in self.bundles:
-                target, out = np.hsplit(out, [table.width_of(bundle)])
+                width = table.width_of(bundle)
+                target, out = out[:, :width], out[:, width:]
                 for row, batch in _batches(file, group, bundle, wanted):
                     group.fill(target[row - wanted.start :][: len(batch)], batch, bundle, row)
 

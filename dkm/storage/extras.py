@@ -48,6 +48,7 @@ class Extra(ABC):
     other = "other labels"  # what an earlier job's output holds, for a message
     suffixes: tuple[str, ...] = ()  # of the files in it, if it is a folder
     recognised_by_result = True  # what `recognises` accepts was made from that very result
+    reads_input = True  # to be written
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -87,6 +88,17 @@ class Extra(ABC):
             recognised = self.recognises(result)
             if not (done if recognised is None else recognised):
                 raise self._foreign()
+
+    def needs_comparing(self, result: zarr.Group) -> bool:
+        """Whether only a draft, which takes no read of the input, can tell whose it is."""
+        unsure = not self.reads_input and self.is_taken() and self._receipt(result) is None
+        return unsure and self.recognises(result) is None
+
+    def compare(self, job: Finished) -> None:
+        """Refuse content that `write` would, and change nothing."""
+        with self.path.drafting(self.is_folder) as draft:
+            self.fill(draft, job)
+            self._needs_replacing(job, _file_digests(draft), "")
 
     def receipts_to_keep(self, result: zarr.Group) -> dict[str, Receipt]:
         """For content that only this result, which is about to be replaced, shows to be dkm's."""

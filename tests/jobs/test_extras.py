@@ -71,12 +71,13 @@ def test_added_without_a_refit_and_replaced_only_on_request(
 
 @each_output
 @pytest.mark.parametrize("edited", [True, False])
-def test_a_users_file_is_never_replaced(fit, option, name, edited):
+def test_a_users_file_is_never_replaced(fit, option, name, edited, monkeypatch):
     dkm(*fit, 3, *((option, name) if edited else ()))
     file_of(name).parent.mkdir(exist_ok=True)
     with file_of(name).open("ab") as file:
         file.write(b"mine")
     before = snapshot(".")
+    monkeypatch.delattr("dkm.engine.open_dataset")  # the refusal comes before any read
     for k in (3, 2):
         assert "never replaced" in refusal(*fit, k, option, name, "--overwrite")
         assert snapshot(".") == before

@@ -146,3 +146,20 @@ def test_gaps_scaling_and_components_on_a_cluster(cluster, tmp_path):
             again = fit(given, 3, feature_dim="lat,lon", block_rows=10, **options)
             assert bits(again) == bits(model)
             assert again.result_.summary["store_reads"] <= 3
+
+
+def test_predict_records_that_the_model_filled_gaps(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fields().to_netcdf("sst.nc")
+    dkm("fit", "sst.nc", "--feature-dim", "lat,lon", "--missing", "mean", "-k", 3, "-o", "fit")
+    dkm("predict", "fit", "sst.nc", "-o", "new")
+    assert xr.open_zarr("new").attrs["settings"]["missing"] == "mean"
+
+
+@pytest.mark.slow
+def test_a_global_grid_of_quarter_degrees_fits_and_a_finer_one_is_refused():
+    values = np.broadcast_to(np.uint8([0, 9, 1])[:, None, None], (3, 721, 1440))
+    model = KMeans(2, init="forgy", feature_dim=[1, 2], random_state=0).fit(values)
+    assert sorted(model.cluster_centers_[:, -1]) == [0.5, 9]
+    with pytest.raises(InputError, match="1,048,576"):
+        model.fit(np.broadcast_to(np.uint8(0), (3, 1801, 3600)))

@@ -143,6 +143,18 @@ def test_a_file_that_does_not_fit_is_named(tmp_path, monkeypatch):
             open_source(data)
 
 
+@pytest.mark.parametrize("blank", [0, 1])
+def test_a_column_that_is_blank_throughout_one_file_is_still_a_feature(tmp_path, blank):
+    texts = ["x,y,z\n1,2,3\n4,5,6\n"]
+    texts.insert(blank, '"x","y","z"\n7,,9\n')
+    for n, text in enumerate(texts):
+        (tmp_path / f"{n}.csv").write_text(text)
+    source, expected = open_source(tmp_path), [[1, 2, 3], [4, 5, 6]]
+    expected.insert(2 * blank, [7, np.nan, 9])
+    assert source.feature_names == ("x", "y", "z") and not source.description.left_out
+    np.testing.assert_array_equal(source.read((slice(0, 3),)).rows, expected)
+
+
 @pytest.fixture
 def weather():
     values = np.random.default_rng(2).normal(size=(2, 6, 4, 5))
