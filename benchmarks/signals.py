@@ -31,6 +31,7 @@ COMMANDS = {
     "plusplus": f"{FIT} -k 20000 --init k-means++",
     "manhattan": f"{FIT} -k 50000 --init forgy --metric manhattan",
     "macqueen": f"{FIT} -k 5000 --init forgy --algorithm macqueen",
+    "bounded": f"{FIT} -k 2000 --init forgy --size-max 1.01x",
     "scratch": f"{FIT} -k 1000 --init forgy --memory 40MB --tol 0",
     "pca": "fit long.npy -o out.zarr -k 50 --pca 100",
     "sweep": "sweep wide.npy -o out.zarr -k 2:40 --max-iter 3 --report out.html",

@@ -61,3 +61,9 @@ class Pool(ThreadPoolExecutor):
         if kind is not None:
             self._left.set()
         self.shutdown(wait=kind is None or self._waits, cancel_futures=kind is not None)
+
+
+def aside(function: Callable[..., Any], *arguments: Any) -> Any:
+    """For a library's long call, which would hold a signal up. If one comes, it is left to end."""
+    with Pool(1, waits=False) as pool:
+        return pool.submit(function, *arguments).result()

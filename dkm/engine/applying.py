@@ -22,6 +22,7 @@ from dkm.passes.likeness import Baseline, LabelAndProbe, Watch
 from dkm.passes.prepared import prepared
 from dkm.passes.reading import Reading, on_trust, reading_for
 from dkm.passes.runner import Runner
+from dkm.polling import Pool
 from dkm.runtime.executors import active_client, find_machines
 from dkm.runtime.plan import Demand, Plan, make_plan
 from dkm.settings import Settings
@@ -94,7 +95,10 @@ def _label_again(
     source: Source, plan: Plan, reading: Reading, checksums: np.ndarray | None, model: Model
 ) -> Any:
     labels = lazily(source, plan, reading, labels_by(model), checksums)
-    return labels.compute(scheduler="threads") if source.in_memory else labels
+    if not source.in_memory:
+        return labels
+    with Pool(find_machines(None, plan.budget).threads) as pool:
+        return labels.compute(scheduler=pool)
 
 
 def describe_with_labels(data: Dataset, model: Model) -> tuple[Clusters, Any]:

@@ -15,6 +15,7 @@ from dkm.passes.covariance import BATCH_BYTES, MOST_ROWS, Covariance, Covariance
 from dkm.passes.dataset import Dataset
 from dkm.passes.prepared import prepared
 from dkm.passes.steps import Centring, Projection
+from dkm.polling import aside
 from dkm.runtime.plan import Demand, Stage
 from dkm.settings import Settings
 from dkm.source import Source
@@ -108,7 +109,7 @@ def _heaviest(data: Dataset) -> float:
 
 
 def _falling(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    values, vectors = np.linalg.eigh(matrix)
+    values, vectors = aside(np.linalg.eigh, matrix)
     return values[::-1], vectors[:, ::-1]
 
 
