@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dkm.kernels.base.jit import inline, kernel, routine
+from dkm.kernels.base.polling import poll
 from dkm.kernels.base.rows import choose_run, load_picks
 from dkm.kernels.base.simd import item, put
 from dkm.kernels.nearest.priced import Choices, Costs, choose, cost_of
@@ -123,6 +124,7 @@ def _search(costs: Costs, parts: _Parts, net: _Network, source: int, sign: int) 
     net.lengths[source] = net.open_lengths[source] = 0.0
     end, shortest, count, is_free = _NONE, np.inf, 0, False
     while True:
+        poll(0)
         near = _nearest_open(net)
         if near == _NONE or net.lengths[near] >= shortest:
             break

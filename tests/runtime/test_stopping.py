@@ -29,7 +29,7 @@ from dkm.kernels.direct import nearest_directly
 from dkm.passes.base import BlockPass
 from dkm.passes.reading import reading_for
 from dkm.passes.runner import Runner
-from dkm.polling import Cancelled, Pool, poll
+from dkm.polling import Cancelled, Pool, aside, poll
 from dkm.progress import Display
 from dkm.readers import open_source
 from dkm.runtime import executors
@@ -224,3 +224,11 @@ def test_verbose_logs_the_stages_and_iterations_and_changes_no_bit(capsys):
     assert lines[:2] == ["Reading 2,000 rows.", "Clustering 2,000 rows of 8 features."]
     assert lines[-2].startswith(f"iteration {model.n_iter_}  objective")
     assert lines[-1] == "Labelling the rows."
+
+
+def test_ctrl_c_does_not_wait_for_a_call_that_is_made_aside():
+    started, released = threading.Event(), threading.Event()
+    with interrupted_once(started.is_set):
+        aside(lambda: (started.set(), released.wait()))
+    released.set()
+    assert aside(max, 1, 2) == 2

@@ -24,7 +24,7 @@ from numba.core.runtime import rtsys
 from numba.core.types import unliteral
 from platformdirs import user_cache_path
 
-from dkm.polling import Pool
+from dkm.polling import aside
 
 CPU_NAME = config.CPU_NAME or binding.get_host_cpu_name()
 CPU_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
@@ -142,14 +142,9 @@ def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls. Its code is kept on disk."""
     compiled = numba.njit(function, pipeline_class=_Compiler, **_OPTIONS)
     compiled._cache = CodeCache(function, f"{CPU_NAME} {CPU_FEATURES} {CHECKS_BOUNDS}")
-    compiled._compile_for_args = partial(_compile_aside, compiled._compile_for_args)
+    # On the main thread, LLVM would hold a signal up for seconds, or drop it in a callback.
+    compiled._compile_for_args = partial(aside, compiled._compile_for_args)
     return compiled
-
-
-def _compile_aside(compile_for: Callable[..., Any], *arguments: Any) -> Any:
-    """On the main thread, LLVM would hold a signal up for seconds, or drop it in a callback."""
-    with Pool(1, waits=False) as pool:
-        return pool.submit(compile_for, *arguments).result()
 
 
 def routine(function: Callable[..., Any], **options: Any) -> Any:
