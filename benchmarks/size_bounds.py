@@ -1,7 +1,7 @@
 """Clusters of bounded size.
 
-tables  public tables, beside k-means-constrained with its defaults. That needs other versions of
-        some libraries, so install it apart and name its interpreter with --peer.
+tables  public tables, beside k-means-constrained with one start, as dkm has. It needs other
+        versions of some libraries, so install it apart and name its interpreter with --peer.
 sift    whole jobs with and without --size-max 1.05x, in memory and at 8 times the budget
 """
 
@@ -23,9 +23,9 @@ from dkm import KMeans
 PEER = """
 import json, sys, time, numpy as np
 from k_means_constrained import KMeansConstrained
-rows, (k, least, most) = np.load(sys.argv[1]), map(int, sys.argv[2:])
+rows, (k, least, most, starts) = np.load(sys.argv[1]), map(int, sys.argv[2:])
 began = time.perf_counter()
-model = KMeansConstrained(k, size_min=least, size_max=most, random_state=0).fit(rows)
+model = KMeansConstrained(k, size_min=least, size_max=most, n_init=starts, random_state=0).fit(rows)
 print(json.dumps([time.perf_counter() - began, model.inertia_]))
 """
 
@@ -49,7 +49,8 @@ def tables(options: argparse.Namespace) -> None:
         seconds, _ = timed(partial(model.fit, rows), 3)
         with tempfile.NamedTemporaryFile(suffix=".npy") as file:
             np.save(file.name, rows)
-            peer = json.loads(last_line(options.peer, "-c", PEER, file.name, case.k, least, most))
+            words = file.name, case.k, least, most, options.starts
+            peer = json.loads(last_line(options.peer, "-c", PEER, *words))
         ratio = measure.wcss_of(rows, model.cluster_centers_, model.labels_) / peer[1]
         figures = f"{seconds:.3f}", f"{peer[0]:.1f}", f"{ratio:.4f}"
         print_row(case.dataset, case.k, f"{least} to {most}", *figures)
@@ -83,6 +84,7 @@ def sift(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = measure.section_parser("size_bounds", __doc__)
     parser.add_argument("--peer", default=sys.executable, help="a Python with k-means-constrained")
+    parser.add_argument("--starts", type=int, default=1, help="the peer's; its default is 10")
     parser.add_argument("--shared", type=Path, default=Path("../shared"), help="has the tables")
     parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000])
     measure.run_sections({"tables": tables, "sift": sift}, parser.parse_args())

@@ -14,12 +14,12 @@ import numpy as np
 from dkm.algorithms.assignment import Assignment
 from dkm.algorithms.lloyd import lloyd
 from dkm.algorithms.size_bounds import SizeBounds
-from dkm.algorithms.state import RunState
+from dkm.algorithms.state import RunState, Stopping
 from dkm.kernels.base.random import Numbers, stream
-from dkm.kernels.base.rows import Moves, as_rows
+from dkm.kernels.base.rows import Moves, as_rows, embed
 from dkm.kernels.nearest.priced import Costs, costs_for
 from dkm.kernels.transport import Transport, transport
-from dkm.model import Prices
+from dkm.model import Prices, Space
 from dkm.passes.assigners import PartialSums, RunningSums
 from dkm.passes.base import Run
 from dkm.passes.dataset import Dataset
@@ -29,6 +29,8 @@ _JITTER = 1e-6  # of a row's mean cost
 _LEAST_JITTER = 1e-280
 _MOST_ESTIMATED = 0.05  # of a cluster's weight may be moved on the word of a sample
 _MOST_PASSES = 8  # for one iteration
+_MOST_SWAPS, _MOST_FAILURES = 8, 2
+_PROMISING = 3  # the prices' range, over a row's mean cost
 # How far the last labels may be from the best, pass by pass, as a share of the objective.
 _GAPS = (1e-6,) * 3 + (1e-5,) * 3 + (1e-4,) * 6 + (5e-4,) * 12
 
@@ -55,11 +57,12 @@ class BoundedAssignment(Assignment):
         sums, turn = None, 0
         while sums is None:
             found = yield from self._assign(centers, self.prices, turn)
-            sums, turn = self._corrected(found, self._update_prices(found)), turn + 1
+            moves = self._update_prices(found)
+            sums, turn = self._corrected(found, moves), turn + 1
             if sums is None and turn == _MOST_PASSES:
                 sums = found.sums
             del found  # before the next sample is drawn
-        self._saved.save(prices=self.prices.values, jitter=self.prices.jitter)
+        self._saved.save(prices=self.prices.values, jitter=self.prices.jitter, sizes=moves.sizes)
         return sums
 
     def settle(self, centers: np.ndarray) -> Run[tuple[Prices, float]]:
@@ -153,3 +156,31 @@ def bounded_lloyd(data: Dataset, state: RunState, bounds: SizeBounds, start: Pri
     assignment = BoundedAssignment(data, state, bounds, start)
     yield from lloyd(data, state, refills=False, assignment=assignment)
     return assignment.prices
+
+
+def with_swaps(
+    data: Dataset, state: RunState, stopping: Stopping, bounds: SizeBounds, prices: Prices
+) -> Run[tuple[RunState, Prices]]:
+    """Move the cheapest cluster's centre into the dearest, for as long as that ends better.
+
+    A start that knows no bounds has too few centres where rows are dense, and Lloyd cannot carry
+    one across the others.
+    """
+    saved, failures = state.saved, 0
+    for swap in range(_MOST_SWAPS):
+        order = np.lexsort((state.saved.get("sizes"), prices.values))
+        cheap, dear, objective = order[failures], order[-1 - failures], state.objectives[-1]
+        mean_cost = objective / data.space.cost_scale / data.n_rows
+        if prices.values[dear] - prices.values[cheap] <= _PROMISING * mean_cost:
+            break
+        centers, values = np.array(state.centers), prices.values.copy()
+        centers[cheap] = centers[dear] + (centers[cheap] - centers[dear]) / 1024
+        values[cheap] = values[dear]
+        centers = embed(as_rows(centers, None, Space(data.space.metric)))
+        tried = RunState(centers, stopping, saved.section(f"swap{swap}"))
+        found = yield from bounded_lloyd(data, tried, bounds, replace(prices, values=values))
+        if tried.objectives[-1] < 0.999 * objective:
+            state, prices, failures = tried, found, 0
+        elif (failures := failures + 1) == _MOST_FAILURES:
+            break
+    return state, prices

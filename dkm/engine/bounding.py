@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dkm.algorithms.bounded import BoundedAssignment, bounded_lloyd, no_prices
+from dkm.algorithms.bounded import BoundedAssignment, bounded_lloyd, no_prices, with_swaps
 from dkm.algorithms.size_bounds import SizeBounds, size_bounds
 from dkm.algorithms.state import RunState, SavedState, Stopping
-from dkm.engine.opening import restarts
+from dkm.engine.opening import restarts, searches
 from dkm.kernels.sums.exact import to_float
 from dkm.model import Prices
 from dkm.passes.dataset import Dataset
@@ -20,6 +20,7 @@ _SHARES = 1 / 256, 1 / 16
 _LEAST_ROWS_PER_CLUSTER, _LEAST_ROWS = 200, 10_000  # in a share
 # A pass costs several of plain Lloyd's, which prunes. So shares, and many rows, stop sooner.
 _COARSE_TOL, _MANY_ROWS = 1e-4, 200_000
+_MOST_SWAPPED_CLUSTERS = 128  # among more, a few swaps gain little
 
 
 class End(NamedTuple):
@@ -68,6 +69,11 @@ def within_bounds(
     if settings.tol is None and training.n_rows >= _MANY_ROWS:
         stopping = replace(stopping, tol=_COARSE_TOL)
     _iterate(training, runs, stopping, "all", report)
+    if searches(settings) and training.n_rows < _MANY_ROWS:
+        few = [run for run in runs if len(run.state.centers) <= _MOST_SWAPPED_CLUSTERS]
+        steps = [with_swaps(training, run.state, stopping, run.bounds, run.prices) for run in few]
+        for run, end in zip(few, training.run_together(steps, report), strict=True):
+            run.state, run.prices = end
 
     settling = [
         BoundedAssignment(

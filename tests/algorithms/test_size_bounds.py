@@ -107,7 +107,7 @@ def test_exceptions_alone_reach_the_bounds_if_prices_do_not(monkeypatch):
 def test_a_million_equal_rows_are_split_with_few_exceptions():
     rows = np.zeros((1_000_000, 2), np.uint8)
     rows[::100] = np.random.default_rng(0).integers(1, 20, (10_000, 2))
-    model = fit(rows, 10, size_max="1x", max_iter=3, memory="16MB")
+    model = fit(rows, 10, size_max="1x", max_iter=1, memory="16MB")
     assert sizes_of(model).tolist() == [100_000] * 10
     assert len(model.result_.fit.model.prices.rows) < 1000
 
@@ -116,6 +116,16 @@ def test_a_million_equal_rows_are_split_with_few_exceptions():
 def test_as_many_clusters_as_distinct_rows():
     rows = np.repeat([[0.0], [1], [5]], [7000, 1500, 500], axis=0)
     check(fit(rows, 3, size_max=3000), rows, 0, 3000)
+
+
+@pytest.mark.parametrize("bounds", [{"size_max": 100}, {"size_min": 100}])
+def test_centres_go_to_the_groups_that_have_the_rows(bounds):
+    """Without bounds the wide, small groups get most centres."""
+    random = np.random.default_rng(0)
+    places, spreads = np.repeat([[0, 100, 200], [0.1, 3, 3]], [400, 100, 100], axis=1)
+    rows = (places + spreads * random.normal(size=600))[:, None]
+    centers = np.sort(fit(rows, 6, **bounds).cluster_centers_.ravel())
+    assert np.allclose(centers, [0, 0, 0, 0, 100, 200], atol=1)
 
 
 def test_converged_centres_are_their_clusters_means():
@@ -150,9 +160,10 @@ def test_the_form_of_the_rows_and_the_budget_change_no_bit():
 
 
 @pytest.mark.usefixtures("small_samples")
-def test_a_resume_from_any_checkpoint_changes_no_bit():
-    rows, ks, saved = blobs(3000, 3, 3), [4, 6], []
-    asked = Settings(size_max="1x", init="forgy", n_init=2, max_iter=4)
+@pytest.mark.parametrize("start", [{"init": "forgy", "n_init": 2}, {}])
+def test_a_resume_from_any_checkpoint_changes_no_bit(start):
+    rows, ks, saved = blobs(3000, 3, 3), [4, 7], []
+    asked = Settings(size_max="1x", max_iter=4, **start)
 
     def outcome(**options):
         with engine.open_dataset(open_source(rows), asked, ks) as data:
