@@ -1,5 +1,6 @@
 """Progress on stderr: one bar in a terminal or a notebook, or timestamped lines in a log."""
 
+import os
 import sys
 import threading
 import time
@@ -141,8 +142,16 @@ class Display(Monitor):
                 bar_format="{desc}",
                 file=sys.stderr,
                 leave=self._stays,
-                dynamic_ncols=not self._in_notebook,
                 smoothing=0,
                 **_UNITS,
+                **({} if self._in_notebook else _terminal_size()),
             )
         return self._bar
+
+
+def _terminal_size() -> dict[str, Any]:
+    """A terminal that a program has opened may have no size, and tqdm would then draw nothing."""
+    with suppress(OSError):
+        if min(os.get_terminal_size(sys.stderr.fileno())) > 2:
+            return {"dynamic_ncols": True}
+    return {"ncols": 79, "nrows": 24}

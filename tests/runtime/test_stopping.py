@@ -164,9 +164,10 @@ def when(condition, action):
 PART = r" [1-9]\d?%.* [\d.]+k/400k rows, [\d.]+k? rows/s, \d\d:\d\d left"
 
 
-def test_a_terminal_shows_a_bar_for_a_long_pass_and_erases_it(tmp_path, monkeypatch):
+@pytest.mark.parametrize("size", [(24, 80), (0, 0)])
+def test_a_terminal_shows_a_bar_for_a_long_pass_and_erases_it(size, tmp_path, monkeypatch):
     leader, follower = pty.openpty()
-    fcntl.ioctl(follower, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    fcntl.ioctl(follower, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
     screen = []
 
     def shows_a_bar():
