@@ -13,7 +13,17 @@ from statistics import geometric_mean
 
 import numpy as np
 
-from benchmarks.matrix_cases import FITS, FRONTS, OPERATIONS, SWEEPS, Case, draw_cases
+from benchmarks.matrix_cases import (
+    APPLYING,
+    FITS,
+    FRONTS,
+    INPUTS,
+    OPERATIONS,
+    SWEEPS,
+    Case,
+    draw_cases,
+)
+from benchmarks.matrix_files import write_input
 from benchmarks.matrix_runs import ONE_READ, time_dkm, time_yardstick, yardsticks
 from benchmarks.measure import (
     hardware,
@@ -53,7 +63,7 @@ class Result:
         operation = self.case.operation
         if self.yardstick == ONE_READ:
             return 1 / self.lead / LABEL_READS if operation == "label" else None
-        if operation in ("predict", "transform"):
+        if operation in APPLYING:
             return min(2 / self.lead, SHARE_OF_PEAK * self.seconds / self.least_seconds)
         if self.its_seconds > LONG_SECONDS:
             return 2 / self.lead
@@ -107,10 +117,14 @@ class Arena:
 
 def _write_inputs(case: Case, folder: Path) -> None:
     rows = case.rows()
-    np.save(folder / "rows.npy", rows)
     start = forgy_start(rows[np.ptp(rows, axis=1) > 0] if case.n_features > 3 else rows, case.k)
     np.save(folder / "start.npy", start.astype(np.float64))
-    if case.stored:
+    if case.operation == "gaps":
+        rows.flat[:: 10 * case.n_features + 1] = np.nan
+    np.save(folder / "rows.npy", rows)
+    if case.operation in INPUTS:
+        write_input(case, rows, folder)
+    elif case.stored:
         write_store(folder / "rows.zarr", [rows], len(rows))
 
 

@@ -31,12 +31,20 @@ FITS = {
     "k-means++": {"init": "k-means++", "max_iter": 10, "tol": 0},
     "k-means||": {"init": "k-means||", "max_iter": 10, "tol": 0},
     "default": {"init": "auto"},
+    "pca": {"init": "forgy", "pca": 8, "max_iter": 50, "tol": 0},
+    "gaps": {"missing": "mean", "max_iter": 50, "tol": 0},
 }
-OPERATIONS = (*FITS, "predict", "transform", "label", "sweep", "choose-k", "convert", "report")
+# Lloyd from another kind of input, by its name in the case's folder, or with a further output.
+INPUTS = {"parquet": "rows.parquet", "hdf5": "rows.h5", "files": "parts"}
+OUTPUTS = {"table": "labels.parquet", "grouped": "grouped.parquet", "labels": "labels.npy"}
+FITS |= dict.fromkeys((*INPUTS, *OUTPUTS), FITS["lloyd"])
+N_NEAREST = 2
+APPLYING = ("predict", "transform", "nearest")
+OPERATIONS = (*FITS, *APPLYING, "label", "sweep", "choose-k", "convert", "report")
 SWEEPS = ("sweep", "choose-k")  # the fits alone, and with the choice among them
 ONLY_FRONT = {
-    **dict.fromkeys(("predict", "transform", "sweep"), "python"),
-    **dict.fromkeys(("convert", "report"), "cli"),
+    **dict.fromkeys((*APPLYING, "sweep"), "python"),
+    **dict.fromkeys(("convert", "report", *OUTPUTS), "cli"),
 }
 # About how many Lloyd iterations each costs its slowest contestant, where max_iter does not say.
 EFFORT = {
@@ -64,8 +72,8 @@ class Case:
 
     @property
     def stored(self) -> bool:
-        """Whether the rows start in a Zarr store, so that every contestant must read them."""
-        return self.front != "python" or self.operation == "label"
+        """Whether the rows start in a store, so that every contestant must read them."""
+        return self.front != "python" or self.operation in ("label", *INPUTS)
 
     @property
     def work(self) -> float:
@@ -81,6 +89,8 @@ class Case:
             4 * self.k <= min(self.n_rows, levels ** min(self.n_features, 8))
             and 4 * self.n_rows * widest <= MOST_BYTES
             and (self.n_features >= 4 or self.operation not in ("cosine", "correlation"))
+            and self.n_features >= {"pca": 32, "gaps": 2}.get(self.operation, 1)
+            and (self.dtype in ("float32", "float64") or self.operation not in ("gaps", "parquet"))
         )
 
     def rows(self) -> np.ndarray:

@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 from dask.system import CPU_COUNT
 
-from benchmarks.matrix_cases import FITS, SWEEPS, Case
+from benchmarks.matrix_cases import APPLYING, FITS, INPUTS, N_NEAREST, OUTPUTS, SWEEPS, Case
+from benchmarks.matrix_files import input_of, read_input, write_output
 from benchmarks.measure import read_once, timed, touch_memory, worker_processes
 from benchmarks.peers import PEERS, faiss_lloyd
 
@@ -41,7 +42,9 @@ def yardsticks(case: Case, peers: list[str]) -> list[str]:
         "lloyd": list(PEERS),
         **dict.fromkeys(("cosine", "correlation"), ("scikit-learn", "faiss")),
         **dict.fromkeys((*SKLEARN_INIT, "default", *SWEEPS), ("scikit-learn", "intelex")),
-        **dict.fromkeys(("predict", "transform"), ("scikit-learn",)),
+        **dict.fromkeys(APPLYING, ("scikit-learn",)),
+        **dict.fromkeys(INPUTS, PEERS),
+        **dict.fromkeys(("pca", "gaps", *OUTPUTS), ("scikit-learn", "intelex")),
     }.get(case.operation, ())
     if case.operation in R_ALGORITHMS and shutil.which("Rscript"):
         return ["R"]
@@ -68,7 +71,7 @@ def time_dkm(case: Case, folder: Path) -> float:
 def _call(case: Case, folder: Path) -> Action:
     import dkm
 
-    data = str(folder / "rows.zarr") if case.stored else np.load(folder / "rows.npy")
+    data = str(input_of(case, folder)) if case.stored else np.load(folder / "rows.npy")
     start = np.load(folder / "start.npy")
     if case.operation == "sweep":
         return lambda: dkm.sweep(data, range(2, case.k + 1))
@@ -78,16 +81,20 @@ def _call(case: Case, folder: Path) -> Action:
         settings = {"init": start, "random_state": 0, "missing": "skip", **FITS[case.operation]}
         return lambda: dkm.KMeans(case.k, **settings).fit(data)
     model = dkm.KMeans(case.k, init=start, max_iter=1).fit(data)
+    if case.operation == "nearest":
+        return lambda: model.nearest(data, N_NEAREST)
     method = model.transform if case.operation == "transform" else model.predict
     return lambda: np.asarray(method(data))
 
 
 def _command(case: Case, folder: Path, address: str | None) -> Action:
-    rows, model, output = folder / "rows.zarr", folder / "model.zarr", folder / "output.zarr"
+    rows, model, output = input_of(case, folder), folder / "model.zarr", folder / "output.zarr"
     fit = ["fit", rows, "-k", case.k, "--init", folder / "start.npy"]
     if case.operation in ("label", "report"):
         run_dkm(*fit, "--max-iter", 1, "-o", model)
     flags = [f"--{key.replace('_', '-')}={v}" for key, v in FITS.get(case.operation, {}).items()]
+    if case.operation in OUTPUTS:
+        flags += [f"--{case.operation}={folder / OUTPUTS[case.operation]}", "--overwrite"]
     words = {
         "label": ["predict", model, rows, "-o", output],
         "choose-k": ["sweep", rows, "-k", f"2:{case.k}", "-o", output],
@@ -122,14 +129,19 @@ def time_yardstick(name: str, case: Case, folder: Path) -> float:
     if name == ONE_READ:
         return best_time(partial(read_once, zarr.open_array(store) if case.stored else rows))
     loading, job = timed(lambda: _warm_peer(name, case, rows, start))
-    seconds = best_time(lambda: job(zarr.open_array(store)[:] if case.stored else rows))
+
+    def action() -> None:
+        read = read_input(case, folder) if case.stored else rows
+        write_output(case, read, job(read), folder)
+
+    seconds = best_time(action)
     return seconds + (loading if case.front.startswith("cli") else 0)
 
 
 def _warm_peer(name: str, case: Case, rows: np.ndarray, start: np.ndarray) -> Callable:
-    PEERS[name].lloyd(rows[:64].astype(np.float32), start[:2], 1)
+    PEERS[name].lloyd(np.nan_to_num(rows[:64].astype(np.float32)), start[:2], 1)
     settings = FITS.get(case.operation, {})
-    if case.operation == "lloyd":
+    if case.operation in ("lloyd", *INPUTS):
         return lambda rows: PEERS[name].lloyd(rows, start, settings["max_iter"])
     if "metric" in settings:
         lloyd = partial(faiss_lloyd, spherical=True) if name == "faiss" else PEERS[name].lloyd
@@ -145,8 +157,26 @@ def _warm_peer(name: str, case: Case, rows: np.ndarray, start: np.ndarray) -> Ca
         return partial(_best_silhouette, KMeans, range(2, case.k + 1))
     if case.operation in ("predict", "transform"):
         return getattr(KMeans(case.k, init=start, n_init=1, max_iter=1).fit(rows), case.operation)
+    if case.operation == "nearest":
+        from sklearn.neighbors import NearestNeighbors
+
+        return NearestNeighbors(n_neighbors=N_NEAREST).fit(start.astype(rows.dtype)).kneighbors
+    if case.operation in ("pca", "gaps", *OUTPUTS):
+        return _pipeline(case, KMeans, start).fit
     seeded = {**settings, "init": SKLEARN_INIT[case.operation]} if "tol" in settings else {}
     return KMeans(case.k, n_init=1, random_state=0, **seeded).fit
+
+
+def _pipeline(case: Case, estimator: Any, start: np.ndarray) -> Any:
+    from sklearn.decomposition import PCA
+    from sklearn.impute import SimpleImputer
+    from sklearn.pipeline import make_pipeline
+
+    settings = FITS[case.operation]
+    init = "random" if "pca" in settings else start
+    model = estimator(case.k, init=init, n_init=1, max_iter=settings["max_iter"], tol=0)
+    first = {"pca": PCA(settings.get("pca")), "gaps": SimpleImputer()}.get(case.operation)
+    return model if first is None else make_pipeline(first, model)
 
 
 def _best_silhouette(estimator: Any, ks: range, rows: np.ndarray) -> int:
