@@ -11,7 +11,15 @@ from dkm.kernels.base.distances import squared_distance
 from dkm.kernels.base.jit import inline, kernel
 from dkm.kernels.base.rows import AS_STORED, Batch, Rows, load_listed, new_batch, weight_of
 from dkm.kernels.base.simd import LANES, item, load, put
-from dkm.kernels.direct import AT_ONCE, Panels, closest, copy_sideways, fill_distances, new_panels
+from dkm.kernels.direct import (
+    AT_ONCE,
+    Panels,
+    closest,
+    copy_sideways,
+    fill_distances,
+    new_panels,
+    renew_squares,
+)
 from dkm.kernels.sums.accumulator import Accumulator, add_row, means_of, update_center
 
 # A smaller saving, as a fraction, may be rounding: taking it could send a row back and forth.
@@ -142,11 +150,13 @@ def _visit(
             cost = _joining_cost(item(squares, new), item(masses, new), weight, spherical)
             saved += weight * (saving - cost)
             put(labels, row, new)
-            moves, measured, holds = moves + 1, 0, True
+            moves, holds = moves + 1, True
             for j, change in ((old, -weight), (new, weight)):
                 holds &= _change(state, limit, j, batch.values, i, change, spherical)
             if not holds:
                 return first + i + 1, moves, saved, False
+            for later in range(i + 1, measured):
+                renew_squares(state.panels, batch.values, later, old, new)
     return len(listed), moves, saved, True
 
 

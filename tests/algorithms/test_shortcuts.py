@@ -59,3 +59,12 @@ def test_windows_that_threads_share_give_the_bits_of_visiting_every_row(algorith
         dask.config.set(num_workers=3),
     ):
         assert bits(fit(rows, block_rows=15_001, **options)) == expected
+
+
+@pytest.mark.parametrize("algorithm", ["macqueen", "hartigan-wong"])
+@pytest.mark.parametrize(("d", "k"), [(3, 37), (300, 19), (300, 3)])
+def test_distances_that_are_renewed_after_a_move_lead_to_the_oracles_moves(algorithm, d, k):
+    rows = blobs(200, d, 2, spread=0.3)
+    model = fit(rows, init=rows[:k], algorithm=algorithm, max_iter=3)
+    centers, *_ = oracle.epochs(rows, rows[:k], algorithm == "hartigan-wong", max_iter=3)
+    assert np.array_equal(model.cluster_centers_, centers)
