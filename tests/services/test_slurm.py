@@ -102,6 +102,18 @@ def test_a_cluster_job_runs_over_tls_survives_scancel_and_leaves_the_queue_empty
     assert {path.name for path in folder.iterdir()} == {"job.toml", "log", "result.zarr"}
 
 
+def test_a_stopped_cluster_job_leaves_no_worker_job_and_no_key(folder, job):
+    cluster = '[cluster]\ntype = "slurm"\nworkers = 2\nthreads = 1\nmemory = "2GB"\n'
+    (folder / "job.toml").write_text(job[0] + cluster)
+    log = folder / "log"
+    with background(["dkm", "fit", "--config", "job.toml"], log, cwd=folder) as process:
+        eventually((folder / "result.zarr.partial" / "checkpoint.npz").exists, log=log)
+        process.terminate()
+        assert process.wait() == 75, text_of(log)
+    eventually(lambda: not queued_jobs())
+    assert not list(folder.rglob("*.pem"))
+
+
 def test_the_workflow_runs_through_slurm_and_only_once(daemons, tmp_path):
     workflow = Workflow(tmp_path / "a b $HOME;touch pwned", "slurm")
     del workflow.config["datasets"]["climate"]
