@@ -102,7 +102,7 @@ def _score(screen: Screen, i: int) -> None:
 
 
 @routine
-def _recheck(screen: Screen, values: np.ndarray, i: int, d: int, limit: int) -> int:
+def _recheck(screen: Screen, values: np.ndarray, i: int, d: int, limit: int) -> Any:
     padded_k, holder, manhattan = screen.scores.shape[1], (np.int64(-1), np.inf), True
     for first in range(0, padded_k, TILE):
         near = simd.lane_bits(load_tile(screen.scores, i % _AT_ONCE * padded_k + first) <= limit)

@@ -133,7 +133,7 @@ def list_inside(
 ) -> Iterator[Listed]:
     """Add the other values to `sides`, and fill in any `costs`. Each list overwrites the last."""
     chosen, wanted = NO_INT32, (brackets.low <= brackets.high).any(axis=1)
-    if not costs.size and 4 * wanted.sum() < 3 * len(wanted):
+    if not costs.size and wanted.mean() < 0.75:
         chosen = np.flatnonzero(wanted.take(labels)).astype(np.int32)
         if not chosen.size:
             return
