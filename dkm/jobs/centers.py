@@ -126,6 +126,7 @@ def _read_own(stored: StoragePath) -> tuple[np.ndarray, Names] | None:
 def _read_table(stored: StoragePath) -> tuple[np.ndarray, Names]:
     with open_source(stored.url) as source:
         centers, names = np.array(source.read(whole(source.shape)).rows), source.feature_names
+    centers = centers[~np.isnan(centers).all(axis=1)]  # a spreadsheet's empty rows
     if names is None or names == tuple(map(str, range(centers.shape[1]))):
         with stored.open() as file:
             cells = re.split(rb"[,;\t ]", file.readline().removeprefix(b"\xef\xbb\xbf").strip())

@@ -144,7 +144,7 @@ def damage_a_chunk():
         (lambda: os.rename("data.zarr", "gone"), (), "does not exist"),  # noqa: PTH104
         (damage_a_chunk, (), r"(?i)damaged"),
         (lambda: None, ("--init", "kmeans++"), r"Did you mean 'k-means\+\+'"),
-        (lambda: np.save("c.npy", np.ones((2, 3))), ("--init", "c.npy"), "2 centres.*k is 3"),
+        (lambda: np.save("c.npy", np.ones((2, 3))), ("--init", "c.npy"), r"\(2, 3\).*clusters 3"),
         (lambda: None, ("--init", "data.zarr"), "not a result"),
         (lambda: None, ("--table", "labels.xlsx"), r"\.parquet or \.csv"),
         (lambda: None, ("--feature-dim", "y", "--feature-dim=x"), "twice, as y and as x"),

@@ -71,6 +71,10 @@ def test_a_csv_has_the_names_as_text_and_is_matched_by_them(names):
         (lambda frame: frame.to_csv("C.csv", index=False, quoting=1), "rows.parquet"),
         (lambda frame: pd.DataFrame(CENTERS).to_csv("C.csv", index=False), "rows.npy"),
         (lambda frame: pd.DataFrame(CENTERS).to_csv("C.csv"), "rows.npy"),
+        (
+            lambda frame: Path("C.csv").write_text(frame.to_csv(index=False) + ",,\n"),
+            "rows.parquet",
+        ),
         (lambda frame: np.savetxt("C.csv", CENTERS, delimiter=","), "rows.npy"),
     ],
 )

@@ -96,7 +96,10 @@ def test_a_geotiff_has_the_grid_nodata_and_the_reports_colours(k, dtype):
         assert (file.dtypes, file.nodata) == ((dtype,), np.iinfo(dtype).max)
         assert file.profile["tiled"] and file.compression
         colours = [f"#{bytes(file.colormap(1)[label][:3]).hex()}" for label in range(k)]
-    assert re.findall(r"background: ?(#\w{6})\"", Path("r.html").read_text())[:k] == colours
+    # At large k the report lists only the extreme clusters.
+    chips = re.findall(r'background:(#\w{6})"></span>(\d+)', Path("r.html").read_text())
+    assert len(set(chips)) >= min(k, 10)
+    assert all(colour == colours[int(label)] for colour, label in chips)
     dkm("predict", "out.zarr", "scene.tif", "-o", "again.zarr", "--labels", "again.tif")
     assert Path("again.tif").read_bytes() == Path("L.tif").read_bytes()
     assert not list(Path().glob("*.xml")) + list(Path().glob(".*"))
