@@ -118,14 +118,11 @@ def test_as_many_clusters_as_distinct_rows():
     check(fit(rows, 3, size_max=3000), rows, 0, 3000)
 
 
-@pytest.mark.parametrize("bounds", [{"size_max": 100}, {"size_min": 100}])
-def test_centres_go_to_the_groups_that_have_the_rows(bounds):
-    """Without bounds the wide, small groups get most centres."""
-    random = np.random.default_rng(0)
-    places, spreads = np.repeat([[0, 100, 200], [0.1, 3, 3]], [400, 100, 100], axis=1)
-    rows = (places + spreads * random.normal(size=600))[:, None]
-    centers = np.sort(fit(rows, 6, **bounds).cluster_centers_.ravel())
-    assert np.allclose(centers, [0, 0, 0, 0, 100, 200], atol=1)
+@pytest.mark.parametrize("bounds", [{"size_max": "1.1x"}, {"size_min": "0.9x"}])
+def test_the_default_start_moves_centres_to_where_the_bounds_bind(bounds):
+    rows = blobs(1500, 2, 9, seed=10, spread=20)
+    unmoved = fit(rows, init=fit(rows, 12).cluster_centers_, **bounds)
+    assert fit(rows, 12, **bounds).inertia_ < 0.9 * unmoved.inertia_
 
 
 def test_converged_centres_are_their_clusters_means():
