@@ -67,7 +67,10 @@ def _unnamed(d: int) -> tuple[str, ...]:
 def names_centers(path: str) -> bool:
     """Whether a path names a file of centres, rather than a result."""
     stored = StoragePath.at(path)
-    return stored.is_file() if stored.exists() else stored.file_format in CENTERS_SUFFIXES
+    is_named_so = stored.file_format in CENTERS_SUFFIXES
+    if not is_named_so and (stored / "zarr.json").exists():  # which needs no right to list
+        return False
+    return stored.is_file() if stored.exists() else is_named_so
 
 
 def read_centers(path: str) -> tuple[np.ndarray, Names]:

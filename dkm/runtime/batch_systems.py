@@ -3,6 +3,7 @@
 import logging
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -135,7 +136,12 @@ def job_options(spec: ClusterSpec, folder: Path) -> dict[str, Any]:
 def _cluster_class(system: str) -> Any:
     try:
         import cryptography  # noqa: F401 (Dask makes the certificate with it)
+
+        on_ctrl_c = signal.getsignal(signal.SIGINT)
         import dask_jobqueue
+
+        if signal.getsignal(signal.SIGINT) is not on_ctrl_c:  # the import makes it exit with 0
+            signal.signal(signal.SIGINT, on_ctrl_c)
     except ImportError as error:
         raise InputError(
             f"A {system} cluster needs {error.name}: install dkm with its `jobqueue` extra."

@@ -6,7 +6,6 @@ import signal
 import stat
 import subprocess
 import sys
-from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +25,7 @@ from skipping import require
 from dkm import engine, sweep
 from dkm.passes import base, scratch, slabs
 from dkm.passes.scratch import Scratch
+from dkm.polling import Cancelled
 from dkm.readers import open_source
 from dkm.runtime.executors import PartitionGroup
 from dkm.settings import Settings
@@ -183,7 +183,7 @@ def test_a_stop_does_not_wait_for_the_rest_of_the_slabs(store, monkeypatch):
             return update(*arguments)
 
         monkeypatch.setattr(slabs.OnScratch, "_update", stop)
-        with pytest.raises(CancelledError):
+        with pytest.raises(Cancelled):
             engine.fit(data, LLOYD, [K])
     assert len(updated) <= 2 * data.runner.plan.threads
 

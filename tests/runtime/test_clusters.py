@@ -130,3 +130,13 @@ def test_each_batch_system_gets_a_job_script_with_paths_as_text(system, tmp_path
     assert words[words.index("--nthreads") + 1] == "4"
     assert words[words.index("--memory-limit") + 1] == "8.00GiB"
     assert not list(folder.iterdir())
+
+
+def test_a_batch_cluster_leaves_ctrl_c_as_it_was():
+    require(find_spec("dask_jobqueue"), "needs dask-jobqueue")
+    script = (
+        "import signal; from dkm.runtime.batch_systems import _cluster_class; "
+        "signal.signal(signal.SIGINT, print); _cluster_class('slurm'); "
+        "assert signal.getsignal(signal.SIGINT) is print"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

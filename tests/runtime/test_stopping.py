@@ -10,7 +10,7 @@ import sys
 import termios
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,6 +38,14 @@ from dkm.settings import Settings
 from dkm.storage import checkpoints
 
 ROWS = np.random.default_rng(0).normal(size=(400_000, 8))
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_as_in_a_script():
+    """Other tests import dask-jobqueue, which takes it over."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 def run_pass(summarize):
@@ -180,7 +188,9 @@ def test_a_terminal_shows_a_bar_for_a_long_pass_and_erases_it(size, tmp_path, mo
         with Display() as display:
             display.say("Writing labels.")
             run_pass(part_way(tmp_path / "go"))
-        assert shows_a_bar()
+    with suppress(OSError):  # once all that was written has been read
+        while True:
+            assert shows_a_bar() and screen[-1]
     os.close(leader)
     first, last = "".join(screen).split("\r\n")
     assert first == "Writing labels." and not last.split("\r")[-2].strip()
