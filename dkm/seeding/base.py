@@ -31,7 +31,9 @@ def starts_in_levels(source: Source, k: int) -> bool:
 
 
 def neighbour_count(source: Source) -> int:
-    return min(128, 8 + 3 * source.n_features)
+    """Few will do with few features, and each costs more with many."""
+    d = source.n_features
+    return min(128, 8 + 3 * d, max(64, 28_000 // d))
 
 
 def most_centers(source: Source, k: int) -> int:

@@ -47,6 +47,7 @@ _LEAST_CYCLES = 700  # of the plain screen for one row: nothing else does with m
 _WORK_OVER_TRIAL = 10
 _MOST_COST = 0.75  # of the plain screen's
 _TRIAL_ROWS = 96
+_MOST_RANKED = 32  # at once; beyond it, sifting costs less than keeping them all in order
 
 
 @dataclass
@@ -59,6 +60,7 @@ class Choice:
     cycles: float = np.inf  # for each row, unless the plain screen is best
     axes: Axes | None = None  # none for a tree
     trial_due: bool = True
+    was_hinted: bool = False
     # The last that were used. While they stay, rows keep their sketches.
     quantizer: Quantizer | None = None
     sketcher: Sketcher | None = None
@@ -99,7 +101,7 @@ class Finder:
             choice = self.choice
             if not self._is_used:
                 # A start's first move changes it most.
-                choice.trial_due |= choice.age == 1
+                choice.trial_due |= choice.age == 1 and not choice.was_hinted
                 choice.age, self._is_used = choice.age + 1, True
             choice.work += rows.n * plain
             if choice.trial_due and choice.work > _WORK_OVER_TRIAL * self._trial_cycles(rows.d):
@@ -122,7 +124,7 @@ class Finder:
             search_tree(rows, self._own_tree(rows.d), self.centers, out)
         elif is_sparse_enough(rows):
             rank_sparse(rows, self.centers, out)
-        elif prunes or len(self.given) > MOST_CENTERS:
+        elif prunes or len(self.given) > MOST_CENTERS or self.count > _MOST_RANKED:
             sift(rows, self._own_sieve(rows, axes), out, hints)
         else:
             rank_all(rows, self.centers, out)
@@ -217,7 +219,7 @@ class Finder:
         pays = cycles < _MOST_COST * (self._plain_cycles(d) + ordering)
         cycles *= self._plain_cycles(d) / (self._plain_cycles(d) + ordering)  # as `cost` has it
         choice.cycles, choice.axes = (cycles, axes) if pays else (np.inf, None)
-        choice.trial_due = False
+        choice.trial_due, choice.was_hinted = False, hinted
         self._tree = self._tree if pays and axes is None else None
 
     def _best_sketch(
