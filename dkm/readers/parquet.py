@@ -293,7 +293,7 @@ def footer_of(bare: Footer, schema: pa.Schema) -> Footer:
         else str(column.get("numpy_type"))
         for column in saved.get("columns", [])
     }
-    types = dict(_column_types(schema))
+    types = dict(_column_types(schema.remove_metadata()))  # older Arrow cannot hash that
     footer = replace(bare, types=types, pandas_types=pandas_types)
     count = sum(group.size for group in footer.groups)
     for index in saved.get("index_columns", []):
