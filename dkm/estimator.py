@@ -34,7 +34,7 @@ from dkm.parameters import PARAMETERS, seed_of, settings_of, threads_of, with_st
 from dkm.progress import Display
 from dkm.readers import as_paths, open_source
 from dkm.readers.objects import is_instance
-from dkm.runtime.executors import limited_threads
+from dkm.runtime.machines import limited_threads
 from dkm.selection import plot_rows
 from dkm.selection.plot_data import with_plot_data
 from dkm.settings import SEEDINGS, Settings, checked

@@ -23,7 +23,7 @@ from dkm.passes.prepared import prepared
 from dkm.passes.reading import Reading, on_trust, reading_for
 from dkm.passes.runner import Runner
 from dkm.polling import Pool
-from dkm.runtime.executors import active_client, find_machines
+from dkm.runtime.machines import active_client, find_machines
 from dkm.runtime.plan import Demand, Plan, make_plan
 from dkm.settings import Settings
 from dkm.source import Source

@@ -22,15 +22,9 @@ from dkm.passes.partition import Partition, ScratchChoice
 from dkm.passes.prepared import prepared
 from dkm.passes.reading import reading_for
 from dkm.passes.runner import by_blocks
-from dkm.runtime.executors import (
-    Cluster,
-    MapReduce,
-    Part,
-    TaskContext,
-    Threads,
-    active_client,
-    find_machines,
-)
+from dkm.runtime.cluster_executor import Cluster
+from dkm.runtime.executors import MapReduce, Part, TaskContext, Threads
+from dkm.runtime.machines import active_client, find_machines
 from dkm.runtime.memory import return_free_memory
 from dkm.runtime.plan import Blocks, Plan, cut_evenly, make_plan
 from dkm.settings import Settings

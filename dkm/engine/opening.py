@@ -19,7 +19,7 @@ from dkm.passes.reading import Reading, by_survey, reading_for
 from dkm.passes.runner import Runner, temporary_folder
 from dkm.passes.scratch import open_file, room_in
 from dkm.passes.statistics import Statistics, Survey
-from dkm.runtime.executors import active_client, find_machines
+from dkm.runtime.machines import active_client, find_machines
 from dkm.runtime.memory import local_budget, worker_budget
 from dkm.runtime.plan import Demand, Machines, Plan, make_plan
 from dkm.seeding.base import MANY_CLUSTERS, sample_size

@@ -7,7 +7,7 @@ from typing import Any
 from dkm.engine.grouping import write_grouped
 from dkm.errors import InputError
 from dkm.readers.spill import TemporaryFolder
-from dkm.runtime.executors import active_client
+from dkm.runtime.machines import active_client
 from dkm.storage.extras import Extra, Finished
 from dkm.storage.location import absolute, is_url
 from dkm.storage.paths import StoragePath

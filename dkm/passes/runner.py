@@ -12,10 +12,13 @@ import numpy as np
 from dkm.errors import InputError, RowError
 from dkm.passes.base import Pass
 from dkm.passes.gaps import Gaps
-from dkm.passes.partition import Answers, Partition, Round, ScratchChoice
+from dkm.passes.partition import Partition, ScratchChoice
 from dkm.passes.reading import Reading, SharedChunks
+from dkm.passes.rounds import Answers, Round
 from dkm.passes.scratch import BYTES_PER_MEMORY_BYTE
-from dkm.runtime.executors import Cluster, MapReduce, Threads, active_client, find_machines
+from dkm.runtime.cluster_executor import Cluster
+from dkm.runtime.executors import MapReduce, Threads
+from dkm.runtime.machines import active_client, find_machines
 from dkm.runtime.memory import return_free_memory
 from dkm.runtime.plan import Demand, Plan, make_plan
 from dkm.source import Source

@@ -14,7 +14,7 @@ from fitting import blobs
 
 from dkm import KMeans
 from dkm.errors import RunError
-from dkm.runtime import executors
+from dkm.runtime import cluster_executor
 from dkm.runtime.clusters import local_cluster
 
 INTERPRETER_MB = 400
@@ -119,7 +119,7 @@ def test_the_default_budget_heeds_ulimit(tmp_path, limit):
 
 
 def test_workers_with_too_little_memory_end_the_fit(monkeypatch):
-    monkeypatch.setattr(executors, "_PAUSE_SECONDS", 2.0)
+    monkeypatch.setattr(cluster_executor, "_PAUSE_SECONDS", 2.0)
     refused = pytest.raises(RunError, match="more memory")
     with local_cluster(1, memory=200_000_000) as cluster, Client(cluster), refused:
         KMeans(8, tol=0).fit(noise(300_000, 16))

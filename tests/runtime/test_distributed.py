@@ -16,7 +16,7 @@ from shell_tools import eventually
 from dkm import KMeans, engine
 from dkm.errors import InputError
 from dkm.readers import open_source
-from dkm.runtime import executors
+from dkm.runtime import cluster_executor
 from dkm.runtime.clusters import local_cluster
 from dkm.settings import Settings
 
@@ -78,7 +78,7 @@ def own_cluster(expected):
 @pytest.fixture
 def client(own_cluster, monkeypatch):
     """On a cluster that these tests may resize and harm. It must be left empty."""
-    monkeypatch.setattr(executors, "_ROLL_CALL_SECONDS", 0.05)  # passes here are short
+    monkeypatch.setattr(cluster_executor, "_ROLL_CALL_SECONDS", 0.05)  # passes here are short
     with Client(own_cluster) as client:
         yield client
         assert_empty(client)

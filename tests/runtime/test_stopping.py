@@ -32,7 +32,7 @@ from dkm.passes.runner import Runner
 from dkm.polling import Cancelled, Pool, aside, poll
 from dkm.progress import Display
 from dkm.readers import open_source
-from dkm.runtime import executors
+from dkm.runtime import cluster_executor
 from dkm.runtime.clusters import local_cluster
 from dkm.settings import Settings
 from dkm.storage import checkpoints
@@ -215,7 +215,7 @@ def test_a_log_hears_how_far_a_long_pass_is(place, request, tmp_path, monkeypatc
 def test_a_lost_worker_is_logged_and_an_empty_local_cluster_ends_the_fit(
     tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(executors, "_EMPTY_SECONDS", 1.0)
+    monkeypatch.setattr(cluster_executor, "_EMPTY_SECONDS", 1.0)
     with local_cluster(1) as cluster, Client(cluster) as client, Display():
         (address,) = client.nthreads()
         when(lambda: any(tmp_path.iterdir()), lambda: cluster.sync(cluster.workers[0].close))
