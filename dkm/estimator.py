@@ -1,11 +1,8 @@
 """The scikit-learn front."""
 
 import copy
-import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
@@ -17,32 +14,33 @@ from sklearn.base import (
     ClusterMixin,
     TransformerMixin,
 )
-from sklearn.utils.validation import check_array, check_is_fitted
+from sklearn.utils.validation import check_is_fitted
 
 from dkm import engine, values
 from dkm.engine.fitting import masses_of
 from dkm.errors import InputError
-from dkm.fitting import fitting
-from dkm.jobs import COMPILING
+from dkm.fitting import fitting, labelled_result, rows_for_plots, running
 from dkm.jobs.identity import restored
 from dkm.jobs.matching import given_centers, open_for_model
-from dkm.jobs.results import build_results, given_result
+from dkm.jobs.results import given_result
 from dkm.jobs.saving import axes_of, label_values, save_result
 from dkm.model import Fit, Model
-from dkm.monitor import Monitor, current_monitor
-from dkm.parameters import PARAMETERS, seed_of, settings_of, threads_of, with_start
-from dkm.progress import Display
+from dkm.parameters import (
+    PARAMETERS,
+    as_data,
+    seed_of,
+    settings_of,
+    weight_array,
+    with_start,
+)
 from dkm.readers import as_paths, open_source
 from dkm.readers.objects import is_instance
-from dkm.runtime.machines import limited_threads
-from dkm.selection import plot_rows
 from dkm.selection.plot_data import with_plot_data
 from dkm.settings import SEEDINGS, Settings, checked
 from dkm.source import InputDescription, Source
 from dkm.storage.location import is_url, redact
 from dkm.storage.result import Result, read_result
 
-_SAMPLE_BYTES = 2**21  # kept in memory until the plots need it
 _OF_COMPONENTS = "components_", "explained_variance_", "explained_variance_ratio_"
 
 
@@ -202,10 +200,10 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         k = self._k()
         with running(self, fits=True):
             source, given = open_for_fit(self, X, sample_weight)
-            rows = _sample_rows(given.pca or source.n_features, k)
+            rows = rows_for_plots(given.pca or source.n_features, k)
             with fitting(self, X, source, given, [k], sample_rows=rows) as run:
                 origin = {"start": run.start, "resumed_from": run.resumed_from}
-                result = _labelled_result(run.data, run.fits[0], run.given, started, **origin)
+                result = labelled_result(run.data, run.fits[0], run.given, started, **origin)
         return self._adopt(result, source.description)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -234,7 +232,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         with running(self), opening as data:
             model, seen = engine.partial_fit(data, settings, k, model, seen)
             fit = Fit(model, len(history) + 1, "max_iter", history)
-            result = _labelled_result(data, fit, given, started)
+            result = labelled_result(data, fit, given, started)
         fit = replace(result.fit, objectives=np.append(history, result.clusters.inertia))
         return self._adopt(replace(result, fit=fit, seen=seen), source.description)
 
@@ -328,7 +326,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_labels" in state:
             state["result_"] = replace(state["result_"], labels=state.pop("_labels"))
-        super().__setstate__(KMeans().get_params() | state)  # an older pickle lacks newer ones
+        super().__setstate__(state)
 
     def __copy__(self) -> Self:
         """Unlike a pickle, a copy stays in this process, and keeps its input."""
@@ -356,7 +354,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         return int(checked(values.Count(), self.n_clusters, "n_clusters"))
 
     def _settings(self, sample_weight: Any, seed: int) -> Settings:
-        named = sample_weight if _weight_array(sample_weight) is None else None
+        named = sample_weight if weight_array(sample_weight) is None else None
         return settings_of({name: getattr(self, name) for name in PARAMETERS}, seed, named)
 
     def _open(self, X: Any, sample_weight: Any = None) -> tuple[Source, Settings]:
@@ -376,8 +374,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             match=settings.match,
             memory=settings.memory,
         )
-        weights = _weight_array(sample_weight)
-        return open_for_model(_as_data(X), reading, result, weights=weights), settings
+        weights = weight_array(sample_weight)
+        return open_for_model(as_data(X), reading, result, weights=weights), settings
 
     @property
     def _n_features_out(self) -> int:
@@ -449,50 +447,4 @@ def from_result(result: Result, description: InputDescription | None = None) -> 
 
 def open_for_fit(estimator: KMeans, X: Any, sample_weight: Any) -> tuple[Source, Settings]:
     settings = estimator._settings(sample_weight, seed_of(estimator.random_state))
-    return open_source(_as_data(X), settings, weights=_weight_array(sample_weight)), settings
-
-
-def _labelled_result(
-    data: engine.Dataset, fit: Fit, given: Settings, started: float, **origin: Any
-) -> Result:
-    clusters, labels = engine.describe_with_labels(data, fit.model)
-    sample = engine.sample(data, _sample_rows(data.source.n_features, len(clusters.counts)))
-    (result,) = build_results(data, [fit], [clusters], sample, given, started, **origin)
-    return replace(result, labels=labels, dims=data.source.description.dims)
-
-
-def _sample_rows(d: int, k: int) -> int:
-    return plot_rows(k, d, _SAMPLE_BYTES)
-
-
-def _as_data(X: Any) -> Any:
-    """Leave lists, and arrays that hold no rows of numbers, to scikit-learn's own checks."""
-    if isinstance(X, np.ndarray):
-        holds_numbers = X.dtype.kind in "biufV"  # bfloat16 is of the last kind
-        ready = bool(X.dtype.names) or (X.ndim > 1 and X.size > 0 and holds_numbers)
-    elif hasattr(X, "__array__"):
-        # An xarray Dataset has no shape, nor has a column of Arrow's.
-        ready = hasattr(X, "shape") or isinstance(X, Mapping) or hasattr(X, "null_count")
-    else:
-        ready = not isinstance(X, list | tuple) or as_paths(X) is not None
-    return X if ready else check_array(X, ensure_all_finite=False, allow_nd=True)
-
-
-def _weight_array(sample_weight: Any) -> Any:
-    return None if isinstance(sample_weight, str | os.PathLike) else sample_weight
-
-
-@contextmanager
-def running(estimator: KMeans, *, fits: bool = False) -> Iterator[None]:
-    """On the estimator's threads. If it is verbose, a fit shows progress, as does any long call."""
-    monitor = Monitor()
-    if estimator.verbose:
-        monitor = Display(stays=True) if fits else Display("Labelling the rows")
-    with limited_threads(threads_of(estimator.n_jobs)), monitor, compile_notice():
-        yield
-
-
-def compile_notice() -> AbstractContextManager:
-    monitor = current_monitor()
-    say = monitor.note if monitor.listens else logging.getLogger("dkm").warning
-    return engine.on_compile(lambda: say(COMPILING))
+    return open_source(as_data(X), settings, weights=weight_array(sample_weight)), settings

@@ -1,23 +1,30 @@
-"""What `KMeans.fit` and `dkm.sweep` share: start, fit, and resume from a checkpoint."""
+"""What fits in Python share: threads and progress, the fit with its checkpoint, and the result."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from dkm import engine, values
-from dkm.jobs import names_a_file, stages
+from dkm.jobs import COMPILING, names_a_file, stages
 from dkm.jobs.identity import identify, settings_record
+from dkm.jobs.results import build_results
 from dkm.jobs.resuming import CheckpointFolder, resume_fit
 from dkm.model import Fit
-from dkm.monitor import current_monitor
-from dkm.parameters import with_start
+from dkm.monitor import Monitor, current_monitor
+from dkm.parameters import threads_of, with_start
+from dkm.progress import Display
 from dkm.readers import as_paths
+from dkm.runtime.machines import limited_threads
+from dkm.selection import plot_rows
 from dkm.settings import Settings, checked
 from dkm.source import Source
+from dkm.storage.result import Result
 
+_SAMPLE_BYTES = 2**21  # kept in memory until the plots need it
 _LABELLING = "Labelling the rows."
 
 
@@ -77,3 +84,32 @@ def _checkpoint_folder(
     inputs = [*(as_paths(X) or ()), *(as_paths(given.metadata) or ())]
     inputs += [given.init] * names_a_file(given.init)
     return CheckpointFolder(checked(values.File(), path, "checkpoint"), inputs)
+
+
+def labelled_result(
+    data: engine.Dataset, fit: Fit, given: Settings, started: float, **origin: Any
+) -> Result:
+    clusters, labels = engine.describe_with_labels(data, fit.model)
+    sample = engine.sample(data, rows_for_plots(data.source.n_features, len(clusters.counts)))
+    (result,) = build_results(data, [fit], [clusters], sample, given, started, **origin)
+    return replace(result, labels=labels, dims=data.source.description.dims)
+
+
+def rows_for_plots(d: int, k: int) -> int:
+    return plot_rows(k, d, _SAMPLE_BYTES)
+
+
+@contextmanager
+def running(estimator: Any, *, fits: bool = False) -> Iterator[None]:
+    """On the estimator's threads. If it is verbose, a fit shows progress, as does any long call."""
+    monitor = Monitor()
+    if estimator.verbose:
+        monitor = Display(stays=True) if fits else Display("Labelling the rows")
+    with limited_threads(threads_of(estimator.n_jobs)), monitor, compile_notice():
+        yield
+
+
+def compile_notice() -> AbstractContextManager:
+    monitor = current_monitor()
+    say = monitor.note if monitor.listens else logging.getLogger("dkm").warning
+    return engine.on_compile(lambda: say(COMPILING))

@@ -6,7 +6,8 @@ import numpy as np
 
 from dkm import engine
 from dkm.errors import InputError
-from dkm.estimator import KMeans, compile_notice, open_for_fit
+from dkm.estimator import KMeans, open_for_fit
+from dkm.fitting import compile_notice
 
 
 def k_means(

@@ -1,18 +1,20 @@
-"""scikit-learn's and dask-ml's parameters, in dkm's terms."""
+"""scikit-learn's and dask-ml's parameters and arguments, in dkm's terms."""
 
+import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-from sklearn.utils.validation import check_random_state
+from sklearn.utils.validation import check_array, check_random_state
 
 from dkm import engine, values
 from dkm.boxes import whole
 from dkm.errors import InputError
 from dkm.jobs.matching import load_start
+from dkm.readers import as_paths
 from dkm.settings import Settings, checked
 from dkm.source import Source
 
@@ -47,6 +49,23 @@ def threads_of(n_jobs: Any) -> int | None:
     if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
         raise InputError(f"n_jobs must be None, or a whole number other than 0, not {n_jobs!r}.")
     return None if n_jobs is None else int(n_jobs)
+
+
+def as_data(X: Any) -> Any:
+    """Leave lists, and arrays that hold no rows of numbers, to scikit-learn's own checks."""
+    if isinstance(X, np.ndarray):
+        holds_numbers = X.dtype.kind in "biufV"  # bfloat16 is of the last kind
+        ready = bool(X.dtype.names) or (X.ndim > 1 and X.size > 0 and holds_numbers)
+    elif hasattr(X, "__array__"):
+        # An xarray Dataset has no shape, nor has a column of Arrow's.
+        ready = hasattr(X, "shape") or isinstance(X, Mapping) or hasattr(X, "null_count")
+    else:
+        ready = not isinstance(X, list | tuple) or as_paths(X) is not None
+    return X if ready else check_array(X, ensure_all_finite=False, allow_nd=True)
+
+
+def weight_array(sample_weight: Any) -> Any:
+    return None if isinstance(sample_weight, str | os.PathLike) else sample_weight
 
 
 def with_start(init: Any, settings: Settings, source: Source, ks: Sequence[int]) -> Settings:

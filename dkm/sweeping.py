@@ -11,8 +11,8 @@ import numpy as np
 
 from dkm import engine, values
 from dkm.errors import InputError
-from dkm.estimator import KMeans, compile_notice, from_result, open_for_fit, running
-from dkm.fitting import fitting
+from dkm.estimator import KMeans, from_result, open_for_fit
+from dkm.fitting import compile_notice, fitting, running
 from dkm.jobs.results import build_results, describe_sweep
 from dkm.jobs.saving import axes_of, label_values
 from dkm.model import Model
