@@ -39,7 +39,8 @@ from dkm.selection.plot_data import with_plot_data
 from dkm.settings import SEEDINGS, Settings, checked
 from dkm.source import InputDescription, Source
 from dkm.storage.location import is_url, redact
-from dkm.storage.result import Result, read_result
+from dkm.storage.result import Result
+from dkm.storage.result_reading import read_result
 
 _OF_COMPONENTS = "components_", "explained_variance_", "explained_variance_ratio_"
 

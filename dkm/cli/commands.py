@@ -45,7 +45,7 @@ def _show(job: Job, summary: dict[str, Any], describe: Callable[[], str]) -> Non
 
 def _fit(asked: Invocation) -> None:
     from dkm.jobs.fit import plan_fit, run_fit
-    from dkm.storage.result import read_model
+    from dkm.storage.result_reading import read_model
 
     job = asked.job()
     if asked.values.get("dry_run"):

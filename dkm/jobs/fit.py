@@ -25,14 +25,9 @@ from dkm.settings import Settings
 from dkm.source import Source
 from dkm.storage.arrays import LabelSink
 from dkm.storage.paths import StoragePath
-from dkm.storage.result import (
-    Result,
-    create_sink,
-    read_model,
-    stored_ids,
-    subgroup_name,
-    write_result,
-)
+from dkm.storage.result import Result, subgroup_name
+from dkm.storage.result_reading import read_model, stored_ids
+from dkm.storage.result_writing import create_sink, write_result
 
 
 def run_fit(job: Job, monitor: Monitor, command: str = "fit") -> dict[str, Any]:

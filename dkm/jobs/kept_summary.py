@@ -13,7 +13,8 @@ from dkm.source import Column, Source
 from dkm.storage.arrays import get_array
 from dkm.storage.kept_summary import PATH, Categories, KeptSummary, read_kept, write_kept
 from dkm.storage.label_table import RowReader
-from dkm.storage.result import Result, read_result
+from dkm.storage.result import Result
+from dkm.storage.result_reading import read_result
 from dkm.storage.workspace import Workspace
 
 MOST_CATEGORIES = 256

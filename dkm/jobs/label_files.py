@@ -19,7 +19,7 @@ from dkm.storage.arrays import get_array
 from dkm.storage.extras import Extra, Finished
 from dkm.storage.label_arrays import Labels, write_npy
 from dkm.storage.paths import StoragePath
-from dkm.storage.result import stored_description
+from dkm.storage.result_reading import stored_description
 
 _TIFF, _NETCDF = (".tif", ".tiff"), (".nc", ".nc4")
 

@@ -20,7 +20,8 @@ from dkm.settings import SEEDINGS, Settings
 from dkm.source import Source
 from dkm.storage.location import reaching
 from dkm.storage.paths import UNFINISHED, StoragePath
-from dkm.storage.result import Result, read_model
+from dkm.storage.result import Result
+from dkm.storage.result_reading import read_model
 
 
 def open_for_model(data: Any, settings: Settings, trained: Result, **options: Any) -> Source:

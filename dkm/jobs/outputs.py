@@ -18,7 +18,7 @@ from dkm.storage.arrays import lacks_labels
 from dkm.storage.extras import RECEIPTS, Finished
 from dkm.storage.location import absolute, overlaps, redact
 from dkm.storage.paths import StoragePath
-from dkm.storage.result import read_model, read_result, stored_nearest
+from dkm.storage.result_reading import read_model, read_result, stored_nearest
 from dkm.storage.workspace import Workspace
 
 RESULT_KINDS = ("fit", "sweep", "labels")

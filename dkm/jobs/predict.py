@@ -21,7 +21,9 @@ from dkm.source import Source
 from dkm.storage.coordinates import digest
 from dkm.storage.location import absolute, reaching, redact
 from dkm.storage.paths import StoragePath
-from dkm.storage.result import Result, create_sink, read_result, write_attributes, write_counts
+from dkm.storage.result import Result
+from dkm.storage.result_reading import read_result
+from dkm.storage.result_writing import create_sink, write_attributes, write_counts
 
 
 def run_predict(

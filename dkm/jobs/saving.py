@@ -22,14 +22,9 @@ from dkm.storage.arrays import ROW_ARRAYS
 from dkm.storage.file_list import FILES
 from dkm.storage.location import overlaps, redact
 from dkm.storage.paths import StoragePath
-from dkm.storage.result import (
-    OWN_NAMES,
-    Result,
-    create_sink,
-    stored_description,
-    stored_ids,
-    write_result,
-)
+from dkm.storage.result import OWN_NAMES, Result
+from dkm.storage.result_reading import stored_description, stored_ids
+from dkm.storage.result_writing import create_sink, write_result
 from dkm.storage.workspace import Workspace
 
 _CHUNK_BYTES = "4MiB"

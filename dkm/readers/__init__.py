@@ -36,6 +36,7 @@ from dkm.readers.objects import as_array, given_weights, is_instance, named_weig
 from dkm.readers.options import ReadOptions, can_match_by
 from dkm.readers.rows import ArraySource, DenseSource
 from dkm.readers.table_objects import open_table
+from dkm.readers.variables import Variable
 from dkm.settings import FILLINGS, Settings
 from dkm.source import Source
 from dkm.storage.location import (
@@ -206,7 +207,7 @@ def _open_object(data: Any, options: ReadOptions) -> ArraySource:
         return open_object(data, options)
     if (source := open_table(data, options)) is not None:
         return source
-    return cube.open_array(cube.Variable(as_array(data, options)), options)
+    return cube.open_array(Variable(as_array(data, options)), options)
 
 
 def _own_chunks(data: Any, source: ArraySource) -> tuple[tuple[int, ...], ...] | None:
@@ -250,7 +251,7 @@ def _open(location: str, options: ReadOptions) -> ArraySource:
 
         return open_arrow([location], options)
     if name.endswith(".npy"):
-        return cube.open_array(cube.Variable(open_npy(location)), options)
+        return cube.open_array(Variable(open_npy(location)), options)
     if name.endswith((".tif", ".tiff", ".vrt", ".jp2")):
         from dkm.readers.raster import open_raster
 

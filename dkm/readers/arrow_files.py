@@ -15,8 +15,9 @@ from dkm.errors import InputError
 from dkm.readers import arrow, table
 from dkm.readers.arrays import open_seekable
 from dkm.readers.options import ReadOptions
-from dkm.readers.parquet import Footer, RowGroup, footer_of, open_footers, raise_unless_damage
 from dkm.readers.refusals import HEAD_BYTES, recognise
+from dkm.readers.row_group_table import open_footers
+from dkm.readers.row_groups import Footer, RowGroup, footer_of, raise_unless_damage
 from dkm.readers.rows import DenseSource
 from dkm.readers.spill import SpilledArray, TemporaryFolder
 from dkm.storage.location import is_url, open_filesystem, redact

@@ -1,54 +1,27 @@
-"""An array of any rank, or a dataset of several: find its features, rows and coordinates."""
+"""An array of any rank, or a stack of several, as rows with their coordinates."""
 
 import math
-import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
-
-import numpy as np
 
 from dkm.boxes import touched
 from dkm.errors import EmptyError, InputError
 from dkm.readers import cf
-from dkm.readers.arrays import Array, widened
 from dkm.readers.fields import Flattened, cell_names, check_cells
 from dkm.readers.options import FeatureError, ReadOptions, listing
 from dkm.readers.rows import ArraySource, ColumnGroup, DenseSource, check_numeric, check_size
+from dkm.readers.variables import (
+    FEATURE_DIMS,
+    Variable,
+    Variables,
+    feature_dims,
+    names_along,
+    shown_sizes,
+)
 from dkm.settings import Settings
 from dkm.source import Column, Coordinate, Field, InputDescription
-
-_FEATURE_DIMS = {"band", "bands", "c", "channel", "channels", "feature", "features", "variable"}
-_FEATURE_DIMS |= {"wavelength", "wavelengths"}
-_MAP_DIMS = {"x", "y", "lat", "lon", "latitude", "longitude"}
-
-
-@dataclass(frozen=True)
-class Variable:
-    data: Array
-    dims: tuple[str, ...] | None = None
-    attrs: dict[str, Any] = field(default_factory=dict)  # those of the CF conventions count
-    fill_origin: str | None = None  # what declared `_FillValue`, if no attribute did
-    is_level: bool = False  # one of the coordinates that were stacked into its dimension
-    notes: tuple[str, ...] = ()  # for the summary
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "data", widened(self.data))
-
-    @property
-    def axes(self) -> tuple[str, ...]:
-        rank = len(self.data.shape)
-        if self.dims is None and rank == 2:
-            return "row", "feature"
-        return tuple(f"dim_{axis}" for axis in range(rank)) if self.dims is None else self.dims
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        return dict(zip(self.axes, self.data.shape, strict=True))
-
-
-Variables = dict[str, Variable]
 
 
 def open_array(
@@ -156,7 +129,7 @@ def _steps(
 
 
 def _is_one_band(array: Variable, options: ReadOptions) -> bool:
-    named = array.dims and _FEATURE_DIMS.intersection(map(str.lower, array.dims))
+    named = array.dims and FEATURE_DIMS.intersection(map(str.lower, array.dims))
     has_features = named or options.settings.feature_dim is not None or "feature_dim" in array.attrs
     return not (has_features or array.data.sparse)
 
@@ -164,66 +137,9 @@ def _is_one_band(array: Variable, options: ReadOptions) -> bool:
 def _check_aligned(name: str, array: Variable, sizes: dict[str, int], advice: str = "") -> None:
     if not array.sizes.items() <= sizes.items():
         raise InputError(
-            f"{name!r} has dimensions {_shown(array.sizes)}, which are not among {_shown(sizes)}."
-            + advice
+            f"{name!r} has dimensions {shown_sizes(array.sizes)}, which are not among "
+            f"{shown_sizes(sizes)}.{advice}"
         )
-
-
-def feature_dims(array: Variable, options: ReadOptions) -> tuple[str, ...]:
-    given = options.settings.feature_dim
-    if given is None and "feature_dim" in array.attrs:  # as `dkm convert` writes
-        stored = tuple(np.ravel(array.attrs["feature_dim"]).tolist())
-        given = stored if set(stored) <= set(array.axes) else None
-    asked = given if isinstance(given, tuple) else (given,)
-    dims = tuple(_feature_dim(array, each, options) for each in asked)
-    if len(set(dims)) < len(dims):
-        raise InputError(f"--feature-dim names {max(dims, key=dims.count)!r} more than once.")
-    return dims
-
-
-def _feature_dim(array: Variable, given: str | int | None, options: ReadOptions) -> str:
-    axes = array.axes
-    if given in axes:
-        if not array.sizes[str(given)]:
-            raise EmptyError(f"{options.name} is empty: it has no steps along {given!r}.")
-        return str(given)
-    if isinstance(given, int) and -len(axes) <= given < len(axes):
-        return axes[given]
-    likely = [dim for dim in axes if dim.lower() in _FEATURE_DIMS]
-    if given is None and len(likely) == 1:
-        return likely[0]
-    if given is None and len(axes) == 2:
-        return axes[1]
-    choices = ", ".join(
-        f"{axis if array.dims is None else dim} (length {size:,})"
-        for axis, (dim, size) in enumerate(array.sizes.items())
-    )
-    problem = (
-        "does not say which axis holds its features" if given is None else f"has no axis {given!r}"
-    )
-    raise InputError(f"{options.name} {problem}. Set --feature-dim to one of: {choices}.")
-
-
-def names_along(dim: str, coordinates: Variables, options: ReadOptions) -> list[str] | None:
-    """The values of a dimension's coordinate, or for a stacked one such as "lat=10.0 lon=2.5"."""
-    along = {name: c for name, c in sorted(coordinates.items()) if c.axes == (dim,)}
-    if dim in along:
-        return cf.as_names(along[dim].data[:], along[dim].attrs)
-    # A file does not say which coordinates were stacked, but a model's names do.
-    known = re.findall(r"([^\s:=]+)=", options.features[0]) if options.features else []
-    levels = [
-        [f"{name}={value}" for value in cf.as_names(level.data[:], level.attrs)]
-        for name, level in along.items()
-        if level.is_level or name in known
-    ]
-    return [" ".join(parts) for parts in zip(*levels, strict=True)] or None
-
-
-def band_names(descriptions: Sequence[str], options: ReadOptions) -> list[str] | None:
-    """The bands' descriptions, unless bands are asked for in another way, such as by number."""
-    usable = all(descriptions) and len(set(descriptions)) > 1
-    asked = options.wanted or options.settings.exclude or ()
-    return list(descriptions) if usable and set(asked) <= set(descriptions) else None
 
 
 def _as_group(array: Variable, row_dims: tuple[str, ...], options: ReadOptions) -> ColumnGroup:
@@ -314,87 +230,6 @@ def _column(group: ColumnGroup, attrs: dict[str, Any], rank: int) -> Column:
     from dkm.readers.kept import ArrayColumn  # which loads Arrow
 
     return ArrayColumn(group, attrs, rank)
-
-
-def _shown(sizes: dict[str, int]) -> str:
-    return "(" + ", ".join(f"{dim}: {size}" for dim, size in sizes.items()) + ")"
-
-
-def open_dataset(members: Variables, declared: set[str], options: ReadOptions) -> ArraySource:
-    """`declared` names coordinates, beside those that the members' attributes point to."""
-    linked = declared | {n for m in members.values() for n in (*m.axes, *linked_from(m))}
-    coordinates = {name: member for name, member in members.items() if name in linked}
-    reserved = {*linked, *options.weights_and_ids}
-    numbers = [
-        name
-        for name, member in members.items()
-        if name not in reserved and member.data.dtype.kind in "biuf" and member.data.shape
-    ]
-    describing = {n for m in members.values() for n in _named_by(m, cf.DESCRIBING)}
-    usable = [name for name in numbers if name not in describing] or numbers
-    rest = [name for name in usable if name not in (options.settings.exclude or ())]
-    if options.settings.columns is None and 0 < len(rest) < len(usable):
-        options = replace(options, settings=replace(options.settings, columns=tuple(rest)))
-    wanted = _wanted(members, usable, options)
-    source: ArraySource
-    if len(wanted) == 1 and _holds_features(members[wanted[0]], wanted[0], options):
-        if options.settings.columns == tuple(wanted):
-            options = replace(options, settings=replace(options.settings, columns=None))
-        source = open_array(members[wanted[0]], options, coordinates, beside=members)
-    else:
-        source = open_stack({n: members[n] for n in wanted}, options, coordinates, members)
-    unlisted = {*(reserved - describing), *wanted, options.settings.weights}
-    unused = [name for name in members if name not in unlisted]
-    left_out = (*source.description.left_out, *(n for n in unused if members[n].data.shape))
-    source.description = replace(source.description, left_out=left_out)
-    return source
-
-
-def linked_from(array: Variable) -> list[str]:
-    """The names of an array's coordinates and CRS."""
-    return [*_named_by(array, ("coordinates", "grid_mapping")), "spatial_ref"]
-
-
-def _named_by(array: Variable, keys: tuple[str, ...]) -> list[str]:
-    links = (str(array.attrs.get(key, "")) for key in keys)
-    # "crs: x y" names three variables, but the cell measure "area: cell_area" only one.
-    return re.sub(r"\b(area|volume):|:", " ", " ".join(links)).split()
-
-
-def _wanted(members: Variables, usable: list[str], options: ReadOptions) -> list[str]:
-    columns, wanted = options.settings.columns, options.wanted
-    if options.features and not set(options.features) <= set(members):
-        # They may be steps along a dimension: of several variables, or of one.
-        stems = tuple(dict.fromkeys(name.partition(":")[0] for name in options.features))
-        if set(stems) <= set(members):
-            wanted = stems
-        elif columns and len(columns) == 1 and columns[0] in members:
-            wanted = columns
-    one_cube = len(usable) == 1 and set(wanted or ()).isdisjoint(members)
-    if wanted and not (one_cube and _holds_features(members[usable[0]], "", options)):
-        options.find(wanted, list(dict.fromkeys([*usable, *members])), "variable")
-        return list(wanted)
-    if not usable:
-        raise InputError(f"{options.name} holds no array of numbers.")
-    if len({frozenset(members[name].sizes.items()) for name in usable}) > 1:
-        choices = "; ".join(f"{name} {_shown(members[name].sizes)}" for name in usable[:20])
-        raise InputError(
-            f"The variables of {options.name} differ in their dimensions. Choose with --columns "
-            f"from: {choices}."
-        )
-    return usable
-
-
-def _holds_features(array: Variable, name: str, options: ReadOptions) -> bool:
-    """Whether a dataset's only chosen variable has a feature axis, or is the one feature."""
-    dims = {dim.lower() for dim in array.axes}
-    if options.features == (name,):
-        return False
-    if options.settings.feature_dim is not None or dims & _FEATURE_DIMS:
-        return True
-    if options.as_band:
-        return False
-    return options.settings.columns != (name,) and len(dims) > 1 and not dims <= _MAP_DIMS
 
 
 def open_stack(

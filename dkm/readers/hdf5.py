@@ -8,10 +8,11 @@ import h5py
 from dkm.errors import InputError
 from dkm.readers import cf, cube
 from dkm.readers.arrays import Hdf5Array, is_narrow_float, open_hdf5
-from dkm.readers.cube import Variable
+from dkm.readers.cube_dataset import open_dataset
 from dkm.readers.options import ReadOptions, listing
 from dkm.readers.refusals import HEAD_BYTES, recognise
 from dkm.readers.rows import ArraySource
+from dkm.readers.variables import Variable
 from dkm.storage.location import is_url, open_filesystem
 
 _CF_ATTRIBUTES = (*cf.NODATA, *cf.RANGES, *cf.PACKING)
@@ -36,7 +37,7 @@ def open_file(location: str, inside: str, options: ReadOptions) -> ArraySource:
     if isinstance(node, h5py.Group):
         if all(isinstance(node.get(name), h5py.Dataset) for name in options.wanted or ["/"]):
             names = [*(options.wanted or ()), *options.named]
-            return cube.open_dataset(_members(node, names, location), set(), options)
+            return open_dataset(_members(node, names, location), set(), options)
         node = _only_matrix(node, options.name)
     array = _variable(node, location)
     rows = array.axes[:1] if array.dims or node.ndim == 2 else None

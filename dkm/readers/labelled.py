@@ -15,11 +15,12 @@ from dkm.boxes import Box
 from dkm.errors import InputError
 from dkm.readers import cf, cube
 from dkm.readers.arrays import Array, MemoryArray, SlicedArray, open_seekable
-from dkm.readers.cube import Variable, Variables
+from dkm.readers.cube_dataset import linked_from, open_dataset
 from dkm.readers.objects import as_array
 from dkm.readers.options import ReadOptions
 from dkm.readers.raster_masks import file_mask, with_file_mask
 from dkm.readers.rows import ArraySource, storable
+from dkm.readers.variables import Variable, Variables, band_names, feature_dims
 from dkm.storage.attributes import unpack
 
 _NETCDF_SETTINGS = threading.Lock()  # the library reads on one thread at a time in any case
@@ -88,16 +89,16 @@ def open_xarray(
         mask = file_mask(data) if "band" in data.indexes else None
         alpha = np.flatnonzero(data["band"].isin(mask.alpha)).tolist() if mask else []
         labels = [t or "alpha" * (n in alpha) for n, t in enumerate(_descriptions(data, options))]
-        if names := cube.band_names(labels, options):
+        if names := band_names(labels, options):
             coordinates["band"] = Variable(MemoryArray(np.array(names, object)), ("band",))
         array = _data_variable(data, options)
         if alpha and (
-            len(alpha) == data.sizes["band"] or cube.feature_dims(array, options) != ("band",)
+            len(alpha) == data.sizes["band"] or feature_dims(array, options) != ("band",)
         ):
             alpha = []
         return cube.open_array(array, options, coordinates, beside=beside, optional=alpha)
     variables = {str(name): _data_variable(array, options) for name, array in data.items()}
-    return cube.open_dataset(variables | coordinates, set(coordinates), options)
+    return open_dataset(variables | coordinates, set(coordinates), options)
 
 
 def open_netcdf(location: str, options: ReadOptions, inside: str = "") -> ArraySource:
@@ -124,7 +125,7 @@ def open_netcdf(location: str, options: ReadOptions, inside: str = "") -> ArrayS
     data = opened(group)
     if name not in data:
         return open_xarray(opened(inside) if name else data, options)
-    linked = cube.linked_from(_variable(data[name].variable, options))
+    linked = linked_from(_variable(data[name].variable, options))
     data = data.set_coords([other for other in linked if other in data and other != name])
     beside = {n: _data_variable(data[n], options) for n in options.named if n in data}
     return open_xarray(data[name], options, beside)

@@ -16,10 +16,10 @@ from dkm.boxes import Box, regular_starts
 from dkm.errors import InputError
 from dkm.readers import cf, cube
 from dkm.readers.arrays import Array, MemoryArray
-from dkm.readers.cube import Variable
 from dkm.readers.options import ReadOptions
 from dkm.readers.rows import ArraySource, storable
 from dkm.readers.spill import TemporaryFolder
+from dkm.readers.variables import Variable, band_names, names_along
 from dkm.storage.location import is_url, open_filesystem
 
 _GDAL_CACHE_BYTES = 2**22  # its default is a twentieth of the machine's memory
@@ -124,9 +124,9 @@ def open_raster(location: str, options: ReadOptions) -> ArraySource:
         is_tile = options.one_of_many and not download and "NETCDF_DIM_EXTRA" not in file.tags()
         along, coordinates = ("band", _place(file)) if is_tile else _coordinates(path, options)
     numbers = [str(n + 1) for n in range(len(labels))]
-    names = cube.names_along(along, coordinates, options) or numbers
+    names = names_along(along, coordinates, options) or numbers
     if along == "band" and len(labels) > len(array.alpha) + 1:
-        names = cube.band_names(labels, options) or names
+        names = band_names(labels, options) or names
     image = Variable(
         array, (along, "y", "x"), attrs | {"feature_dim": along}, "the raster's nodata"
     )

@@ -8,10 +8,10 @@ import zarr
 from dkm.errors import InputError
 from dkm.readers import cube, zarr_store
 from dkm.readers.arrays import Array, Hdf5Array, MemoryArray
-from dkm.readers.cube import Variable
 from dkm.readers.objects import as_array, is_instance
 from dkm.readers.options import ReadOptions, listing
 from dkm.readers.rows import ArraySource
+from dkm.readers.variables import Variable
 from dkm.readers.zarr_array import ZarrArray
 
 SPARSE_ENCODINGS = ("csr_matrix", "csc_matrix")

@@ -9,9 +9,10 @@ import zarr
 from dkm.errors import InputError
 from dkm.readers import cube, single_cell
 from dkm.readers.arrays import MemoryArray
-from dkm.readers.cube import Variable
+from dkm.readers.cube_dataset import linked_from, open_dataset
 from dkm.readers.options import ReadOptions, listing
 from dkm.readers.rows import ArraySource
+from dkm.readers.variables import Variable
 from dkm.readers.zarr_array import ZarrArray
 from dkm.readers.zarr_store import Node, child, names_in, parent_of
 from dkm.storage.attributes import decode_fill
@@ -43,7 +44,7 @@ def open_zarr(node: Node, options: ReadOptions) -> ArraySource:
 def _open_array(array: Variable, parent: zarr.Group | None, options: ReadOptions) -> ArraySource:
     if parent is None:
         return cube.open_array(array, options)
-    linked = [*(array.dims or ()), *cube.linked_from(array)]
+    linked = [*(array.dims or ()), *linked_from(array)]
     members = {n: child(parent, n) for n in {*linked, *options.named} if "/" not in n}
     beside = {n: v for n, m in members.items() if (v := _as_variable(m, options))}
     beside = {name: variable for name, variable in beside.items() if variable.dims is not None}
@@ -57,9 +58,9 @@ def _open_group(group: zarr.Group, options: ReadOptions) -> ArraySource:
     labelled = {name: array for name, array in arrays.items() if array.dims is not None}
     if labelled:
         coordinates = set(str(group.attrs.get("coordinates", "")).split())
-        return cube.open_dataset(labelled, coordinates, options)
+        return open_dataset(labelled, coordinates, options)
     if arrays and options.wanted:
-        return cube.open_dataset({n: _numbered(a) for n, a in arrays.items()}, set(), options)
+        return open_dataset({n: _numbered(a) for n, a in arrays.items()}, set(), options)
     inside = [name for name, member in members.items() if member is not None]
     if not inside:
         raise InputError(f"{options.name} is an empty group.")

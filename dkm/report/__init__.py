@@ -21,7 +21,8 @@ from dkm.selection.consensus import INDICES, verdict
 from dkm.selection.standouts import MOST_LISTED
 from dkm.storage.location import overlaps
 from dkm.storage.paths import StoragePath
-from dkm.storage.result import Result, read_result
+from dkm.storage.result import Result
+from dkm.storage.result_reading import read_result
 
 Plots = dict[str, Callable[[ReportData], Panel | None]]  # None where there is nothing to show
 

@@ -6,7 +6,7 @@ import numpy as np
 import zarr
 
 from dkm.files import Files, common_folder
-from dkm.storage.arrays import create_array, get_array, read_array
+from dkm.storage.arrays import create_array
 
 FILES = "files"
 
@@ -23,12 +23,3 @@ def write_files(result: zarr.Group, files: Files) -> None:
     for name, values in arrays.items():
         dims = ("file", "axis")[: values.ndim]
         create_array(group, name, values.shape, values.dtype, dimension_names=dims)[...] = values
-
-
-def read_files(result: zarr.Group) -> Files | None:
-    if not isinstance(group := result.get(FILES), zarr.Group):
-        return None
-    attrs: Any = group.attrs
-    paths = [attrs["folder"] + name for name in read_array(group, "name").tolist()]
-    shapes = [tuple(row) if all(row) else (0,) for row in read_array(group, "shape").tolist()]
-    return Files(paths, shapes, get_array(result, "labels").shape, attrs["axis"])

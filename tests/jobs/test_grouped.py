@@ -28,7 +28,7 @@ from dkm.readers import open_source
 from dkm.settings import Settings
 from dkm.storage import sorting
 from dkm.storage.paths import StoragePath
-from dkm.storage.result import read_model
+from dkm.storage.result_reading import read_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

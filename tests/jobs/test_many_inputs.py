@@ -14,7 +14,6 @@ from parts import WRITERS, X, write_parts, write_tiff
 
 from dkm import KMeans, load_model, sweep
 from dkm.runtime.clusters import local_cluster
-from dkm.storage.file_list import read_files
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -99,7 +98,7 @@ def test_every_command_takes_many_files(tmp_path, expected):
         files = xr.open_zarr(result, group="files")
         assert files.name.values.tolist() == ["b.npy", "a.npy"]
         assert files.start.values.tolist() == [0, 700]
-        assert read_files(zarr.open_group(result)).paths[1] == str(tmp_path / "a.npy")
+        assert files.attrs["folder"] == f"{tmp_path}/"
     assert zarr.open_array("l.zarr/labels")[:].tolist() == expected.labels_.tolist()
     dkm("convert", "--config", job, "--exclude", "1", "-o", "data.zarr")
     np.testing.assert_array_equal(xr.open_zarr("data.zarr").X, X[:, [0, 2]])

@@ -14,7 +14,7 @@ from dkm import KMeans
 from dkm.report import plot, report_html
 from dkm.report.data import ReportData
 from dkm.storage.kept_summary import read_kept
-from dkm.storage.result import read_result
+from dkm.storage.result_reading import read_result
 
 FIT = ("in.parquet", "--columns", "embedding", "--missing", "skip", "-o", "fit.zarr")
 
