@@ -141,7 +141,7 @@ class Settings(_Declared):
         None,
         DATA,
         values.Table(),
-        "a table with a row for each input row, for IDs and weights",
+        "a table with a row for each input row, for IDs, weights and kept columns",
         recorded=False,
     )
     id_column: str | None = _option(
@@ -238,7 +238,7 @@ class RunOptions(_Declared):
         False, OUTPUT, values.Flag(), "also store each row's distance to its centre"
     )
     nearest: int | None = _option(
-        None, OUTPUT, values.Count(), "also store so many nearest centres of each row, in order"
+        None, OUTPUT, values.Count(), "also store the N nearest centres of each row, in order"
     )
     centers: str | None = _option(
         None, OUTPUT, values.File(), "also write the centres to a .npy or .csv file"
@@ -259,7 +259,7 @@ class RunOptions(_Declared):
         "also write the rows to a folder of Parquet files, by cluster and distance",
     )
     per_cluster: int | None = _option(
-        None, OUTPUT, values.Count(), "limit --grouped to the rows nearest each centre"
+        None, OUTPUT, values.Count(), "limit --grouped to the N rows nearest each centre"
     )
     keep: tuple[str, ...] | None = _option(
         None, OUTPUT, values.Names(), "input columns to carry into --table, --grouped and --report"

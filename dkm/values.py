@@ -211,14 +211,18 @@ class Size(Number):
 
 
 class Names(Kind):
-    """Names between commas. One that holds a comma goes in double quotes, as in a CSV header."""
+    """Names between commas. One that holds a comma goes in double quotes, as in a CSV header.
+
+    A whole number, such as a position or a band's, stands for its digits.
+    """
 
     metavar = "A,B,C"
 
     def check(self, value: Any) -> tuple[str, ...]:
         if isinstance(value, str):
             value = [name.strip() for name in next(csv.reader([value], skipinitialspace=True))]
-        names = tuple(value) if isinstance(value, Iterable) else ()
+        given = value if isinstance(value, Iterable) else [value]
+        names = tuple(str(name) if _is_number(name, Integral) else name for name in given)
         if not names or not all(isinstance(name, str) and name for name in names):
             raise InputError(f"must be a list of names, not {value!r}.")
         if len(set(names)) < len(names):
@@ -281,8 +285,14 @@ class Start(Kind):
         if centers.ndim != 2:
             raise InputError(f"must be a k x d array, not one of shape {centers.shape}.")
         left_out = np.isnan(centers).all(axis=0)  # as a fit gives features that are always missing
-        if not (np.isfinite(centers).all(axis=0) | (left_out & ~left_out.all())).all():
-            raise InputError("must not hold NaN or infinity.")
+        usable = np.isfinite(centers)
+        usable |= left_out & ~left_out.all()
+        if not usable.all():
+            row, column = np.unravel_index(usable.argmin(), usable.shape)
+            raise InputError(
+                f"must not hold a gap, NaN or infinity, as centre {row} does in feature {column} "
+                "(counting from 0)."
+            )
         is_labelled = hasattr(value, "columns") or hasattr(value, "dims")
         given = {"labelled": value} if is_labelled else np.asarray(value).dtype.metadata
         return centers.view(np.dtype(np.float64, metadata=dict(given))) if given else centers

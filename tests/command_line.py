@@ -4,6 +4,7 @@ import io
 import json
 import multiprocessing
 import os
+import resource
 import signal
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -57,6 +58,12 @@ def _run(words, log, prepare):
         prepare()
     with Path(log).open("a", buffering=1) as file, redirect_stdout(file), redirect_stderr(file):
         sys.exit(main(words))
+
+
+def limit_files(size):
+    """Writes past this size fail, as on a full disk."""
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
 def die_while_labelling():

@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import dkm
@@ -44,6 +44,7 @@ class Command:
     takes_config: bool = True
     takes_dry_run: bool = False
     defaults: dict[str, object] = field(default_factory=dict)  # where they are not the option's
+    helps: dict[str, str] = field(default_factory=dict)  # likewise
 
 
 def _output(metavar: str, help: str, required: bool = True) -> Argument:
@@ -84,6 +85,10 @@ COMMANDS = {
         "label new data with a fitted model, or with centres",
         (_MODEL, _INPUT, _output("LABELS.zarr", "where the labels go"), _WHICH_K),
         ("metric", *_group(DATA), *_group(RUNNING, but="scratch"), *_group(OUTPUT, but="report")),
+        helps={
+            "metric": "the distance to centres from a file, as a result has its own",
+            "keep": "input columns to carry into --table and --grouped",
+        },
     ),
     "sweep": _clustering(
         "fit several values of k and recommend one",
@@ -96,6 +101,7 @@ COMMANDS = {
         (_RESULT, _output("REPORT.html", "where the report goes"), _WHICH_K),
         ("overwrite",),
         takes_config=False,
+        helps={"overwrite": "replace an earlier report"},
     ),
     "convert": Command(
         "write any input as well-chunked Zarr",
@@ -104,6 +110,7 @@ COMMANDS = {
             *("weights", "columns", "exclude", "stack", "metadata", "id_column", "feature_dim"),
             *("nodata", "memory", "overwrite", "json"),
         ),
+        helps={"overwrite": "replace an earlier conversion that differs"},
     ),
 }
 
@@ -140,7 +147,7 @@ def parse_arguments(argv: Sequence[str]) -> Invocation:
         known = [OPTIONS[option].flag for option in command.options]
         hint = suggestion(unknown[0].partition("=")[0], known) or f" See dkm {name} --help."
         raise InputError(f"dkm {name} does not take {unknown[0]!r}.{hint}")
-    given = command.defaults | _configured(flags) | flags
+    given = command.defaults | _configured(name, flags) | flags
     return Invocation(name, _check(name, command, given))
 
 
@@ -155,7 +162,7 @@ def _join_negatives(argv: Sequence[str]) -> list[str]:
     return words
 
 
-def _configured(flags: dict[str, Any]) -> dict[str, Any]:
+def _configured(command: str, flags: dict[str, Any]) -> dict[str, Any]:
     if "config" not in flags:
         return {}
     from dkm.cli.config import load_config
@@ -164,6 +171,11 @@ def _configured(flags: dict[str, Any]) -> dict[str, Any]:
     if "scheduler" in flags or "scheduler_file" in flags:
         for name in ("scheduler", "scheduler_file", "cluster"):
             config.pop(name, None)
+    if command == "predict":  # which may share the file of a sweep, or of a fit with a report
+        if not isinstance(config.get("k"), int):
+            config.pop("k", None)
+        if {"table", "grouped"}.isdisjoint(config | flags):
+            config.pop("keep", None)
     return config
 
 
@@ -191,9 +203,8 @@ class _Once(argparse.Action):
 
     def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
         if (first := vars(namespace).setdefault(self.dest, value)) is not value and first != value:
-            advice = (
-                "Join the names with commas" if self.dest in ("columns", "keep") else "Give it once"
-            )
+            is_list = self.dest in ("columns", "exclude", "keep")
+            advice = "Join the names with commas" if is_list else "Give it once"
             raise InputError(f"{flag} is given twice, as {first} and as {value}. {advice}.")
 
 
@@ -222,6 +233,7 @@ def _declare(parser: argparse.ArgumentParser, command: Command) -> None:
     titles = dict.fromkeys([*(option.group for option in options), OUTPUT])
     groups = {title: parser.add_argument_group(title) for title in titles}
     for option in options:
+        option = replace(option, help=command.helps.get(option.name, option.help))
         shown = _option_arguments(option, command.defaults.get(option.name, option.default))
         groups[option.group].add_argument(option.flag, **shown)
     if command.takes_config:
@@ -252,5 +264,5 @@ def _option_arguments(option: Option, default: Any) -> dict[str, Any]:
     if isinstance(kind, values.Choice):
         text += f": {', '.join(kind.choices)}"
     if default is not None:
-        text += f" (default: {default})"
+        text = f"{text.partition(' (default:')[0]} (default: {default})"
     return {"type": kind.parse, "metavar": kind.metavar, "help": text.replace("%", "%%")}

@@ -109,7 +109,8 @@ def _read_text(stored: StoragePath) -> tuple[np.ndarray, Names]:
 
 
 def _counts_up(column: np.ndarray) -> bool:
-    return np.array_equal(column, np.arange(len(column)))
+    """From 0, or from 1 as in R."""
+    return column[0] in (0, 1) and bool((np.diff(column) == 1).all())
 
 
 def _read_own(stored: StoragePath) -> tuple[np.ndarray, Names] | None:

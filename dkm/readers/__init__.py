@@ -4,8 +4,8 @@ A reader has three parts, from the bottom up:
 
 - An `Array` gives the stored values of a box: `arrays`, `dask_array`, `zarr_array` and `spill`.
 - `rows` and `sparse` read one or more arrays as rows of features, with weights and missing values.
-- `cube` (N-D arrays and datasets) and `table` decide what the features, IDs and weights are. The
-  other modules open one format each for these two.
+- `cube` (N-D arrays), `cube_dataset` and `table` decide what the features, IDs and weights are.
+  The other modules open one format each for these.
 
 Above the readers, `files` lists many files, and `many` and `stacked` make one input of them.
 """
@@ -97,7 +97,7 @@ def open_source(
         add_metadata(source, _open_data(settings.metadata, metadata_options(options)), options)
     if weights is not None:
         source.set_weights(given_weights(weights, source, options))
-    elif settings.weights is not None and not source.weighted and "*" in redact(settings.weights):
+    elif settings.weights is not None and not source.weighted and _names_files(settings.weights):
         from dkm.readers.metadata import add_weights
 
         bare = ReadOptions(Settings(memory=settings.memory), None, options.temporary, as_band=True)
@@ -114,6 +114,14 @@ def open_source(
     source = _decoded(source, options)
     has_gaps = settings.missing in FILLINGS or source.description.field
     return source.with_gaps() if has_gaps else source
+
+
+def _names_files(weights: str) -> bool:
+    """Whether it is a pattern or a folder of files, rather than one array."""
+    from dkm.readers.zarr_store import find_node
+
+    location = absolute(weights)
+    return "*" in redact(weights) or (is_folder(location) and find_node(location) is None)
 
 
 def as_paths(data: Any) -> list[Location] | None:

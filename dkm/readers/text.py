@@ -161,7 +161,8 @@ class TextParser:
         if self.roles.id is not None:
             self.ids.append(pc.utf8_trim_whitespace(batch.column(self.roles.id)))
         for n, column in self.kept.items():
-            column.append(batch.column(n))
+            cells = batch.column(n)
+            column.append(pc.utf8_trim(cells, " ") if self.file.layout.is_padded else cells)
 
     def _numbers(self, batch: pa.RecordBatch) -> np.ndarray:
         """(columns, rows). Columns that share a decimal mark are parsed in one go."""

@@ -60,6 +60,7 @@ class TextLayout:
             header = [comment[: comment.index(header[0])] + header[0], *header[1:]] if fits else []
         names = (unicodedata.normalize("NFC", name.strip()) for name in header)
         self.has_header = bool(header)
+        self.is_padded = len(header) > 1 and all(name[:1] == " " for name in header[1:])  # a, b, c
         self.names = [n if n in asked else re.sub(r"^# (?!of )", "", n) for n in names]
         self.names[:0] = ["" if header else str(n) for n in range(width - len(header))]
 

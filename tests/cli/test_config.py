@@ -94,6 +94,15 @@ def test_flags_win(config):
     assert "cluster" not in request.values
 
 
+def test_predict_takes_the_file_of_a_sweep_with_a_report(config):
+    file = config('input = "a"\nk = "2:10"\nkeep = ["text"]\nreport = "r.html"\n')
+    words = ["predict", "--config", file, "model.zarr", "-o", "labels.zarr"]
+    job = parse_arguments(words).job()
+    assert (job.ks, job.options.keep) == ((), None)
+    job = parse_arguments([*words, "-k", "4", "--table", "t.csv"]).job()
+    assert (job.ks, job.options.keep) == ((4,), ("text",))
+
+
 def test_a_file_saved_by_notepad_reads_the_same(config):
     text = 'k = 3\ncolumns = ["größe"]\n'
     clean = load_config(config(text))

@@ -55,6 +55,7 @@ def test_typed_values(words, name, expected):
         ("--n-init 1.5", "--n-init must be a whole number"),
         ("--metric cosin", "Did you mean 'cosine'"),
         ("--columns a,a", "'a' more than once"),
+        ("--exclude a --exclude b", "Join the names with commas"),
         ("--max_iter 5", "Did you mean '--max-iter'"),
         ("--metric manhattan --algorithm macqueen", "median cannot be updated"),
     ],
@@ -75,7 +76,8 @@ def test_bad_values_name_their_option(words, message):
         {"init": [1.0, 2.0]},
         {"init": [[np.nan]]},
         {"init": [["a"]]},
-        {"columns": [0, 1]},
+        {"columns": [0.5, 1]},
+        {"exclude": True},
     ],
 )
 def test_python_values_are_checked_too(given):
@@ -102,6 +104,10 @@ def test_python_takes_the_command_lines_text():
     assert settings == Settings(sample=0.1, nodata=-9999, memory=2 * 10**9, columns=["a", "b"])
 
 
+def test_positions_and_bands_may_be_numbers():
+    assert Settings(columns=np.arange(2), exclude=1) == Settings(columns="0,1", exclude="1")
+
+
 def test_arguments_may_come_in_any_order():
     request = parse_arguments(["predict", "model.zarr", "-o", "out.zarr", "in.csv"])
     assert (request.values["result"], request.job().input) == ("model.zarr", "in.csv")
@@ -126,6 +132,7 @@ def test_help_lists_every_option(command, capsys):
         parse_arguments([command, "--help"])
     text = capsys.readouterr().out
     assert all(f"--{OPTIONS[name].key}" in text for name in COMMANDS[command].options)
+    assert all(option.count("(default:") < 2 for option in text.split("\n  -"))
 
 
 def test_help_loads_no_heavy_library():

@@ -65,6 +65,10 @@ def test_a_csv_has_the_names_as_text_and_is_matched_by_them(names):
     [
         (lambda frame: frame.to_csv("C.csv"), "rows.parquet"),
         (lambda frame: frame.rename_axis("cluster").to_csv("C.csv"), "rows.parquet"),
+        (
+            lambda frame: frame.set_index(frame.index + 1).to_csv("C.csv", index_label="cluster"),
+            "rows.parquet",
+        ),
         (lambda frame: frame.to_csv("C.csv", index=False, encoding="utf-8-sig"), "rows.parquet"),
         (lambda frame: frame.to_csv("C.csv", index=False, sep=";", decimal=","), "rows.parquet"),
         (lambda frame: frame.rename(index=str).to_csv("C.csv", quoting=2), "rows.parquet"),
@@ -96,7 +100,7 @@ def test_bad_centres_are_refused_by_name():
         (["flat.npy"], "flat.npy must be a k x d array"),
         (["none.npy"], "none.npy must be a k x d array"),
         (["nan.npy"], "NaN"),
-        (["gap.csv"], "NaN"),
+        (["gap.csv"], "NaN or infinity, as centre 0 does in feature 1"),
         (["bands.csv"], "could be a centre"),
         (["absent.npy"], "no file of centres"),
         (["wide.npy"], "has 3 features, but the model has 4"),

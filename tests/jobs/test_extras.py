@@ -2,7 +2,6 @@
 
 import errno
 import os
-import resource
 import signal
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
-from command_line import dkm, refusal, start
+from command_line import dkm, limit_files, refusal, start
 from stores import snapshot
 
 from dkm.storage.paths import StoragePath
@@ -140,11 +139,6 @@ def test_a_kill_leaves_the_old_one_or_none_and_a_rerun_tidies_up(fit, option, na
     assert content(name) == new and not list(Path().glob(".*"))
 
 
-def limit_files_to(size):
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["L.npy", "L.tif", "L.nc", "folder"])
 def test_a_disk_that_fills_at_the_last_byte_leaves_nothing(fit, name, tmp_path):
@@ -152,7 +146,7 @@ def test_a_disk_that_fills_at_the_last_byte_leaves_nothing(fit, name, tmp_path):
     dkm(*words)
     size = file_of(name).stat().st_size
     StoragePath.at(name).remove()
-    process = start(words, tmp_path / "log", partial(limit_files_to, size - 1))
+    process = start(words, tmp_path / "log", partial(limit_files, size - 1))
     process.join()
     assert process.exitcode == 1 and "Traceback" not in Path("log").read_text()
     assert sorted(os.listdir()) == ["image.npy", "log", "out.zarr"]  # noqa: PTH208

@@ -92,6 +92,11 @@ def test_a_text_file_keeps_codes_as_text_and_numbers_as_numbers():
     assert Path("t.csv").read_text("utf-8").splitlines()[1].startswith('0,"\'=1+1","01234",')
 
 
+def test_a_space_after_every_separator_is_no_part_of_kept_text():
+    Path("in.csv").write_text("x, city, y\n1, Lyon, 2\n3, São Paulo, 4\n", "utf-8")
+    assert kept("in.csv", "city")["city"].to_pylist() == ["Lyon", "São Paulo"]
+
+
 def test_a_csv_table_escapes_every_kind_of_text_and_refuses_lists(random):
     table = passages(random)
     pq.write_table(table.append_column("=f", table["text"].dictionary_encode()), "in.parquet")

@@ -5,12 +5,11 @@ import json
 import os
 import random
 import re
-import resource
 import signal
 import time
 
 import pytest
-from command_line import die_while_labelling, dkm, refusal, start, summary_of
+from command_line import die_while_labelling, dkm, limit_files, refusal, start, summary_of
 from shell_tools import eventually, text_of
 from stores import snapshot, store, stored_bits
 from synthetic import slow_rows
@@ -35,12 +34,6 @@ def slow_down(seconds=0.05):
     """Stretch each iteration, so that a quick fit lasts long enough to be hit."""
     advance = Display.advance
     Display.advance = lambda self, progress: (advance(self, progress), time.sleep(seconds))
-
-
-def limit_files(size):
-    """Writes past this size fail, as on a full disk."""
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
 def last_iteration(log):

@@ -267,7 +267,8 @@ def test_metadata_gives_ids_weights_and_kept_columns(tmp_path, kind):
 def test_weights_in_many_files(tmp_path):
     rows, weights = write_parts(tmp_path / "x", "npy", 7), tmp_path / "w/*.npy"
     write_parts(weights.parent, "npy", 7, X[:, 0])
-    assert_reads(open_source(rows, Settings(weights=weights)), X, X[:, 0])
+    for given in (weights, weights.parent):
+        assert_reads(open_source(rows, Settings(weights=given)), X, X[:, 0])
     np.save(tmp_path / "w/part0.npy", [1])
     with pytest.raises(InputError, match=r"w/part0.npy has 1, and .*x/part0.npy has 0"):
         open_source(rows, Settings(weights=weights))
