@@ -16,6 +16,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 from dkm.boxes import Box, extent, pieces, within
 from dkm.errors import InputError
 from dkm.readers.arrays import Array, copy_with
+from dkm.readers.shuffles import after_shuffles
 
 _MOST_REPEATS = 8  # overlaps and rechunks share a chunk among neighbours; reductions, more
 _SHARED_BYTES = 2**26
@@ -38,8 +39,10 @@ class DaskArray(Array):
         self.stops = self.shape
         keys = list(flatten(array.__dask_keys__()))
         graph = dict(array.__dask_optimize__(array.__dask_graph__(), keys))
+        graph = after_shuffles(graph, keys)
         distributed = sys.modules.get("distributed")  # if it is not imported, there are no futures
-        self.futures = {f.key: f for f in distributed.futures_of(array)} if distributed else {}
+        futures = distributed.futures_of([array, graph]) if distributed else ()
+        self.futures = {future.key: future for future in futures}
         self.graph = {key: task for key, task in graph.items() if key not in self.futures}
         graph.update(self.futures)  # the optimizer drops some
         self.needs = {key: get_dependencies(graph, key) for key in self.graph}

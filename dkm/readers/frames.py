@@ -52,8 +52,7 @@ def open_dask_frame(frame: Any, options: ReadOptions) -> DenseSource:
     from dkm.readers.dask_array import DaskArray
 
     options = replace(options, unnamed=table.are_positions(frame.columns))
-    # The optimizer may merge partitions, as it does for a few columns of Parquet files.
-    partitions = frame.to_delayed(optimize_graph=False)
+    partitions = _partitions(frame)
     sizes = tuple(dask.compute(*map(dask.delayed(len), partitions)))
     count = min(table.PEEKED_ROWS + 1, sum(sizes))
     first = partitions[: int(np.searchsorted(np.cumsum(sizes), count)) + 1]
@@ -88,6 +87,21 @@ def open_dask_frame(frame: Any, options: ReadOptions) -> DenseSource:
     source = _source(head, roles, options, numbers, ids)
     source.own_chunks = (sizes,)
     return source
+
+
+def _partitions(frame: Any) -> list[Any]:
+    """Not optimised, which may merge partitions, as it does for a few columns of Parquet files."""
+    from dask.delayed import Delayed
+    from dask.highlevelgraph import HighLevelGraph
+    from dask.task_spec import Alias
+
+    from dkm.readers.shuffles import after_shuffles
+
+    tasks, keys = frame.__dask_graph__().items(), frame.__dask_keys__()
+    # `loc` makes aliases that do not know their own keys, and fusing tasks then loses those.
+    graph = {key: Alias(key, x.target) if isinstance(x, Alias) else x for key, x in tasks}
+    layers = HighLevelGraph.from_collections("partitions", after_shuffles(graph, keys))
+    return [Delayed(key, layers, layer="partitions") for key in keys]
 
 
 def _source(

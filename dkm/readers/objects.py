@@ -101,6 +101,13 @@ def given_weights(weights: Any, source: ArraySource, options: ReadOptions) -> Co
         dims = source.description.dims
         weights = (weights.transpose(*dims) if set(weights.dims) == set(dims) else weights).data
     elif is_instance(weights, "dask.dataframe", "Series"):
+        from dkm.readers.shuffles import shuffle_keys
+
+        if shuffle_keys(weights.__dask_graph__()):
+            raise InputError(
+                "sample_weight comes from a shuffle, which may order its rows unlike the data's. "
+                "Give the name of its column, or call persist() on the frame first."
+            )
         weights = weights.to_dask_array(lengths=True)
     return _as_group(as_array(weights, replace(options, name="sample_weight")), source)
 

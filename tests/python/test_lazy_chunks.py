@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 import xarray as xr
 from oracle import nearest
+from sklearn.base import clone
 from synthetic import three_groups
 
-from dkm import KMeans, load_model, sweep
+from dkm import InputError, KMeans, load_model, sweep
 
 ROWS = three_groups()
 FRAME = pd.DataFrame(ROWS, columns=["a", "b", "c"])
@@ -83,3 +84,49 @@ def test_a_cubes_chunks(as_dataset):
     assert model.labels_.chunks == model.predict(data).chunks == tuple(chunks.values())
     assert model.transform(data).chunks == (*chunks.values(), (3,))
     np.testing.assert_array_equal(model.labels_.ravel(), nearest(ROWS, model.cluster_centers_))
+
+
+WEIGHTED = FRAME.assign(key=[f"g{n % 11}" for n in range(600)], w=np.arange(600.0) % 7)
+KEYS = pd.DataFrame({"key": [f"g{n}" for n in range(9)]})
+RESHAPED = {
+    "set_index": lambda frame: frame.set_index("key"),
+    "sort_values": lambda frame: frame.sort_values("b"),
+    "merge": lambda frame: frame.merge(dd.from_pandas(KEYS, 4), on="key", broadcast=False),
+    "groupby": lambda frame: frame.groupby("key").mean(split_out=3),
+    "concat": lambda frame: dd.concat([frame.shuffle("key"), frame]),
+    "loc": lambda frame: frame.loc[100:500],
+}
+
+
+@pytest.mark.parametrize("name", RESHAPED)
+@pytest.mark.parametrize("place", ["threads", pytest.param("client", marks=pytest.mark.slow)])
+def test_frames_that_dask_shuffles_or_slices(place, name, request):
+    if place == "client":
+        request.getfixturevalue("client")
+    frame = RESHAPED[name](dd.from_pandas(WEIGHTED, 4))
+    table, model = frame.compute(), KMeans(3, init=ROWS[:3], tol=0)
+    for data, rows, weights in [
+        (frame, table, "w"),
+        (frame[["a", "b", "c"]].values, table[["a", "b", "c"]], None),
+    ]:
+        expected = clone(model).fit(rows, sample_weight=weights)
+        with dask.config.set({"dkm.block-rows": 100}):
+            found = clone(model).fit(data, sample_weight=weights)
+        np.testing.assert_allclose(found.cluster_centers_, expected.cluster_centers_, rtol=1e-13)
+        assert sorted(found.labels_.compute()) == sorted(expected.labels_)
+    frame = frame.persist()
+    table = frame.assign(label=model.fit(frame, sample_weight="w").labels_).compute()
+    expected = nearest(table[["a", "b", "c"]].to_numpy(), model.cluster_centers_)
+    np.testing.assert_array_equal(table["label"], expected)
+
+
+def test_weights_from_a_shuffle_of_their_own_are_refused():
+    frame = dd.from_pandas(WEIGHTED, 4).shuffle("key")
+    with pytest.raises(InputError, match="name of its column"):
+        KMeans(3).fit(frame[["a", "b", "c"]], sample_weight=frame["w"])
+
+
+def test_an_array_that_workers_rechunk_among_themselves(client):
+    model = fit(da.from_array(ROWS, chunks=(600, 1)).rechunk((50, 3), method="p2p"))
+    np.testing.assert_array_equal(model.cluster_centers_, fit(ROWS).cluster_centers_)
+    np.testing.assert_array_equal(model.labels_, nearest(ROWS, model.cluster_centers_))
