@@ -78,6 +78,11 @@ class InputDescription:
         """The rows' IDs, read by `ids[start:stop]`, or None. Text comes as `str` objects."""
         return None if self.id_name is None else self.coordinates[self.id_name].values
 
+    @property
+    def key_names(self) -> tuple[str, ...]:
+        """What tells rows apart: their ID, or else their position along each dimension."""
+        return self.dims if self.id_name is None else (self.id_name,)
+
 
 class Readable:
     """A source or an array: opened in one process, and read in tasks that may run in others."""

@@ -8,10 +8,11 @@ from dkm.engine.grouping import write_grouped
 from dkm.errors import InputError
 from dkm.readers.spill import TemporaryFolder
 from dkm.runtime.machines import active_client
+from dkm.source import Source
 from dkm.storage.extras import Extra, Finished
 from dkm.storage.location import absolute, is_url
 from dkm.storage.paths import StoragePath
-from dkm.storage.row_columns import digest_of
+from dkm.storage.row_columns import check_dates, digest_of
 
 
 class GroupedRows(Extra):
@@ -25,6 +26,9 @@ class GroupedRows(Extra):
             raise InputError(
                 f"--grouped is a folder of Parquet files, so it cannot be {self.path}."
             )
+
+    def check_input(self, source: Source) -> None:
+        check_dates(source.description, self.path)
 
     def recipe(self, job: Finished) -> Any:
         source, files = job.source, job.source.description.files

@@ -55,8 +55,8 @@ _JSON = re.compile(r"\.(jsonl?|ndjson)(\.(gz|bz2|xz|zst))?$")
 # A path may go on inside these.
 _CONTAINER = re.compile(r"(?i)(.*\.(h5ad|nc|nc4|cdf|h5|hdf5?|he5))(?:/(.*))?")
 _EXTRAS = {
-    **dict.fromkeys(("anndata", "h5py"), "anndata"),
-    **dict.fromkeys(("h5netcdf", "rasterio", "rioxarray", "xarray"), "cubes"),
+    "anndata": "anndata",
+    **dict.fromkeys(("h5netcdf", "h5py", "rasterio", "rioxarray", "xarray"), "cubes"),
 }
 
 
@@ -239,6 +239,7 @@ def _open_location(location: str, options: ReadOptions) -> ArraySource:
         except ModuleNotFoundError as error:
             if (extra := _EXTRAS.get(error.name or "")) is None:
                 raise
+            extra = "anndata" if ".h5ad" in location.lower() else extra  # which has h5py too
             raise InputError(f"To read {options.name}, install dkm[{extra}].") from None
 
 

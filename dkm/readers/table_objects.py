@@ -1,6 +1,7 @@
 """Tables and series that the caller holds, in other libraries than pandas and Dask."""
 
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,8 @@ def open_table(data: Any, options: ReadOptions) -> DenseSource | None:
 
         return open_dask_frame(data, options)
     is_arrow = is_instance(data, "pyarrow", "Table", "RecordBatch")
-    if is_arrow or is_instance(data, "polars", "DataFrame"):
-        data = data.to_pandas()
+    if (is_arrow or is_instance(data, "polars", "DataFrame")) and find_spec("pandas"):
+        data = data.to_pandas()  # without pandas they are Arrow streams, like any other
     if is_instance(data, "pandas", "DataFrame"):
         from dkm.readers.frames import open_pandas
 

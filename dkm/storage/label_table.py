@@ -21,7 +21,7 @@ from dkm.storage.arrays import get_array
 from dkm.storage.extras import Extra, Finished
 from dkm.storage.location import is_transient
 from dkm.storage.paths import StoragePath
-from dkm.storage.row_columns import BATCH_ROWS, Kept, RowColumns, digest_of, regroup
+from dkm.storage.row_columns import BATCH_ROWS, Kept, RowColumns, check_dates, digest_of, regroup
 
 READ_ROWS = 2**23
 _BUDGET_PER_ROW = 64  # a label and a distance, their copies, and room to spare
@@ -64,6 +64,7 @@ class LabelTable(Extra):
         return [job.options.distances, digest_of(job.source.kept, job.source.shape), files]
 
     def check_input(self, source: Source) -> None:
+        check_dates(source.description, self.path)
         self._files = source.description.files
         for name, column in source.kept.items():
             if self._is_csv and (pa.types.is_nested(column.type) or "binary" in str(column.type)):

@@ -61,18 +61,13 @@ def create_sink(
 ) -> LabelSink:
     """Write the input's coordinates, whose digest is `expected`, and make room for labels."""
     stored = distinct_names(description, OWN_NAMES)  # an input may have a column `cluster`
-    arrays = [array_name(n) if n in stored.coordinates else None for n in _key_names(stored)]
-    keys = dict(zip(_key_names(description), arrays, strict=True))
+    arrays = [array_name(n) if n in stored.coordinates else None for n in stored.key_names]
+    keys = dict(zip(description.key_names, arrays, strict=True))
     group.attrs["row_keys"] = {"ids": stored.id_name is not None, "columns": list(keys.items())}
     if description.files:
         write_files(group, description.files)
     links = write_coordinates(group, description, OWN_NAMES, expected)
     return LabelSink.create(group, shape, block_shape, stored.dims, links, distances, nearest)
-
-
-def _key_names(description: InputDescription) -> tuple[str, ...]:
-    """What tells rows apart: their ID, or else their position along each dimension."""
-    return description.dims if description.id_name is None else (description.id_name,)
 
 
 def write_result(group: zarr.Group, result: Result, attributes: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,24 @@ import pyarrow.compute as pc
 import zarr
 
 from dkm.boxes import Box, extent, split_box, whole
+from dkm.errors import InputError
 from dkm.files import Files
-from dkm.source import Column
+from dkm.source import Column, InputDescription
 from dkm.storage.arrays import get_array, is_text
-from dkm.storage.attributes import decode_times
+from dkm.storage.attributes import decode_times, has_times
 
 # Both are fixed, so that a file's bytes do not depend on the budget.
 BATCH_ROWS = 2**16
 BATCH_BYTES = 2**21  # of text and lists
 
 Kept = Mapping[str, Column]
+
+
+def check_dates(description: InputDescription, output: object) -> None:
+    """A Zarr cube is read without xarray, but the dates that name its rows are decoded by it."""
+    keys = (description.coordinates.get(name) for name in description.key_names)
+    if any(key and has_times(key.attrs) for key in keys) and not find_spec("xarray"):
+        raise InputError(f"To write the dates in {output}, install dkm[cubes].")
 
 
 class RowColumns:
