@@ -69,6 +69,7 @@ class InputDescription:
     grid_mapping: str | None = None  # the coordinate that holds the CRS
     id_name: str | None = None  # the coordinate that identifies the rows
     left_out: tuple[str, ...] = ()  # columns or variables that are not features
+    blank: tuple[str, ...] = ()  # those of a text file with no value, but for trailing separators
     files: Files | None = None  # if the rows come from many
     field: Field | None = None  # if several dimensions hold the features
     calendar: str | None = None  # of the dates in the features' names

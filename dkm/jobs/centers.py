@@ -129,6 +129,11 @@ def _read_own(stored: StoragePath) -> tuple[np.ndarray, Names] | None:
 
 def _read_table(stored: StoragePath) -> tuple[np.ndarray, Names]:
     with open_source(stored.url) as source:
+        if blank := source.description.blank:
+            raise InputError(
+                f"Column {blank[0]!r} of {stored} has no values. Fill it in, or delete it. Centres "
+                "that are NaN in a feature on purpose can be given as a .npy file."
+            )
         centers, names = np.array(source.read(whole(source.shape)).rows), source.feature_names
     centers = centers[~np.isnan(centers).all(axis=1)]  # a spreadsheet's empty rows
     if names is None or names == tuple(map(str, range(centers.shape[1]))):

@@ -271,7 +271,11 @@ def _parse(file: TextFile, options: ReadOptions) -> DenseSource:
     if failed := {n for n, check in checks.items() if not check.passed()}:
         file.not_ids |= failed
         raise RestartError
-    return parser.finish()
+    source, names = parser.finish(), file.layout.names
+    last = max(roles.features, default=0)
+    blank = [n for n in blank if n < last or (file.layout.has_header and names[n])]
+    source.description = replace(source.description, blank=tuple(roles.names[n] for n in blank))
+    return source
 
 
 def _filled(cells: pa.Array) -> pa.Array:

@@ -87,6 +87,31 @@ def test_a_csv_as_other_programs_save_it(save, data):
     np.testing.assert_array_equal(predicted("C.csv", data), NEAREST)
 
 
+@pytest.mark.parametrize(
+    ("text", "column"),
+    [
+        ("a,b,c\n1.5,,3\n4,,6\n", "b"),
+        ('"a","b","c"\n1.5,2,\n4,5,\n', "c"),
+        ("a;b;c\n ;1,5;3\n ;4;6\n", "a"),
+        ("a,,c\n1.5,,3\n4,,6\n", "column 2"),
+        ("a,b,c\n1.5,NA,3\n4,NA,6\n", "b"),
+        ("1.5,nan,3\n4,nan,6\n", "1"),
+        (",1.5,3\n,4,6\n", "0"),
+    ],
+)
+def test_a_blank_column_is_refused(text, column):
+    Path("C.csv").write_text(text)
+    message = refusal("predict", "C.csv", "rows.parquet", "-o", "p.zarr")
+    assert f"Column {column!r}" in message and "no values" in message
+
+
+@pytest.mark.parametrize("header", [False, True])
+def test_trailing_separators_are_no_columns(header):
+    text = pd.DataFrame(CENTERS, columns=list("abc")).to_csv(index=False, header=header)
+    Path("C.csv").write_text(text.replace("\n", ",,\n"))
+    np.testing.assert_array_equal(predicted("C.csv", "rows.npy"), NEAREST)
+
+
 def test_bad_centres_are_refused_by_name():
     np.save("flat.npy", np.ones(3))
     np.save("none.npy", np.ones((0, 3)))
