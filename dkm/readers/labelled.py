@@ -1,5 +1,6 @@
 """xarray objects, and NetCDF files, which xarray reads."""
 
+import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -186,7 +187,7 @@ def _data_variable(array: xarray.DataArray, options: ReadOptions) -> Variable:
     """With only those attributes for missing and packed values that still describe its values."""
     variable, encoding = _variable(array.variable, options), array.encoding
     if not encoding.keys() & _FROM_FILE:
-        return _not_from_file(variable, array)
+        return _not_from_file(variable, array, options)
     attrs, origin = dict(variable.attrs), None
     stored = np.dtype(encoding.get("dtype", array.dtype))
     if "rasterio_dtype" in encoding:
@@ -238,14 +239,18 @@ def _was_read(array: xarray.DataArray) -> bool:
     )
 
 
-def _not_from_file(variable: Variable, array: xarray.DataArray) -> Variable:
+def _not_from_file(variable: Variable, array: xarray.DataArray, options: ReadOptions) -> Variable:
     """Arithmetic keeps an array's attributes, which no longer hold, but drops its encoding."""
     was_read = not array.encoding and _was_read(array)
-    if array.dtype.kind in "iu" and not was_read:  # the caller has described raw counts
-        return variable
     declared = [value for value in cf.declared(variable.attrs) if not np.isnan(value)]
+    is_raw = array.dtype.kind in "iu" and not was_read  # the caller has described raw counts
     computed = was_read or array.dtype.kind == "b"
-    kept = [v for v in declared if (abs(v) >= _UNLIKELY if computed else v != 0)]
+    kept = [v for v in declared if is_raw or (abs(v) >= _UNLIKELY if computed else v != 0)]
+    is_named = not array.encoding and array.name is not None  # all that a Zarr store may leave
+    if declared and (was_read or is_named or kept != declared):
+        _warn_of_nodata(declared[0], bool(kept), options)
+    if is_raw:
+        return variable
     attrs = cf.without(variable.attrs, *cf.NODATA, *cf.RANGES, *cf.PACKING)
     if cf.declared(variable.attrs):  # NaN in their place is still missing
         attrs["_FillValue"] = [*kept, np.nan]
@@ -255,6 +260,17 @@ def _not_from_file(variable: Variable, array: xarray.DataArray) -> Variable:
     note = f"The array seems computed, so its attributes are ignored: {', '.join(ignored)}."
     notes = (note,) if ignored else ()
     return replace(variable, attrs=attrs, fill_origin="the array's nodata", notes=notes)
+
+
+def _warn_of_nodata(value: Any, is_kept: bool, options: ReadOptions) -> None:
+    """`astype` keeps the missing cells' value and `- 1` does not, but the arrays look alike."""
+    if options.settings.nodata is None and not options.ignores_declared:
+        logging.getLogger("dkm").warning(
+            "The array declares the nodata value %s, but its values may have been computed since. "
+            '%s Pass nodata= with the value that missing cells have now, or nodata="none".',
+            value,
+            "Only cells that still have it are missing." if is_kept else "It counts as data.",
+        )
 
 
 def _variable(variable: xarray.Variable, options: ReadOptions) -> Variable:

@@ -156,6 +156,24 @@ def test_computed_arrays_are_taken_as_they_are(tmp_path):
     assert_reads(open_source(far.astype("f4")), pixels(IMAGE, IMAGE > 0))
 
 
+@pytest.mark.parametrize("nodata", [0, -9999])
+@pytest.mark.parametrize("coordinates", [{}, {"x": np.arange(10.0)}])
+def test_nodata_from_zarr_holds_or_gets_a_warning(tmp_path, caplog, nodata, coordinates):
+    values = np.where(IMAGE > 0, IMAGE.astype("i2"), nodata)
+    cube = xr.DataArray(values, coordinates, ("band", "y", "x"), "v", {"nodata": nodata})
+    cube.to_zarr(tmp_path / "a.zarr")
+    lazy = xr.open_zarr(tmp_path / "a.zarr").v
+    for same in (tmp_path / "a.zarr", lazy, lazy.compute(), lazy.persist(), lazy.copy().load()):
+        assert_reads(open_source(same), pixels(IMAGE, IMAGE > 0))
+    assert_reads(open_source(lazy.astype("f4"), Settings(nodata=nodata)), pixels(IMAGE, IMAGE > 0))
+    assert_reads(open_source(lazy - 3, Settings(nodata="none")), pixels(values - 3.0))
+    assert not caplog.text
+    for computed in (lazy - 3, (lazy - 3).compute(), lazy.astype("i4"), lazy.astype("f4")):
+        caplog.clear()
+        open_source(computed)
+        assert f"declares the nodata value {nodata}" in caplog.text
+
+
 def test_the_fill_value_of_zarr_v2_is_named_and_can_be_ignored(tmp_path):
     path = tmp_path / "a.zarr"
     attributes = {"_ARRAY_DIMENSIONS": ["band", "y", "x"]}
