@@ -156,7 +156,7 @@ def _leading(
     Each pass adds the best axes' residuals to a basis, which is then cut back to its best part.
     """
     width, kept = start.shape[1], 0.0
-    basis = np.linalg.qr(start)[0]
+    basis = aside(np.linalg.qr, start)[0]
     images = times(basis)
     for passes in range(1, _MOST_PASSES + 1):
         small = basis.T @ images
@@ -168,7 +168,7 @@ def _leading(
             break
         new = images[:, :width] - basis[:, :width] * values[:width]
         for _ in range(2):  # once is not enough where a residual is only rounding
-            new = np.linalg.qr(new - basis @ (basis.T @ new))[0]
+            new = aside(np.linalg.qr, new - basis @ (basis.T @ new))[0]
         basis = np.hstack([basis, new])
         images = np.hstack([images, times(new)])
     return values, basis[:, :width]
