@@ -16,6 +16,10 @@ class TooFewRowsError(InputError):
     """Fewer distinct rows than clusters. However often the job is run, it cannot end."""
 
 
+class BusyError(InputError):
+    """Another run is writing this output."""
+
+
 class RowError(InputError):
     """A row that cannot be clustered. Workers know its number, and the client its file and ID."""
 

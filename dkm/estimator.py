@@ -36,7 +36,7 @@ from dkm.parameters import (
 from dkm.readers import as_paths, open_source
 from dkm.readers.objects import is_instance
 from dkm.selection.plot_data import with_plot_data
-from dkm.settings import SEEDINGS, Settings, checked
+from dkm.settings import SEEDINGS, Settings, checked, python_errors
 from dkm.source import InputDescription, Source
 from dkm.storage.location import is_url, redact
 from dkm.storage.result import Result
@@ -177,6 +177,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self.precompute_distances = precompute_distances
 
     @classmethod
+    @python_errors()
     def from_centers(cls, centers: Any, *, metric: str = Settings.metric, **options: Any) -> Self:
         """A fitted model from (k, d) centres: an array, a frame, or a .npy or CSV file.
 
@@ -195,6 +196,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         estimator = cls(len(init), init=start, metric=metric, **options)
         return estimator._adopt(given_result(model, replace(settings, init=init)), None)
 
+    @python_errors()
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Cluster `X`. `sample_weight` is one weight per row, or the name of a column of them."""
         started = time.perf_counter()
@@ -207,6 +209,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
                 result = labelled_result(run.data, run.fits[0], run.given, started, **origin)
         return self._adopt(result, source.description)
 
+    @python_errors()
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Move the centres towards one more batch. `labels_` and `inertia_` are that batch's."""
         started = time.perf_counter()
@@ -240,6 +243,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         return self.fit(X, sample_weight=sample_weight).labels_
 
+    @python_errors()
     def predict(self, X: Any) -> Any:
         """The nearest centre of each row. Named features are matched by name.
 
@@ -251,6 +255,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             fitted = self.result_.clusters if model is self.result_.fit.model else None
             return engine.predict(source, model, settings, fitted)
 
+    @python_errors()
     def nearest(self, X: Any, n: int) -> Any:
         """The `n` nearest centres of each row, on a last axis. The first is `predict`'s."""
         count = int(checked(values.Count(), n, "The number of nearest centres"))
@@ -258,6 +263,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         with running(self):
             return engine.nearest(source, self._model(), settings, count)
 
+    @python_errors()
     def transform(self, X: Any) -> Any:
         """The distance from each row to every centre."""
         source, settings = self._open(X)
@@ -268,6 +274,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
             return distances.blocks[np.flatnonzero(distances.chunks[0]).tolist()]
         return distances
 
+    @python_errors()
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The negative of the objective on `X`."""
         source, settings = self._open(X, sample_weight)
@@ -284,6 +291,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
 
         return plot(self._fitted(), name)
 
+    @python_errors()
     def report(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write what `dkm report` writes."""
         from dkm.report import write_report

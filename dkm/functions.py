@@ -8,6 +8,7 @@ from dkm import engine
 from dkm.errors import InputError
 from dkm.estimator import KMeans, open_for_fit
 from dkm.fitting import compile_notice
+from dkm.settings import python_errors
 
 
 def k_means(
@@ -24,6 +25,7 @@ def k_means(
     return (*found, model.n_iter_) if return_n_iter else found
 
 
+@python_errors()
 def kmeans_plusplus(
     X: Any,
     n_clusters: int,

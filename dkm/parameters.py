@@ -19,7 +19,10 @@ from dkm.settings import Settings, checked
 from dkm.source import Source
 
 PARAMETERS = [name for name in Settings.names() if name not in ("seed", "weights")]
-_ALIASES = {"algorithm": {"elkan": "lloyd", "full": "lloyd"}, "init": {"random": "forgy"}}
+_ALIASES = {
+    "algorithm": {"elkan": "lloyd", "full": "lloyd", "auto": "lloyd"},
+    "init": {"random": "forgy"},
+}
 _RANDOM_STARTS = 10
 
 
@@ -78,7 +81,7 @@ def with_start(init: Any, settings: Settings, source: Source, ks: Sequence[int])
             "Explicit initial center position passed: performing only one init in KMeans instead "
             f"of n_init={settings.n_init}.",  # the words that scikit-learn's users filter by
             RuntimeWarning,
-            stacklevel=5,
+            stacklevel=8,
         )
     return settings
 

@@ -3,11 +3,14 @@
 This module loads no heavy library, so that `dkm --help` is instant.
 """
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from dkm import values
-from dkm.errors import InputError
+from dkm.errors import InputError, RunError
 
 ALGORITHMS = ("lloyd", "macqueen", "hartigan-wong")
 SEEDINGS = ("auto", "forgy", "random-partition", "k-means++", "k-means||")
@@ -283,3 +286,35 @@ OPTIONS = {
     declared.name: Option(declared.name, declared.default, **declared.metadata)
     for declared in (*fields(Settings), *fields(RunOptions))
 }
+
+
+_FLAG = re.compile(r"(?<!\S)--([a-z][a-z\d-]*)( \d[\d.e+-]*(?<=\d)| [a-z]+)?")
+_PARAMETERS = {name: name for name in (*Settings.names(), "overwrite")}
+_PARAMETERS |= {"seed": "random_state", "weights": "sample_weight"}
+
+
+def in_python(message: str) -> str:
+    """Messages name options as flags. This gives the parameters that a Python caller knows."""
+
+    def parameter(found: re.Match[str]) -> str:
+        option, word = found[1].replace("-", "_"), (found[2] or "").strip()
+        if not (name := _PARAMETERS.get(option)):
+            return found[0]
+        kind = OPTIONS[option].kind
+        if word[:1].isdigit():
+            return f"{name}={word}"
+        if word == "none" or (isinstance(kind, values.Choice) and word in kind.choices):
+            return f'{name}="{word}"'
+        return (f"{name}=True" if isinstance(kind, values.Flag) else f"`{name}`") + (found[2] or "")
+
+    return _FLAG.sub(parameter, message)
+
+
+@contextmanager
+def python_errors() -> Iterator[None]:
+    """Decorates what Python users call."""
+    try:
+        yield
+    except (InputError, RunError) as error:
+        error.args = in_python(error.args[0]), *error.args[1:]
+        raise

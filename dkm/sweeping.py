@@ -19,7 +19,7 @@ from dkm.model import Model
 from dkm.selection import SWEEP_TOL, sample_size
 from dkm.selection.choice import Candidates, gather
 from dkm.selection.plot_data import with_plot_data
-from dkm.settings import checked
+from dkm.settings import checked, python_errors
 from dkm.source import InputDescription
 from dkm.storage.result import Result
 
@@ -112,6 +112,7 @@ class Sweep:
 
         return plot(self, name, k=k)
 
+    @python_errors()
     def report(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write what `dkm report` writes."""
         from dkm.report import write_report
@@ -150,6 +151,7 @@ class Sweep:
         return notebook_html(replace(self._results[self.best_k], sweep=self.summary))
 
 
+@python_errors()
 def sweep(
     X: Any,
     k: Any = range(2, 11),

@@ -18,6 +18,7 @@ from dkm.passes.blocks import Block
 from dkm.passes.reading import Reading, SharedChunks, read_block
 from dkm.passes.runner import by_blocks
 from dkm.runtime.plan import Plan
+from dkm.settings import python_errors
 from dkm.source import Box, Source
 
 PerRow = Callable[[Block, np.ndarray], None]
@@ -100,6 +101,7 @@ def _opening(key: Any, source: Source, box: Box) -> Any:
     return Task(key, _resolved, part, tuple(needs), *needs.values())
 
 
+@python_errors()  # only Python users get lazy results
 def _compute_box(
     source: Source,
     number: int,

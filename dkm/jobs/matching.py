@@ -140,7 +140,7 @@ def _read_centers(settings: Settings, source: Source, k: int) -> np.ndarray:
         steps = " ".join([f"--normalize {normalize}"] * bool(normalize) + ["--log1p"] * log1p)
         raise InputError(
             f"The centres of {stored} are in the units of {steps}. Give just the same options or, "
-            "for rows that are in those units already, a file of its --centers."
+            "for rows that are in those units already, a file of its centres."
         )
     return _in_order(model.cluster_centers, model.feature_names, settings, source, str(stored))
 

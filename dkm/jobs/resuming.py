@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from dkm.errors import InputError, TooFewRowsError
 from dkm.jobs import Monitor
 from dkm.jobs.identity import Identity, differences
 from dkm.model import Fit, Preparation, Progress
-from dkm.settings import Settings
+from dkm.settings import Settings, in_python
 from dkm.storage.checkpoints import Checkpointer, load_checkpoint
 from dkm.storage.location import overlaps, reaching, redact
 from dkm.storage.paths import UNFINISHED, StoragePath
@@ -78,10 +78,10 @@ class CheckpointFolder:
         self._path.make_folder()
         (self._path / "dkm").probe()
 
-    def seed_of(self, identity: Identity) -> int | None:
-        """That of an unfinished job which may be this one. A start can depend on the seed."""
+    def but_for_seed(self, identity: Identity) -> list[Identity]:
+        """The unfinished jobs that may be this one. A start can depend on the seed."""
         known = {key: value for key, value in identity.items() if key not in ("seed", "init")}
-        return next((job["seed"] for job in self._jobs() if not differences(job, known)), None)
+        return [job for job in self._jobs() if not differences(job, known)]
 
     def recall(self, identity: Identity, fingerprint: str) -> Preparation | None:
         identity = identity | {"values": fingerprint}
@@ -109,10 +109,12 @@ class CheckpointFolder:
         return Workspace((self._path / f"dkm-{digest[:24]}").url, ())
 
     def _jobs(self) -> list[Identity]:
+        jobs = []
         with reaching(f"Cannot read {self._path}"):
-            found = filter(None, map(_JOB_FOLDER.fullmatch, sorted(self._path.entries())))
-            jobs = (Workspace((self._path / name[1]).url, ()).unfinished() for name in found)
-            return list(filter(None, jobs))
+            for name in filter(None, map(_JOB_FOLDER.fullmatch, sorted(self._path.entries()))):
+                with suppress(InputError):  # it is damaged, or its run is just removing it
+                    jobs.append(Workspace((self._path / name[1]).url, ()).unfinished())
+        return list(filter(None, jobs))
 
     def _warn_of_others(self, identity: Identity) -> None:
         if changes := min(
@@ -121,5 +123,5 @@ class CheckpointFolder:
             logging.getLogger("dkm").warning(
                 "This fit starts afresh. %s keeps an unfinished run of a different job: %s.",
                 self._path,
-                "; ".join(changes),
+                in_python("; ".join(changes)),
             )

@@ -19,7 +19,7 @@ from typing import Any
 
 import zarr
 
-from dkm.errors import InputError
+from dkm.errors import BusyError, InputError
 from dkm.storage.location import reaching
 from dkm.storage.lock import lock_for
 from dkm.storage.paths import DRAFT_FILE, MARKER_FILES, UNFINISHED, StoragePath
@@ -99,7 +99,7 @@ class Workspace:
             self.folder.make_folder()
             acquired = self.lock.acquire()
         if not acquired:
-            raise InputError(f"Another run of dkm is writing {self.output}. Wait, or stop it.")
+            raise BusyError(f"Another run of dkm is writing {self.output}. Wait, or stop it.")
         try:
             self._recover()
             yield

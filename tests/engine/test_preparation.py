@@ -187,7 +187,7 @@ def test_later_batches_keep_the_components():
         (np.inf, {"normalize": 1, "missing": "skip"}, "Row 5 .* infinity"),
         (np.nan, {"pca": 2}, "Row 5 .* NaN"),
         (1, {"pca": 4}, "more components than the data's 3 features"),
-        (1, {"whiten": True}, "--pca"),
+        (1, {"whiten": True}, "`pca`"),
         (1, {"normalize": 0}, "normalize must be a positive number"),
     ],
 )

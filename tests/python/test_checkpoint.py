@@ -13,6 +13,7 @@ from synthetic import slow_rows
 import dkm
 from dkm import InputError, KMeans
 from dkm.storage.checkpoints import Checkpointer
+from dkm.storage.workspace import Workspace
 
 ROWS = slow_rows(4_000)
 SLOW = {"init": "forgy", "tol": 0, "max_iter": 12, "random_state": 0}
@@ -85,6 +86,35 @@ def test_a_fit_resumes_from_other_storage(parameters, tmp_path):
     assert_same(found, fit(None, **parameters), 5)
 
 
+def test_fits_with_no_seed_each_find_their_own_run(tmp_path):
+    seeds = [7, 8, 9]
+    for shift in range(3):
+        interrupted(tmp_path, rows=ROWS + shift, random_state=seeds[shift])
+    for shift in (1, 0, 2):
+        found = fit(tmp_path, ROWS + shift, random_state=None)
+        assert_same(found, fit(None, ROWS + shift, random_state=seeds[shift]), 5)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_run_that_is_at_work_is_left_alone(tmp_path):
+    interrupted(tmp_path, random_state=7)
+    (folder,) = tmp_path.iterdir()
+    with Workspace(folder.with_suffix(""), ()).claimed():
+        other = fit(tmp_path, random_state=None).result_
+        with pytest.raises(InputError, match="Another run"):
+            fit(tmp_path, random_state=7)
+    assert other.settings["seed"] != 7 and other.summary["resumed_from"] is None
+    assert_same(fit(tmp_path, random_state=None), fit(None, random_state=7), 5)
+
+
+def test_another_jobs_damaged_folder_is_no_obstacle(tmp_path):
+    interrupted(tmp_path, metric="cosine")
+    (next(tmp_path.iterdir()) / "job.json").write_text("{")
+    before = snapshot(tmp_path)
+    fit(tmp_path, random_state=None)
+    assert snapshot(tmp_path) == before
+
+
 def one_value_changed():
     rows = ROWS.copy()
     rows[-1, -1] += 1
@@ -113,6 +143,7 @@ def test_another_job_starts_afresh_and_leaves_the_checkpoint(change, tmp_path, c
     before = snapshot(tmp_path)
     assert_same(fit(tmp_path, **first | change), fit(None, **first | change), None)
     assert "starts afresh" in caplog.text and snapshot(tmp_path) == before
+    assert "--" not in caplog.text
 
 
 def test_a_folder_that_cannot_serve_is_refused(tmp_path):

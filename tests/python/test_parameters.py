@@ -27,6 +27,7 @@ def centers(k=9, data=ROWS, **parameters):
     [
         ({"algorithm": "elkan", "copy_x": False, "n_jobs": -1}, {}),
         ({"algorithm": "full", "precompute_distances": "auto", "n_init": "auto"}, {"n_init": 1}),
+        ({"algorithm": "auto"}, {}),
         ({"init": "random"}, {"init": "forgy", "n_init": 10}),
         ({"init": "random", "n_init": 2}, {"init": "forgy", "n_init": 2}),
         ({"init": "k-means||", "oversampling_factor": 2}, {"init": "k-means||"}),
