@@ -1,29 +1,33 @@
-"""One epoch of MacQueen or Hartigan-Wong: every row in order, without visiting most of them.
+"""One epoch of MacQueen or Hartigan-Wong: every row in order, a window of rows at a time.
 
-Workers screen a window of rows for those that could move while the centres stay within some
-allowance. Only those are visited here. Once the allowance is spent, the rest is screened again.
-Windows grow as the centres settle, until one screen of all rows lasts for many epochs.
+Where it pays, workers first screen a window for the rows that could move while the centres stay
+within some allowance. Only those are visited here. Once the allowance is spent, the rest is
+screened again. Windows grow as the centres settle, until one screen lasts for many epochs.
 """
 
+import math
 import mmap
 import tempfile
+from bisect import bisect_left
 from dataclasses import dataclass
 
 import numpy as np
 
+from dkm.kernels.base.arrays import whole_tiles
 from dkm.kernels.base.distances import shifts_between
-from dkm.kernels.base.rows import Rows
-from dkm.kernels.sequential import DriftLimit, MovingCenters
+from dkm.kernels.nearest.following import DriftLimit
+from dkm.kernels.nearest.packed import TiledRows
+from dkm.kernels.sequential import MovingCenters
 from dkm.passes.base import Run
-from dkm.passes.blocks import Block, joined_rows
 from dkm.passes.dataset import Dataset
-from dkm.passes.windows import OVERDRAFT, Screen
+from dkm.passes.windows import OVERDRAFT, RowNumbers, Screen
 from dkm.storage.checkpoints import let_go
 
 MOST_HELD_ROWS = 1 << 25  # rows
-_LEAST_SHARE = 1 / 16  # of a window's rows, that are visited
+_SHARE = 1 / 8  # of a window's rows, that a screen sends
 _MASS_ALLOWANCE = 0.75
-_SCREEN_CYCLES, _REMOTE_SCREEN_CYCLES = 1.5e6, 1e8  # its fixed cost
+_FIRST_MOVES = 0.2  # for each row, in a first epoch
+_SCREEN_CYCLES, _REMOTE_SCREEN_CYCLES = 3e6, 1e8  # its fixed cost
 
 
 class Memberships:
@@ -60,31 +64,51 @@ class Memberships:
 
 
 @dataclass(frozen=True)
+class _Stretch:
+    """Rows to visit, in order."""
+
+    numbers: RowNumbers
+    tiled: TiledRows
+    labels: np.ndarray  # in the places of `tiled`
+
+
+@dataclass(frozen=True)
 class _Window:
     span: range
-    index: np.ndarray  # of the rows to visit, rising
-    listed: np.ndarray  # where they are in `rows`
-    rows: Rows
-    labels: np.ndarray  # of `rows`
+    stretches: list[_Stretch]
     limit: DriftLimit
+    is_screened: bool
 
 
-def _open_window(span: range, parts: list[Block], labels: np.ndarray, limit: DriftLimit) -> _Window:
-    index = np.concatenate([part.index() for part in parts])
-    listed = np.argsort(index, kind="stable").astype(np.int32)  # tiles of a cube interleave
-    own = labels[index - span.start].astype(np.int32)
-    return _Window(span, index[listed], listed, joined_rows(parts), own, limit)
+def _where(numbers: RowNumbers) -> np.ndarray | slice:
+    return slice(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers
 
 
-def _visits_per_window(data: Dataset, k: int) -> tuple[int, int]:
-    """As many rows as cost the same to visit as a screen does to run, and as many as fit."""
-    plan, visit_cycles = data.runner.plan, 60 + k * data.source.n_features / 12
-    room = max(plan.iterating.cache_bytes // (4 * plan.threads), 8_000_000)
-    most = max(1, int(room / OVERDRAFT / (data.source.row_bytes + 32)))
-    screen_cycles = _REMOTE_SCREEN_CYCLES if plan.remote else _SCREEN_CYCLES
-    if not plan.resident:
-        screen_cycles += plan.block_bytes
-    return min(most, max(500, int(screen_cycles / visit_cycles))), most
+class _Costs:
+    """Of the work on windows, in cycles. They are rough, and affect time alone."""
+
+    def __init__(self, data: Dataset, k: int) -> None:
+        plan, source, d = data.runner.plan, data.source, data.source.n_features
+        room = max(plan.iterating.cache_bytes // (4 * plan.threads), 8_000_000)
+        row_bytes = source.row_bytes + 32 + 2 * d * (not source.sparse)
+        self.most_rows = min(max(1, int(room / OVERDRAFT / row_bytes)), MOST_HELD_ROWS)
+        self._n, self._threads = source.n_rows, plan.workers * plan.threads
+        self._fixed = _REMOTE_SCREEN_CYCLES if plan.remote else _SCREEN_CYCLES
+        self._fixed += plan.block_bytes * (not plan.resident)
+        # The others are for one row.
+        self._visit, self._pack = 4 + k * (d + 8) / 64, 10 + 1.5 * d
+        self._send = 30 + source.row_bytes * (8 if plan.remote else 0.5)
+        self._read = source.row_bytes * (not plan.resident)
+        self._is_here = plan.resident and not plan.remote
+        self.worthwhile_rows = min(self.most_rows, max(500, int(self._fixed / self._visit)))
+
+    def screen_pays(self, lasting: float) -> bool:
+        """For one that lasts so many rows, which may be several epochs."""
+        fetch = self._pack + self._send
+        unscreened = self._visit + (0 if self._is_here else fetch + self._read)
+        screen = (40 + 1.7 * self._visit + self._read) / self._threads + _SHARE * fetch
+        each = screen * min(1, self._n / lasting) + self._fixed / lasting + _SHARE * self._visit
+        return each < unscreened
 
 
 def _hartigan_factors(masses: np.ndarray, weight: float) -> tuple[np.ndarray, np.ndarray]:
@@ -97,33 +121,41 @@ def _hartigan_factors(masses: np.ndarray, weight: float) -> tuple[np.ndarray, np
 class Epochs:
     """Changes `moving` and `memberships` in place."""
 
-    def __init__(
-        self, data: Dataset, hartigan: bool, moving: MovingCenters, memberships: Memberships
-    ) -> None:
-        self._data, self._hartigan = data, hartigan
-        self.moving, self.memberships, self.centers = moving, memberships, moving.centers
-        self._worthwhile, self._most_visits = _visits_per_window(data, len(self.centers))
-        self._length = self._worthwhile
+    def __init__(self, data: Dataset, moving: MovingCenters, memberships: Memberships) -> None:
+        self._data, self.moving, self.memberships = data, moving, memberships
+        self._n, k = data.source.n_rows, len(moving.centers)
+        self._costs = _Costs(data, k)
         self._window: _Window | None = None
-        self._lasted = 0  # rows passed since the last screen
-        self._screened, self._paces = self.centers.copy(), np.ones(len(self.centers))
+        self._length = self._costs.worthwhile_rows  # of the next screened window
+        self._lasted = self._moved = 0  # rows passed and moved since the window was opened
+        self._move_rate = _FIRST_MOVES
+        # The moves that a screen outlasts. Bounds are looser in more dimensions.
+        self._endurance = _SHARE * self._n / (2 * math.sqrt(data.source.n_features))
+        self._screened, self._paces = moving.centers.copy(), np.ones(k)
 
     def run(self) -> Run[tuple[int, float]]:
         """Returns the number of moves, and the fall in the sum of squares."""
         position, moves, saved = 0, 0, 0.0
-        while position < self._data.source.n_rows:
+        if self._window and not self._window.is_screened and self._screen_pays():
+            self._window = None
+        while position < self._n:
             while self._window is None or position not in self._window.span:
-                yield from self._screen(position)
+                self._window = None  # frees its rows first
+                yield from self._open(position)
             reached, moved, saved, holds = self._visit(self._window, position, saved)
-            self._lasted += reached - position
+            self._lasted, self._moved = self._lasted + reached - position, self._moved + moved
             position, moves = reached, moves + moved
             self._resize(int(1.5 * max(self._lasted, self._length)) if holds else self._lasted)
             if not holds:
-                self._window = None
+                self._window, self._endurance = None, (self._endurance + self._moved) / 2
+        self._move_rate = (moves + 1) / self._n
         return moves, saved
 
+    def _screen_pays(self) -> bool:
+        return self._costs.screen_pays(self._endurance / self._move_rate)
+
     def _resize(self, length: int) -> None:
-        self._length = max(self._worthwhile, min(length, MOST_HELD_ROWS))
+        self._length = max(self._costs.worthwhile_rows, min(length, MOST_HELD_ROWS))
 
     def _spreads(self, centers: np.ndarray) -> np.ndarray:
         """A few centres move far faster than the rest, and get larger allowances."""
@@ -132,35 +164,48 @@ class Epochs:
             self._paces = (self._paces + shifts / shifts.mean()) / 2
         return self._paces + 0.5
 
-    def _screen(self, position: int) -> Run[None]:
+    def _open(self, position: int) -> Run[None]:
         """Open a window at `position`, or shorten the next if too many rows want to move."""
-        n, k = self._data.source.n_rows, len(self.centers)
-        span = range(n) if self._length >= n else range(position, min(n, position + self._length))
-        visits = min(max(len(span) * _LEAST_SHARE, self._worthwhile), self._most_visits)
-        centers, labels = self.centers.copy(), self.memberships.read(span)
+        n, costs, screens = self._n, self._costs, self._screen_pays()
+        length = self._length if screens else costs.most_rows
+        span = range(n) if length >= n else range(position, min(n, position + length))
+        visits = min(max(len(span) * _SHARE, costs.worthwhile_rows), costs.most_rows)
+        share = visits / len(span) if screens else 1.0
+        centers, k = self.moving.centers.copy(), len(self._paces)
         least_masses, factors = np.zeros(k), (np.ones(k), np.ones(k))
-        if self._hartigan and visits < len(span):
+        if self.moving.hartigan and share < 1:
             least_masses = self.moving.masses * _MASS_ALLOWANCE
-            factors = _hartigan_factors(
-                least_masses, self._data.statistics.weight_ranges.maximum[0]
-            )
-        spreads = self._spreads(centers)
-        found = yield Screen(
-            span, visits / len(span), labels, centers, spreads * factors[0], *factors
-        )
-        self._window, self._lasted = None, 0
+            heaviest = self._data.statistics.weight_ranges.maximum[0]
+            factors = _hartigan_factors(least_masses, heaviest)
+        spreads, here = self._spreads(centers), not self._data.runner.plan.remote
+        labels = self.memberships.read(span if share < 1 else range(0))
+        found = yield Screen(span, share, labels, centers, spreads * factors[0], *factors, here)
+        self._lasted = self._moved = 0
         if found.allowance <= 0:
             self._resize(len(span) // 4)
-        else:
-            limit = DriftLimit(centers, found.allowance * spreads, least_masses)
-            self._window = _open_window(span, found.parts, labels, limit)
+            return
+        parts = found.in_order(centers, lasts=len(span) == n)
+        limit = DriftLimit(centers, found.allowance * spreads, least_masses)
+        self._window = _Window(span, [self._stretch(*part) for part in parts], limit, share < 1)
+
+    def _stretch(self, numbers: RowNumbers, rows: TiledRows) -> _Stretch:
+        labels = np.zeros(whole_tiles(rows.rows.n), np.int32)
+        labels[rows.start : rows.rows.n] = self.memberships.labels[_where(numbers)]
+        let_go(self.memberships.labels)
+        return _Stretch(numbers, rows, labels)
 
     def _visit(self, window: _Window, position: int, saved: float) -> tuple[int, int, float, bool]:
         """Returns the row reached, the moves, the new `saved`, and whether the limit holds."""
-        first = int(np.searchsorted(window.index, position))
-        visited, moves, saved, holds = self.moving.visit(
-            window.rows, window.listed[first:], window.labels, window.limit, saved
-        )
-        done = slice(first, first + visited)
-        self.memberships.write(window.index[done], window.labels[window.listed[done]])
-        return window.span.stop if holds else int(window.index[done][-1]) + 1, moves, saved, holds
+        moves = 0
+        for stretch in window.stretches:
+            numbers, early = stretch.numbers, stretch.tiled.start
+            first = bisect_left(numbers, position)
+            rest = stretch.tiled._replace(start=early + first)
+            stop, moved, saved, holds = self.moving.visit(rest, stretch.labels, window.limit, saved)
+            if moved:
+                done = _where(numbers[first : stop - early])
+                self.memberships.write(done, stretch.labels[rest.start : stop])
+            moves += moved
+            if not holds:
+                return int(numbers[stop - early - 1]) + 1, moves, saved, False
+        return window.span.stop, moves, saved, True

@@ -36,8 +36,9 @@ def sequential(data: Dataset, state: RunState, *, hartigan: bool) -> Run[None]:
             yield from refill(data, start, centers, empty)
         memberships, state.last_objective = (yield from _memberships(data, start)), objective
     accumulator = accumulator_of(data.rounders, recut(sums, data.rounders), counts.copy())
-    moving = MovingCenters(accumulator, centers, hartigan, data.space.spherical)
-    epochs, seen = Epochs(data, hartigan, moving, memberships), saved.get("seen", np.empty(0, int))
+    heaviest = data.statistics.weight_ranges.maximum[0]
+    moving = MovingCenters(accumulator, centers, hartigan, data.space.spherical, heaviest)
+    epochs, seen = Epochs(data, moving, memberships), saved.get("seen", np.empty(0, int))
 
     while not state.stop_reason:
         moves, saving = yield from epochs.run()

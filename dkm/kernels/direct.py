@@ -44,17 +44,6 @@ def new_panels(rows: Rows, batch: Batch, centers: np.ndarray, manhattan: bool) -
 
 
 @inline
-def copy_sideways(panels: Panels, j: int) -> None:
-    d, width = panels.sideways.shape[1], panels.centers.shape[1]
-    for f in range(d):
-        put(
-            panels.sideways,
-            (j // STRIP * d + f) * STRIP + j % STRIP,
-            item(panels.centers, j * width + f),
-        )
-
-
-@inline
 def _add_term(total: Any, difference: Any, manhattan: bool) -> Any:
     if manhattan:
         return total + simd.absolute(difference)
@@ -107,41 +96,15 @@ def fill_by_strips(
 
 
 @inline
-def _goes_by_strips(centers: np.ndarray) -> bool:
-    return len(centers) > min(centers.shape[1] // LANES, _FEW)
-
-
-@inline
 def fill_distances(panels: Panels, values: np.ndarray, start: int, stop: int) -> None:
     """Fill the rows of `distances` for `values[start:stop]`: squared, or Manhattan."""
     centers, manhattan, out = panels.centers, panels.manhattan, panels.distances
-    if _goes_by_strips(centers):
+    if len(centers) > min(centers.shape[1] // LANES, _FEW):
         fill_by_strips(panels.sideways, values, start, stop, manhattan, out)
         return
     for i in range(start, stop):
         for j in range(len(centers)):
             put(out, i * out.shape[1] + j, distance(values, i, centers, j, manhattan))
-
-
-@inline
-def renew_squares(panels: Panels, values: np.ndarray, i: int, a: int, b: int) -> None:
-    """What `fill_distances` would now give for `values[i]`, after centres a and b have moved."""
-    centers, sideways, out = panels.centers, panels.sideways, panels.distances
-    if not _goes_by_strips(centers):
-        fill_distances(panels, values, i, i + 1)
-        return
-    d, a, b = sideways.shape[1], a & -LANES, b & -LANES
-    at_a, at_b = a // STRIP * d * STRIP + a % STRIP, b // STRIP * d * STRIP + b % STRIP
-    to_a = to_b = simd.floats(0.0)
-    for first in range(0, d, _STRETCH):
-        part_a = part_b = simd.floats(0.0)
-        for f in range(first, min(first + _STRETCH, d)):
-            value = item(values, i * values.shape[1] + f)
-            part_a = _add_term(part_a, load(sideways, at_a + f * STRIP) - value, False)
-            part_b = _add_term(part_b, load(sideways, at_b + f * STRIP) - value, False)
-        to_a, to_b = part_a + to_a, part_b + to_b
-    store(out, i * out.shape[1] + a, to_a)
-    store(out, i * out.shape[1] + b, to_b)
 
 
 @inline

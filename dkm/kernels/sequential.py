@@ -7,19 +7,29 @@ import numpy as np
 
 from dkm.kernels.base import simd
 from dkm.kernels.base.arrays import as_centers, padded
-from dkm.kernels.base.distances import squared_distance
+from dkm.kernels.base.distances import new_stack, squared_distance, wins
 from dkm.kernels.base.jit import inline, kernel
-from dkm.kernels.base.rows import AS_STORED, Batch, Rows, load_listed, new_batch, weight_of
-from dkm.kernels.base.simd import LANES, item, load, put
-from dkm.kernels.direct import (
+from dkm.kernels.base.polling import poll
+from dkm.kernels.base.rows import Batch, Rows, load_picks, new_batch, weight_of
+from dkm.kernels.base.simd import TILE, item, load_tile, put
+from dkm.kernels.nearest.bounds import present_in
+from dkm.kernels.nearest.following import (
     AT_ONCE,
-    Panels,
-    closest,
-    copy_sideways,
-    fill_distances,
-    new_panels,
-    renew_squares,
+    DriftLimit,
+    Followers,
+    TileCosts,
+    candidates,
+    follow,
+    highest_cost,
+    holds_for,
+    new_followers,
+    unsettled,
+    with_moved,
+    with_panel,
 )
+from dkm.kernels.nearest.int16 import PANEL
+from dkm.kernels.nearest.packed import TiledRows
+from dkm.kernels.nearest.tiles import pack_from, tile_words
 from dkm.kernels.sums.accumulator import Accumulator, add_row, means_of, update_center
 
 # A smaller saving, as a fraction, may be rounding: taking it could send a row back and forth.
@@ -30,17 +40,12 @@ class SequentialState(NamedTuple):
     """What a move changes, and the rule that calls for one."""
 
     accumulator: Accumulator
-    panels: Panels
-    masses: np.ndarray  # padded with ones
-    hartigan: bool
-
-
-class DriftLimit(NamedTuple):
-    """How far the clusters may change before rows that were screened out might move."""
-
     centers: np.ndarray
-    allowances: np.ndarray
-    least_masses: np.ndarray
+    masses: np.ndarray
+    followers: Followers
+    hartigan: bool
+    spherical: bool
+    stack: np.ndarray
 
 
 @inline
@@ -65,124 +70,137 @@ def _leaving_saving(square: float, mass: float, weight: float, spherical: bool) 
 
 
 @inline
-def _cheapest_cluster(
-    squares: np.ndarray, masses: np.ndarray, k: int, own: int, weight: float, spherical: bool
-) -> int:
-    """The cluster where a row lowers the objective most, or its own if none does."""
-    best = own
-    least = _leaving_saving(squares[own], masses[own], weight, spherical) * (1 - _LEAST_SAVING)
-    for first in range(0, k, LANES):
-        mass = load(masses, first)
-        limit = (mass + weight) * (least * 1.000001)
-        promising = simd.lane_bits(load(squares, first) * mass <= limit)
-        while promising:
-            j = first + simd.lowest_bit(promising)
-            cost = _joining_cost(squares[j], masses[j], weight, spherical)
-            if j != own and cost < least:
-                best, least = j, cost
-            promising &= promising - 1
-    return best
-
-
-@inline
 def _best_cluster(
-    state: SequentialState, values: np.ndarray, i: int, own: int, weight: float, spherical: bool
-) -> int:
-    panels = state.panels
-    if not state.hartigan:
-        return closest(panels, values, i)
-    k = len(panels.centers)
-    return _cheapest_cluster(panels.distances[i], state.masses, k, own, weight, spherical)
+    state: SequentialState, tiled: TiledRows, batch: Batch, i: int, own: int, weight: float
+) -> tuple[int, float]:
+    """Where the batch's row i belongs, and what moving there saves."""
+    centers, masses, spherical, values = state.centers, state.masses, state.spherical, batch.values
+    holder, lane = (own, squared_distance(values, i, centers, own)), item(batch.picks, i) & TILE - 1
+    saving = _leaving_saving(holder[1], item(masses, own), weight, spherical)
+    least = saving * (1 - _LEAST_SAVING)
+    staying = saving if state.hartigan else holder[1]
+    highest = highest_cost(state.followers, tiled.quantizer, lane, staying)
+    for first in range(0, len(centers), AT_ONCE):
+        left = candidates(state.followers, lane, first, highest)
+        left &= ~((own - first == own % AT_ONCE) << (own % AT_ONCE))
+        while left:
+            j, left = first + simd.lowest_bit(left), left & (left - 1)
+            challenger = j, squared_distance(values, i, centers, j)
+            cost = _joining_cost(challenger[1], item(masses, j), weight, spherical)
+            if state.hartigan:
+                is_better = cost < least
+            else:
+                d, stack = tiled.rows.d, state.stack
+                is_better = wins(values[i], centers, d, False, stack, challenger, holder)
+            if is_better:
+                holder, least = challenger, cost
+    return holder[0], weight * (saving - least)
 
 
 @inline
-def _change(
-    state: SequentialState,
-    limit: DriftLimit,
-    j: int,
-    values: np.ndarray,
-    i: int,
-    weight: float,
-    spherical: bool,
-) -> bool:
-    """Add `values[i]` to cluster j, or take it out. Returns whether the limit still holds."""
-    centers = state.panels.centers
+def _change(state: SequentialState, j: int, values: np.ndarray, i: int, weight: float) -> bool:
+    """Add a row to cluster j, or take it out. Returns whether its follower is still near enough."""
     add_row(state.accumulator, j, values, i, weight)
-    mass = update_center(state.accumulator, j, spherical, centers)
+    mass = update_center(state.accumulator, j, state.spherical, state.centers)
     put(state.masses, j, mass)
-    copy_sideways(state.panels, j)
-    drift = np.sqrt(squared_distance(centers, j, limit.centers, j))
-    return (mass >= item(limit.least_masses, j)) & (drift <= item(limit.allowances, j))
+    return holds_for(state.followers.limit, state.centers, j, mass)
+
+
+@inline
+def _load_lanes(rows: Rows, batch: Batch, tile: int, lanes: int) -> int:
+    """Decode as many of a tile's rows as fit, and return their lanes."""
+    count, left = 0, lanes
+    while left and count < batch.size:
+        put(batch.picks, count, tile * TILE + simd.lowest_bit(left))
+        count, left = count + 1, left & (left - 1)
+    load_picks(rows, batch, count)
+    return lanes ^ left
 
 
 @kernel
 def _visit(
-    rows: Rows,
+    tiled: TiledRows,
     batch: Batch,
-    listed: np.ndarray,
     labels: np.ndarray,
     state: SequentialState,
     limit: DriftLimit,
     saved: float,
 ) -> tuple[int, int, float, bool]:
-    """Visit the listed rows until they, or the limit, run out.
+    """Visit the rows until they, or the limit, run out.
 
-    Returns the rows visited, the moves, `saved` plus the fall in the sum of squares, and whether
+    Returns the place reached, the moves, `saved` plus the fall in the sum of squares, and whether
     the limit still holds.
     """
-    masses, spherical, moves = state.masses, rows.norm != AS_STORED, 0
-    for first in range(0, len(listed), batch.size):
-        count = load_listed(rows, batch, listed, first)
-        measured = 0  # rows before this one have distances to the centres as they are now
-        for i in range(count):
-            if i >= measured:
-                measured = min(i + AT_ONCE, count)
-                fill_distances(state.panels, batch.values, i, measured)
-            row = item(batch.picks, i)
+    rows, quantizer, tiles, start = tiled
+    followers, centers, moves = state.followers, state.centers, 0
+    for j in range(len(centers)):
+        follow(followers, quantizer, centers, j, item(state.masses, j), limit)
+    slots, size = len(tiles.half_norms) // TILE, tile_words(rows)
+    packed_from = 0 if tiles.packed else -slots
+    for tile in range(start // TILE, -(-rows.n // TILE)):
+        poll(tile * TILE)
+        if tile >= packed_from + slots:
+            pack_from(rows, batch, quantizer, tiles, tile)
+            packed_from = tile
+        slot, nothing = tile - packed_from, simd.tile_floats(np.inf)
+        words, half_norms = tiles.words[slot * size :], load_tile(tiles.half_norms, slot * TILE)
+        costs = TileCosts(load_tile(labels, tile * TILE), half_norms, nothing, nothing)
+        for first in range(0, len(centers), PANEL):
+            fetch = size + size // 2 * (first > 0)  # the next tile, half at a time
+            costs = with_panel(costs, followers, words, size // TILE, first, fetch)
+        ahead = present_in(tile, rows.n) & (-1 << max(start - tile * TILE, 0))
+        due, loaded, i = unsettled(costs, followers, quantizer) & ahead, 0, 0
+        while due:
+            if (due ^ loaded) & (due ^ (due - 1)):
+                loaded, i = _load_lanes(rows, batch, tile, due), -1
+            i, ahead = i + 1, ahead & ~(due ^ (due - 1))
+            row, due, loaded = item(batch.picks, i), due & ahead, loaded & ahead
             old, weight = np.int64(item(labels, row)), weight_of(rows, row)
             if weight == 0.0 or item(state.accumulator.counts, old) == 1:
                 continue
-            new = _best_cluster(state, batch.values, i, old, weight, spherical)
+            new, saving = _best_cluster(state, tiled, batch, i, old, weight)
             if new == old:
                 continue
-            squares = state.panels.distances[i]
-            saving = _leaving_saving(item(squares, old), item(masses, old), weight, spherical)
-            cost = _joining_cost(item(squares, new), item(masses, new), weight, spherical)
-            saved += weight * (saving - cost)
             put(labels, row, new)
-            moves, holds = moves + 1, True
+            moves, saved, holds, strayed = moves + 1, saved + saving, True, False
             for j, change in ((old, -weight), (new, weight)):
-                holds &= _change(state, limit, j, batch.values, i, change, spherical)
+                if not _change(state, j, batch.values, i, change):
+                    holds &= follow(followers, quantizer, centers, j, item(state.masses, j), limit)
+                    strayed = True
             if not holds:
-                return first + i + 1, moves, saved, False
-            for later in range(i + 1, measured):
-                renew_squares(state.panels, batch.values, later, old, new)
-    return len(listed), moves, saved, True
+                return row + 1, moves, saved, False
+            if strayed:
+                costs = with_moved(costs, followers, words, size // TILE, old, new)
+                due |= unsettled(costs, followers, quantizer) & ahead
+    return rows.n, moves, saved, True
 
 
 class MovingCenters:
     """Centres that follow their accumulator, row by row."""
 
     def __init__(
-        self, accumulator: Accumulator, centers: np.ndarray, hartigan: bool, spherical: bool
+        self,
+        accumulator: Accumulator,
+        centers: np.ndarray,
+        hartigan: bool,
+        spherical: bool,
+        heaviest: float,
     ) -> None:
-        means, masses = means_of(accumulator, centers, spherical)
-        self.accumulator, self._hartigan = accumulator, hartigan
-        self._centers, self._masses = padded(means), padded(masses, 1.0)
-        self.centers, self.masses = (
-            self._centers[:, : centers.shape[1]],
-            self._masses[: len(masses)],
+        means, self.masses = means_of(accumulator, centers, spherical)
+        whole = padded(means)
+        followers = new_followers(*whole.shape, float(heaviest * hartigan))
+        self.centers, self.hartigan = whole[:, : centers.shape[1]], hartigan
+        self._state = SequentialState(
+            accumulator, whole, self.masses, followers, hartigan, spherical, new_stack()
         )
 
     def digest(self) -> int:
-        hashed = hashlib.blake2b(self._centers.data, digest_size=8)
+        hashed = hashlib.blake2b(self._state.centers.data, digest_size=8)
         return int.from_bytes(hashed.digest(), signed=True)
 
     def visit(
-        self, rows: Rows, listed: np.ndarray, labels: np.ndarray, limit: DriftLimit, saved: float
+        self, tiled: TiledRows, labels: np.ndarray, limit: DriftLimit, saved: float
     ) -> tuple[int, int, float, bool]:
-        """See `_visit`."""
-        batch, limit = new_batch(rows), limit._replace(centers=as_centers(limit.centers))
-        panels = new_panels(rows, batch, self._centers, False)
-        state = SequentialState(self.accumulator, panels, self._masses, self._hartigan)
-        return _visit(rows, batch, listed, labels, state, limit, saved)
+        """See `_visit`. `labels` fill whole tiles."""
+        limit = limit._replace(centers=as_centers(limit.centers))
+        return _visit(tiled, new_batch(tiled.rows), labels, self._state, limit, saved)

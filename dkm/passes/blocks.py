@@ -230,6 +230,8 @@ def take_rows(values: Any, chosen: np.ndarray | slice) -> Any:
 
 
 def stack(parts: list[Any]) -> Any:
+    if len(parts) == 1:
+        return parts[0]
     if isinstance(parts[0], np.ndarray):
         return np.concatenate(parts)
     from scipy import sparse
@@ -237,9 +239,9 @@ def stack(parts: list[Any]) -> Any:
     return sparse.vstack(parts, format="csr")
 
 
-def joined_rows(blocks: Sequence[Block]) -> Rows:
-    """The rows of the blocks, one after another."""
-    if len(blocks) == 1:
-        return blocks[0].rows
-    weights = None if blocks[0].weights is None else stack([block.weights for block in blocks])
-    return as_rows(stack([block.values for block in blocks]), weights, blocks[0].space)
+def joined_rows(blocks: Sequence[Block], order: np.ndarray | slice = slice(None)) -> Rows:
+    """The rows of the blocks, one after another, and then in this order."""
+    values, weights = stack([block.values for block in blocks]), None
+    if blocks[0].weights is not None:
+        weights = stack([block.weights for block in blocks])[order]
+    return as_rows(take_rows(values, order), weights, blocks[0].space)

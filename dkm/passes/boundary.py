@@ -6,7 +6,6 @@ of all other rows, the kept rows alone give exact sums, and nothing is read.
 """
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from dkm.kernels.base.rows import Rows
 from dkm.kernels.nearest.finder import Finder
 from dkm.kernels.nearest.groups import Groups
 from dkm.kernels.nearest.index import Labels
+from dkm.kernels.nearest.packed import tiled
 from dkm.kernels.nearest.scan import nearest_with_margins
 from dkm.passes.assigners import PartialSums, RunningSums, Streamed, Summation, groups_of
 from dkm.passes.base import RunCache
@@ -53,9 +53,11 @@ class PredictedPath:
     def margins(self, rows: Rows, groups: Groups) -> tuple[np.ndarray, np.ndarray, float]:
         """As `nearest_with_margins` at the start, but for margins that hold all the way."""
         sags = shifts_between(self.start, self.end) / 2
-        measure = partial(
-            nearest_with_margins, rows, groups=groups, spreads=self.spreads, sags=sags
-        )
+
+        def measure(centers: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+            some = tiled(rows, centers, packed=False)
+            return nearest_with_margins(some, centers, groups, self.spreads, sags=sags)
+
         labels, margins, step = measure(self.start)
         if sags.any():
             last, later, its_step = measure(self.end)

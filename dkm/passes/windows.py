@@ -1,17 +1,19 @@
 """Passes over a stretch of rows, for the algorithms that visit rows in order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from dkm.kernels.nearest.finder import Finder
 from dkm.kernels.nearest.groups import Groups, group_size, in_groups, one_by_one
 from dkm.kernels.nearest.int16 import PANEL
-from dkm.kernels.nearest.packed import PackedRows
+from dkm.kernels.nearest.packed import TiledRows, packed_bytes, run_of, tiled
 from dkm.kernels.nearest.scan import nearest_with_margins
 from dkm.passes.base import BlockPass, Pass, RunCache
-from dkm.passes.blocks import Block, span_of
+from dkm.passes.blocks import Block, joined_rows, span_of
 from dkm.polling import Pool
 from dkm.runtime.plan import cut_evenly
 
@@ -20,6 +22,7 @@ _JUDGED_ROWS = 2000
 _THREAD_TERMS = 30_000_000  # rows times centres times features, that are worth a thread
 _FEWEST_GROUPED, _EVEN_SHRINKS = 16, 0.002
 
+RowNumbers = np.ndarray | range
 RowLabels = list[tuple[np.ndarray | slice, np.ndarray]]
 
 
@@ -47,12 +50,36 @@ class Unsettled:
 
     allowance: float  # not positive if they are too many to send
     parts: list[Block]
+    packed: dict[int, TiledRows] = field(default_factory=dict)  # some parts, by block number
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"packed": {}}
 
     def __add__(self, other: "Unsettled") -> "Unsettled":
-        return Unsettled(min(self.allowance, other.allowance), self.parts + other.parts)
+        allowance = min(self.allowance, other.allowance)
+        return Unsettled(allowance, self.parts + other.parts, self.packed | other.packed)
+
+    def in_order(self, centers: np.ndarray, lasts: bool) -> list[tuple[RowNumbers, TiledRows]]:
+        """The rows, ready to be visited: more than once if the window `lasts`."""
+        parts = [part for part in self.parts if len(part)]
+        spans = [span_of(part.box, part.shape) for part in parts]
+        # Tiles of a cube interleave.
+        is_sorted = all(first.stop <= second.start for first, second in pairwise(spans))
+        if not parts or (is_sorted and self.allowance == np.inf):
+            return [
+                (
+                    span if len(span) == len(part) else part.index(),
+                    self.packed.get(part.number) or tiled(part.rows, centers, packed=False),
+                )
+                for part, span in zip(parts, spans, strict=True)
+            ]
+        numbers = np.concatenate([part.index() for part in parts])
+        order = slice(None) if is_sorted else np.argsort(numbers, kind="stable")
+        rows = joined_rows(parts, order)
+        return [(numbers[order], tiled(rows, centers, packed=lasts and parts[0].is_dense))]
 
 
-class _PackedBlocks(dict[int, PackedRows]):
+class _PackedBlocks(dict[int, TiledRows]):
     """By the block's number."""
 
 
@@ -67,6 +94,7 @@ class Screen(Pass[Unsettled]):
     spreads: np.ndarray  # see `kernels.nearest.margins`
     stretches: np.ndarray
     shrinks: np.ndarray
+    stays_here: bool  # the summary is not sent to another process
 
     visits_empty_blocks = True
     merge = staticmethod(Unsettled.__add__)
@@ -77,8 +105,12 @@ class Screen(Pass[Unsettled]):
     def visit(self, cache: RunCache, state: Unsettled | None, block: Block) -> Unsettled:
         """A window often lies in one block, which then takes the idle threads."""
         part = block.within(self.rows)
-        if self.share >= 1 or not len(part):
-            found = [Unsettled(np.inf, [part])]
+        if not len(part):
+            found = [Unsettled(np.inf, [])]
+        elif self.share >= 1:
+            packed = self._packed(cache, block) if self.stays_here else None
+            own = {block.number: run_of(packed, _run_in(block, part))} if packed else {}
+            found = [Unsettled(np.inf, [part], own)]
         else:
             screen = partial(self._screen, block, self._packed(cache, block))
             threads = round(cache.context.threads * len(part) / len(self.rows))
@@ -89,15 +121,15 @@ class Screen(Pass[Unsettled]):
                 found = [screen(first), *(future.result() for future in futures)]
         return reduce(self.merge, found if state is None else [state, *found])
 
-    def _packed(self, cache: RunCache, block: Block) -> PackedRows | None:
+    def _packed(self, cache: RunCache, block: Block) -> TiledRows | None:
         """Resident rows are quantised once, if there is room."""
         if (kept := cache.get(_PackedBlocks)) is None:
-            size = sum(PackedRows.bytes_for(*each.values.shape) for each in cache.resident or [])
+            size = sum(packed_bytes(*each.values.shape) for each in cache.resident or [])
             if not (block.is_dense and 0 < size <= cache.room):
                 return None
             cache.keep(kept := _PackedBlocks(), size)
         if block.number not in kept:
-            kept[block.number] = PackedRows(block.rows, self.centers)
+            kept[block.number] = tiled(block.rows, self.centers, packed=True)
         return kept[block.number]
 
     @cached_property
@@ -108,14 +140,14 @@ class Screen(Pass[Unsettled]):
             size = max(size, PANEL)
         return one_by_one(len(spreads)) if size == 1 else in_groups(np.argsort(spreads), size)
 
-    def _screen(self, whole: Block, packed: PackedRows | None, block: Block) -> Unsettled:
+    def _screen(self, whole: Block, packed: TiledRows | None, block: Block) -> Unsettled:
         if not len(block):
             return Unsettled(np.inf, [])
         given = self.centers, self._groups, self.spreads, self.stretches, self.shrinks
-        if packed is None:
-            nearest, margins, step = nearest_with_margins(block.rows, *given)
-        else:
-            nearest, margins, step = packed.margins(_run_in(whole, block), *given)
+        run = packed and run_of(packed, _run_in(whole, block))
+        nearest, margins, step = nearest_with_margins(
+            run or tiled(block.rows, self.centers, packed=False), *given
+        )
         would_move = nearest != self.labels[block.positions(self.rows.start)]
         judged = slice(None, None, 1 + len(block) // _JUDGED_ROWS)
         some = np.where(would_move[judged], -np.inf, margins[judged])

@@ -1,14 +1,21 @@
 """Each algorithm, metric and scaling against its naive oracle."""
 
+import itertools
+from types import SimpleNamespace
+from unittest import mock
+
 import numpy as np
 import oracle
 import pytest
+import scipy.sparse
 import zarr
 from fitting import bits, blobs, fit
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from problems import problems
 
 from dkm import KMeans
+from dkm.kernels.nearest.quantizer import fit_quantizer
 
 SPHERICAL = ["cosine", "correlation"]
 METHODS = [
@@ -56,8 +63,41 @@ def test_each_method_matches_its_oracle(algorithm, metric, seed, d, k, weighted)
     )
 
 
-def visit_at_a_time(monkeypatch, rows):
-    monkeypatch.setattr("dkm.algorithms.epochs._visits_per_window", lambda *_: (rows, 4 * rows))
+def visit_at_a_time(monkeypatch, rows, screens=(True,)):
+    """`screens` says in turn whether one pays."""
+    verdicts = itertools.cycle(screens)
+    costs = SimpleNamespace(
+        most_rows=4 * rows, worthwhile_rows=rows, screen_pays=lambda _: next(verdicts)
+    )
+    monkeypatch.setattr("dkm.algorithms.epochs._Costs", lambda *_: costs)
+
+
+@pytest.mark.parametrize("algorithm", ["macqueen", "hartigan-wong"])
+@settings(max_examples=40)
+@given(problems(most_rows=400, most_k=70), st.sampled_from([0, 1, 6]), st.booleans())
+def test_the_screen_that_follows_the_centres_misses_no_move(algorithm, problem, skew, is_sparse):
+    """Beside a fit in which every row meets every centre in float64."""
+    rows, start = problem
+    weights = np.random.default_rng(0).random(len(rows)) ** skew if skew else None
+    rows = scipy.sparse.csr_array(rows.astype(float)) if is_sparse else rows
+    job = {"init": start, "algorithm": algorithm, "weights": weights, "max_iter": 5}
+    screened = bits(fit(rows, **job))
+
+    def blurred(*arguments):
+        return fit_quantizer(*arguments)._replace(error=1e6)
+
+    with mock.patch("dkm.kernels.nearest.packed.fit_quantizer", blurred):
+        assert bits(fit(rows, **job)) == screened
+
+
+@pytest.mark.parametrize("algorithm", ["macqueen", "hartigan-wong"])
+def test_centres_that_stray_slowly_lead_to_the_oracles_moves(algorithm):
+    """Far rows make the steps coarse, so that a centre is seldom quantised again."""
+    rows = blobs(1500, 2, 3, spread=0.5)
+    rows[::40] *= 60
+    model = fit(rows, init=rows[1:6], algorithm=algorithm, max_iter=4)
+    centers, _ = oracle.epochs(rows, rows[1:6], algorithm == "hartigan-wong", max_iter=4)
+    assert np.array_equal(model.cluster_centers_, centers)
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
@@ -72,16 +112,20 @@ def test_screening_skips_no_row_that_would_move(monkeypatch, algorithm, metric):
         "metric": metric,
         "weights": 1 + np.arange(6000) % 3,
     }
-    visit_at_a_time(monkeypatch, len(rows))
+    visit_at_a_time(monkeypatch, len(rows), screens=[False])
     every_row = bits(fit(rows, **job))
     visit_at_a_time(monkeypatch, 40)
     assert bits(fit(rows, **job, block_rows=250, partitions=4)) == every_row
+    visit_at_a_time(monkeypatch, 70, screens=[False, True, True, False, False])
+    assert bits(fit(rows, **job, block_rows=250, partitions=4)) == every_row
+    visit_at_a_time(monkeypatch, 40)
     monkeypatch.setattr("dkm.algorithms.epochs.MOST_HELD_ROWS", 1000)
     assert bits(fit(rows, **job, memory="20kB")) == every_row
 
 
-def test_rows_of_a_tiled_cube_are_visited_in_their_own_order(monkeypatch, tmp_path):
-    visit_at_a_time(monkeypatch, 100)
+@pytest.mark.parametrize("screens", [False, True])
+def test_rows_of_a_tiled_cube_are_visited_in_their_own_order(monkeypatch, tmp_path, screens):
+    visit_at_a_time(monkeypatch, 100, [screens])
     rows = blobs(3000, 3, 6, spread=2)
     cube = zarr.create_array(
         tmp_path / "cube.zarr", data=rows.reshape(50, 60, 3), chunks=(25, 20, 3)

@@ -51,11 +51,12 @@ def test_windows_that_threads_share_give_the_bits_of_visiting_every_row(algorith
     rows[7 :: 11 if has_gaps else len(rows), 0] = np.nan if has_gaps else 0
     options = {"init": rows[:7].astype(float).repeat(3, 0) + np.arange(21)[:, None] / 50}
     options |= {"algorithm": algorithm, "max_iter": 12, "missing": "skip"}
-    with mock.patch("dkm.algorithms.epochs._LEAST_SHARE", 1):
+    with mock.patch("dkm.algorithms.epochs._Costs.screen_pays", lambda *_: False):
         expected = bits(fit(rows, **options))
     with (
         mock.patch.object(windows, "_THREAD_TERMS", 1),
         mock.patch("dkm.algorithms.epochs._SCREEN_CYCLES", 0),
+        mock.patch("dkm.algorithms.epochs._Costs.screen_pays", lambda *_: True),
         dask.config.set(num_workers=3),
     ):
         assert bits(fit(rows, block_rows=15_001, **options)) == expected
@@ -63,7 +64,7 @@ def test_windows_that_threads_share_give_the_bits_of_visiting_every_row(algorith
 
 @pytest.mark.parametrize("algorithm", ["macqueen", "hartigan-wong"])
 @pytest.mark.parametrize(("d", "k"), [(3, 37), (300, 19), (300, 3)])
-def test_distances_that_are_renewed_after_a_move_lead_to_the_oracles_moves(algorithm, d, k):
+def test_centres_that_jump_after_a_move_lead_to_the_oracles_moves(algorithm, d, k):
     rows = blobs(200, d, 2, spread=0.3)
     model = fit(rows, init=rows[:k], algorithm=algorithm, max_iter=3)
     centers, *_ = oracle.epochs(rows, rows[:k], algorithm == "hartigan-wong", max_iter=3)

@@ -21,6 +21,7 @@ from dkm.kernels.nearest.bounds import (
 )
 from dkm.kernels.nearest.groups import Groups, group_centers
 from dkm.kernels.nearest.margins import Margins, new_margins, write_margins
+from dkm.kernels.nearest.packed import TiledRows
 from dkm.kernels.nearest.quantizer import (
     RADIUS,
     QuantizedCenters,
@@ -237,20 +238,17 @@ def screen_moves(rows: Rows, centers: np.ndarray, old: np.ndarray) -> Moves:
 
 
 def nearest_with_margins(
-    rows: Rows,
+    tiled: TiledRows,
     centers: np.ndarray,
     groups: Groups,
     spreads: np.ndarray,
     stretches: np.ndarray | float = 1.0,
     shrinks: np.ndarray | float = 1.0,
     sags: np.ndarray | float = 0.0,
-    *,
-    packed: tuple[Quantizer, Tiles] | None = None,
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Each row's nearest centre, its margin as `Margins` defines it, and the length of a step."""
-    centers = as_centers(centers)
-    quantizer, tiles = packed or (fit_quantizer(rows, centers), new_tiles(rows, packed=False))
+    (rows, quantizer, tiles, start), centers = tiled, as_centers(centers)
     scanner, labels, density = Scanner(quantizer, groups), _blank_labels(rows), quantizer.density
     margins = new_margins(len(labels), groups, spreads, stretches, shrinks, sags * density)
     scanner.scan(rows, tiles, centers, Outputs(labels, margins=margins))
-    return labels[: rows.n], margins.out[: rows.n], 1 / density
+    return labels[start : rows.n], margins.out[start : rows.n], 1 / density
