@@ -95,7 +95,7 @@ def fill_by_strips(
                 _add_stretch(sideways, strip, first, values, some, manhattan, out)
 
 
-@inline
+@kernel
 def fill_distances(panels: Panels, values: np.ndarray, start: int, stop: int) -> None:
     """Fill the rows of `distances` for `values[start:stop]`: squared, or Manhattan."""
     centers, manhattan, out = panels.centers, panels.manhattan, panels.distances

@@ -22,9 +22,9 @@ print(bool(compiled), all(each == [1, 0, 2] for each in counts))
 COMPILES, LOADS = ["True", "True"], ["False", "True"]
 
 
-def start(folder, *dtypes, prefix=(), **variables):
+def start(folder, *dtypes, prefix=(), program=PROGRAM, **variables):
     variables |= {"NUMBA_CACHE_DIR": str(folder), "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [*prefix, sys.executable, "-c", PROGRAM, *dtypes]
+    command = [*prefix, sys.executable, "-c", program, *dtypes]
     return subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True)
 
 
@@ -55,6 +55,30 @@ def test_a_read_only_folder_is_used_and_left_alone(tmp_path):
     assert outcome(start(tmp_path, "i4", prefix=unprivileged)) == LOADS
     assert outcome(start(tmp_path, "i2", prefix=unprivileged)) == COMPILES
     assert sorted(tmp_path.rglob("*")) == files
+
+
+CALLER = """
+import numpy as np
+from dkm.kernels.base.jit import on_compile
+from dkm.kernels.base.rows import as_rows, embed
+from dkm.kernels.sums.costs import count_labels
+{first}
+compiled = []
+with on_compile(lambda: compiled.append(True)):
+    rows = embed(as_rows(np.eye(3, dtype="u1")))
+print(bool(compiled), (rows == np.eye(3)).all())
+"""
+
+
+def test_a_kernel_finds_one_that_it_calls_whoever_compiled_that(tmp_path):
+    alone = CALLER.format(first="")
+    assert outcome(start(tmp_path, program=alone)) == COMPILES
+    assert outcome(start(tmp_path, program=alone)) == LOADS
+    (callee,) = tmp_path.glob("*/*load_picks*")
+    callee.unlink()
+    after_another = CALLER.format(first="count_labels(np.zeros(1, int), 1)")
+    assert outcome(start(tmp_path, program=after_another)) == COMPILES
+    assert outcome(start(tmp_path, program=alone)) == LOADS
 
 
 @pytest.mark.parametrize("kept", [0, 1000])

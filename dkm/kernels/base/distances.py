@@ -78,7 +78,7 @@ def _leaf_sum(
     return total
 
 
-@routine
+@kernel
 def _pairwise_sum(
     row: np.ndarray, center: np.ndarray, d: int, manhattan: bool, stack: np.ndarray
 ) -> float:

@@ -4,6 +4,7 @@ import gc
 import hashlib
 import os
 import pickle
+import pkgutil
 import sys
 import uuid
 from collections.abc import Callable, Iterator
@@ -20,8 +21,10 @@ from numba.core import config, event, serialize
 from numba.core.caching import NullCache
 from numba.core.codegen import JITCodeLibrary, get_host_cpu_features
 from numba.core.compiler import Compiler, CompileResult
-from numba.core.runtime import rtsys
-from numba.core.types import unliteral
+from numba.core.datamodel import ArgPacker, PrimitiveModel
+from numba.core.typed_passes import InlineOverloads, NopythonRewrites
+from numba.core.types import BaseNamedTuple, int32, int64, unliteral
+from numba.core.untyped_passes import InlineClosureLikes
 from platformdirs import user_cache_path
 
 from dkm.polling import aside
@@ -68,29 +71,39 @@ class CodeCache(NullCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            code, symbols, bitcode, saved = pickle.loads(self._file(signature).read_bytes())
+            code, symbols, saved = pickle.loads(self._file(signature).read_bytes())
         except (OSError, EOFError, pickle.UnpicklingError):
             return None
-        rtsys.initialize(context)
-        # Reading the bitcode is most of a load, and only a new kernel that calls this one needs it.
         context.codegen()._engine._defined_symbols |= symbols
-        no_bitcode = binding.parse_assembly("").as_bitcode()
-        compiled = CompileResult._rebuild(
-            context, (self._name, "object", (code, no_bitcode)), *saved
-        )
-        compiled.library._get_module_for_linking = cache(partial(binding.parse_bitcode, bitcode))
+        library = self._name, "object", (code, _no_code().as_bitcode())
+        compiled = CompileResult._rebuild(context, library, *saved)
+        self._share(compiled.library, signature)
         return compiled
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
+        self._share(compiled.library, signature)
         draft = self._folder / f"draft-{uuid.uuid4().hex}"
-        (_, _, (code, bitcode)), *saved = compiled._reduce()
+        (_, _, (code, _)), *saved = compiled._reduce()
         module = compiled.library._final_module
         defined = (*module.functions, *module.global_variables)
         symbols = {each.name for each in defined if not each.is_declaration}
         with suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(serialize.dumps((code, symbols, bitcode, saved)))
+            draft.write_bytes(serialize.dumps((code, symbols, saved)))
             draft.replace(self._file(signature))
+
+    def _share(self, library: Any, signature: Any) -> None:
+        """Kernels that call this one get no copy of it. It is loaded before they are."""
+        library._get_module_for_linking = _no_code
+        library._reload_init = {partial(_load, self._name, signature)}
+
+
+def _no_code() -> Any:
+    return binding.parse_assembly("")
+
+
+def _load(name: str, signature: Any) -> None:
+    pkgutil.resolve_name(name).compile(signature)
 
 
 class _KernelCode(JITCodeLibrary):
@@ -98,6 +111,13 @@ class _KernelCode(JITCodeLibrary):
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
+
+    def finalize(self) -> None:
+        """Each callee is linked here alone, and not also into each function on the way to it."""
+        for library in self._linking_libraries:  # which grows meanwhile
+            further = library._linking_libraries if isinstance(library, _CalleeCode) else ()
+            self._linking_libraries += [x for x in further if x not in self._linking_libraries]
+        super().finalize()
 
     def _optimize_final_module(self) -> None:
         manager, builder = self._codegen._module_pass_manager()
@@ -107,10 +127,7 @@ class _KernelCode(JITCodeLibrary):
 class _CalleeCode(_KernelCode):
     """Only ever linked into kernels, so it needs no machine code of its own."""
 
-    def _optimize_final_module(self) -> None:
-        pass
-
-    def _finalize_final_module(self) -> None:
+    def finalize(self) -> None:
         self._finalize_dynamic_globals()
         self._finalized = True
 
@@ -123,9 +140,21 @@ class _CalleeCode(_KernelCode):
         return self._codegen if not self._finalized else SimpleNamespace(set_env=lambda *_: None)
 
 
+def _arguments(models: Any, given: Any) -> ArgPacker:
+    """A named tuple is passed whole. Taking it apart at each call would be most of the code."""
+
+    def lookup(kind: Any) -> Any:
+        model = models[kind]
+        is_named = isinstance(kind, BaseNamedTuple)
+        return PrimitiveModel(models, kind, model.get_value_type()) if is_named else model
+
+    return ArgPacker(SimpleNamespace(lookup=lookup), given)
+
+
 class _Compiler(Compiler):
     def compile_extra(self, function: Callable[..., Any]) -> Any:
         state = self.state
+        state.targetctx.get_arg_packer = partial(_arguments, state.targetctx.data_model_manager)
         kind = _CalleeCode if state.flags.no_cpython_wrapper else _KernelCode
         state.library = kind(state.targetctx.codegen(), function.__qualname__)
         state.library.enable_object_caching()
@@ -137,28 +166,48 @@ class _Compiler(Compiler):
             if collects:
                 gc.enable()
 
+    def define_pipelines(self) -> list[Any]:
+        """Kernels have neither closures nor array expressions, and the search for them is slow."""
+        (pipeline,) = super().define_pipelines()
+        unused = InlineClosureLikes, InlineOverloads, NopythonRewrites
+        pipeline.passes = [each for each in pipeline.passes if each[0] not in unused]
+        return [pipeline]
+
+    def _compile_bytecode(self) -> Any:
+        if not self.state.flags.no_cpython_wrapper:
+            self.state.func_id.unique_id = 0  # so that all processes know a kernel by one name
+        return super()._compile_bytecode()
+
+
+def _plain(kind: Any) -> Any:
+    return int64 if unliteral(kind) == int32 else unliteral(kind)
+
+
+def _compiled(function: Callable[..., Any], **options: Any) -> Any:
+    """Once, and not again for each constant or width of an index that is passed."""
+    compiled = numba.njit(function, pipeline_class=_Compiler, **_OPTIONS | options)
+    template = compiled.get_call_template
+    compiled.get_call_template = lambda given, named: template(tuple(map(_plain, given)), named)
+    return compiled
+
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Compile a function that Python calls. Its code is kept on disk."""
-    compiled = numba.njit(function, pipeline_class=_Compiler, **_OPTIONS)
+    """Compile a function that Python calls, or that many kernels do. Its code is kept on disk."""
+    compiled = _compiled(function)
     compiled._cache = CodeCache(function, f"{CPU_NAME} {CPU_FEATURES} {CHECKS_BOUNDS}")
     # On the main thread, LLVM would hold a signal up for seconds, or drop it in a callback.
     compiled._compile_for_args = partial(aside, compiled._compile_for_args)
     return compiled
 
 
-def routine(function: Callable[..., Any], **options: Any) -> Any:
-    """Compile a function that only kernels call: once, and not again for each constant passed."""
-    options = _OPTIONS | options
-    compiled = numba.njit(function, pipeline_class=_Compiler, no_cpython_wrapper=True, **options)
-    template = compiled.get_call_template
-    compiled.get_call_template = lambda given, named: template(tuple(map(unliteral, given)), named)
-    return compiled
+def routine(function: Callable[..., Any]) -> Any:
+    """Compile a function of which each kernel that calls it has a copy."""
+    return _compiled(function, no_cpython_wrapper=True)
 
 
 def inline(function: Callable[..., Any]) -> Any:
-    """Compile a function into each kernel that calls it."""
-    return routine(function, forceinline=True)
+    """Compile a function into each place where it is called."""
+    return _compiled(function, no_cpython_wrapper=True, forceinline=True)
 
 
 class _FirstCompile(event.Listener):

@@ -133,7 +133,7 @@ def _embed(rows: Rows, out: np.ndarray, count: int) -> None:
             normalize(row)
 
 
-@routine
+@kernel
 def load_picks(rows: Rows, batch: Batch, count: int) -> None:
     """Decode the rows `batch.picks[:count]` into `batch.values`."""
     if rows.starts.size:

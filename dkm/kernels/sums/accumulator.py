@@ -83,7 +83,7 @@ def add_sparse_row(accumulator: Accumulator, j: int, rows: Rows, row: int, weigh
     _add_weight(accumulator, j, rows.width, weight)
 
 
-@routine
+@kernel
 def add_rows(
     accumulator: Accumulator,
     values: np.ndarray,

@@ -4,13 +4,13 @@ import numpy as np
 
 from dkm.kernels.base.arrays import NO_FLOATS, as_centers
 from dkm.kernels.base.distances import manhattan_distance, squared_distance
-from dkm.kernels.base.jit import kernel, routine
+from dkm.kernels.base.jit import kernel
 from dkm.kernels.base.rows import Batch, Rows, load_run, new_batch
 from dkm.kernels.base.simd import LANES, item, put, store
 from dkm.kernels.sums.exact import add_all, drain_bins, new_bins, round_sum
 
 
-@routine
+@kernel
 def fill_costs(
     values: np.ndarray, labels: np.ndarray, centers: np.ndarray, manhattan: bool, out: np.ndarray
 ) -> None:
