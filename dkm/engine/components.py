@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from dkm.errors import InputError
 from dkm.kernels.base.arrays import center_bytes
+from dkm.kernels.base.blas import serial_blas
 from dkm.kernels.projection import BATCH_ROWS, GROUP
 from dkm.model import Preparation
 from dkm.passes.covariance import BATCH_BYTES, MOST_ROWS, Covariance, CovarianceTimes, step_for
@@ -82,7 +82,7 @@ def with_components(data: Dataset, settings: Settings, count: int) -> Preparatio
     )
     data = data.share(min(1.0, MOST_ROWS / data.n_rows))
     # LAPACK's last bits depend on its threads.
-    with _LIMITING_BLAS, threadpool_limits(1, "blas"):
+    with _LIMITING_BLAS, serial_blas():
         if holds_covariance(d, count):
             variances, axes = _from_covariance(data, mean, scaled.divisors)
         else:

@@ -130,7 +130,7 @@ def closest(panels: Panels, values: np.ndarray, i: int) -> int:
 
 
 @kernel
-def _label(rows: Rows, batch: Batch, panels: Panels, out: np.ndarray) -> None:
+def label_rows(rows: Rows, batch: Batch, panels: Panels, out: np.ndarray) -> None:
     for first in range(0, rows.n, batch.size):
         count = load_run(rows, batch, first)
         fill_distances(panels, batch.values, 0, count)
@@ -141,5 +141,5 @@ def _label(rows: Rows, batch: Batch, panels: Panels, out: np.ndarray) -> None:
 def nearest_directly(rows: Rows, centers: np.ndarray, manhattan: bool = False) -> np.ndarray:
     """With no screen: for the Manhattan metric, and for a few hundred rows."""
     labels, batch = np.empty(rows.n, np.int32), new_batch(rows)
-    _label(rows, batch, new_panels(rows, batch, as_centers(centers), manhattan), labels)
+    label_rows(rows, batch, new_panels(rows, batch, as_centers(centers), manhattan), labels)
     return labels

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from fractions import Fraction
 
 import numpy as np
 
 from dkm.kernels.base.rows import as_rows
 from dkm.kernels.inspection import Ranges, moments, survey
+from dkm.kernels.sums.exact import SMALLEST_EXPONENT
 from dkm.passes.base import Pass, RunCache
 from dkm.passes.blocks import Block
 from dkm.passes.reading import Reading
@@ -36,15 +36,16 @@ class Statistics:
             self.sample = self.sample.take(np.arange(count))  # a slice would hold on to the rest
 
     def mean_and_deviation(self, d: int) -> tuple[np.ndarray, np.ndarray]:
-        pieces = np.stack(list(self.moments.values()), axis=-1)
-
-        def exact(order: int, feature: int) -> Fraction:
-            return sum(map(Fraction, filter(None, pieces[order, feature].tolist())), Fraction())
-
-        weight = exact(0, 0)
-        means = [exact(1, feature) / weight for feature in range(d)]
-        variances = [exact(2, feature) / weight - mean**2 for feature, mean in enumerate(means)]
-        return np.array(means, float), np.sqrt(np.array(variances, float).clip(0))
+        """Rounded once, from Python's integers."""
+        units = {unit: max(unit, SMALLEST_EXPONENT) for unit in self.moments}
+        finest, whole = min(units.values()), np.frompyfunc(int, 1, 1)
+        weights, sums, squares = sum(
+            whole(np.ldexp(self.moments[key][:, :d], -unit)) << (unit - finest)
+            for key, unit in units.items()
+        )
+        weight = weights[0]
+        variances = (squares * weight - sums * sums) / weight**2
+        return (sums / weight).astype(float), np.sqrt(variances.astype(float).clip(0))
 
 
 _UNWEIGHTED = Ranges(*np.ones((3, 1)))

@@ -7,8 +7,8 @@ import numpy as np
 
 from dkm.kernels.base.rows import as_rows
 from dkm.kernels.direct import nearest_directly
+from dkm.kernels.starts.lloyd import iterate
 from dkm.kernels.starts.plusplus import add_centers
-from dkm.kernels.sums.accumulator import group_means
 from dkm.kernels.sums.costs import costs_of
 from dkm.selection.geometry import principal_axes, serial_blas
 
@@ -44,11 +44,7 @@ def growing_fits(
         if new := k - len(centers):
             chosen = add_centers(stored, costs, False, rng.random((new, TRIALS)), distinct=False)
             centers = np.vstack([centers, rows[np.append(chosen, [0] * new)[:new].astype(int)]])
-        labels, last = nearest_directly(stored, centers), None
-        for _ in range(ITERATIONS):
-            if last is None or (last != labels).any():
-                centers, last = group_means(stored, labels, centers)[0], labels
-                labels = nearest_directly(stored, centers)
+        centers, labels = iterate(stored, centers, ITERATIONS)
         costs = costs_of(stored, labels, centers)
         yield centers, float(weights @ costs)
 

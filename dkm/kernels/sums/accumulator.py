@@ -35,7 +35,7 @@ from dkm.kernels.sums.exact import (
     round_sum,
 )
 
-_NO_ANCHORS = padded(np.empty((0, 0)))
+NO_ANCHORS = padded(np.empty((0, 0)))
 
 
 class Accumulator(NamedTuple):
@@ -83,7 +83,7 @@ def add_sparse_row(accumulator: Accumulator, j: int, rows: Rows, row: int, weigh
     _add_weight(accumulator, j, rows.width, weight)
 
 
-@kernel
+@routine
 def add_rows(
     accumulator: Accumulator,
     values: np.ndarray,
@@ -101,7 +101,7 @@ def add_rows(
 
 
 @kernel
-def _apply_dense(
+def apply_dense(
     rows: Rows,
     batch: Batch,
     moves: Moves,
@@ -147,16 +147,14 @@ def _apply_sparse(rows: Rows, moves: Moves, accumulator: Accumulator, squares: n
 
 
 def apply_moves(
-    rows: Rows, moves: Moves, accumulator: Accumulator, anchors: np.ndarray = _NO_ANCHORS
+    rows: Rows, moves: Moves, accumulator: Accumulator, anchors: np.ndarray = NO_ANCHORS
 ) -> None:
     """Apply moves. With only `moves.new`, each row in turn joins that cluster."""
     if keeps_zeros(rows) and not anchors.any():
         _apply_sparse(rows, moves, accumulator, np.empty(2 * LANES))
     else:
         batch = new_batch(rows)
-        _apply_dense(
-            rows, batch, moves, as_centers(anchors), accumulator, np.empty((2, batch.size))
-        )
+        apply_dense(rows, batch, moves, as_centers(anchors), accumulator, np.empty((2, batch.size)))
 
 
 @inline
@@ -195,7 +193,7 @@ def update_center(accumulator: Accumulator, j: int, spherical: bool, centers: np
 
 
 @kernel
-def _update_centers(
+def update_centers(
     accumulator: Accumulator, spherical: bool, centers: np.ndarray, masses: np.ndarray
 ) -> None:
     for j in range(len(centers)):
@@ -238,7 +236,7 @@ def means_of(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each cluster's centre and mass, as in `update_center`. An empty one stays at `otherwise`."""
     centers, masses = padded(otherwise), np.empty(len(otherwise))
-    _update_centers(accumulator, spherical, centers, masses)
+    update_centers(accumulator, spherical, centers, masses)
     return centers[:, : otherwise.shape[1]], masses
 
 
@@ -248,10 +246,15 @@ def weights_of(accumulator: Accumulator) -> np.ndarray:
     return rounded(sums.copy(), rounders.copy())[:, 0]
 
 
+def plain_accumulator(rows: Rows, k: int) -> Accumulator:
+    """For weighted rows that one process holds, where plain sums in row order will do."""
+    return new_accumulator(np.zeros((1, rows.width + LANES)), k)
+
+
 def group_means(
     rows: Rows, labels: np.ndarray, otherwise: np.ndarray, spherical: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`means_of` weighted rows that one process holds, where plain sums in row order will do."""
-    accumulator = new_accumulator(np.zeros((1, rows.width + LANES)), len(otherwise))
+    """`means_of` the rows, by a `plain_accumulator`."""
+    accumulator = plain_accumulator(rows, len(otherwise))
     apply_moves(rows, Moves(new=labels), accumulator)
     return means_of(accumulator, otherwise, spherical)
