@@ -18,9 +18,11 @@ from dkm.kernels.sums.histograms import (
     Listed,
     add_to_bins,
     keep_inside,
+    listed_ties,
     narrow,
     new_bins,
 )
+from dkm.model import Space
 from dkm.passes.base import Run
 from dkm.passes.dataset import Dataset
 from dkm.passes.histograms import Histograms, Inside
@@ -28,6 +30,7 @@ from dkm.passes.histograms import Histograms, Inside
 _MOST_BINS = 1 << 19  # over all clusters and features
 _CACHED_BINS = 1 << 15  # so many are filled several times faster, which is worth a pass in memory
 _ROUNDS_BY_VALUE = 4
+_PROBES = 32  # rows and features
 
 
 def k_medians(data: Dataset, state: RunState, *, refills: bool = True) -> Run[None]:
@@ -43,6 +46,12 @@ def _reach(shifts: np.ndarray) -> np.ndarray:
     by_feature = shifts.sum(axis=0) / np.maximum(np.count_nonzero(shifts, axis=0), 1)
     by_cluster = (shifts / np.maximum(by_feature, 1e-300)).mean(axis=1, keepdims=True)
     return shifts + by_feature * np.maximum(by_cluster + 0.4, 1)  # type: ignore[no-any-return]
+
+
+def _has_many_ties(data: Dataset) -> bool:
+    """As counts, pixels and zeros have. Many values then equal their median."""
+    some = np.sort(data.sample.take(slice(_PROBES)).as_centers(Space())[:, :_PROBES], axis=0)
+    return bool((some[1:] == some[:-1]).sum() > some.size / 20)
 
 
 def _step(
@@ -96,7 +105,8 @@ class _Search:
         if plan.resident and not plan.remote:
             n_bins = min(n_bins, max(_CACHED_BINS // unknown, 32))
         shape = unknown, min(max(n_bins, 4), 4096)
-        return Histograms(self._centers, self._brackets, shape, self._rounders, with_cost)
+        fields = self._centers, self._brackets, shape, self._rounders
+        return Histograms(*fields, with_cost, _has_many_ties(data))
 
     def narrow(self, inside: Inside) -> np.ndarray:
         """As far as a pass's values go. Returns where the brackets missed their medians."""
@@ -107,7 +117,9 @@ class _Search:
             self._rounds += 1
             self._number_unknown()
 
+        ties = listed_ties(inside.sides, padded(self._centers))
         if inside.bins is not None:
+            add_to_bins(ties, self._brackets, self._rounders, inside.bins)
             narrow_by(inside.bins)
             return misses[:, : self._centers.shape[1]]
         nothing = Listed(np.empty(0, np.int32), np.empty(0), np.empty(0))
@@ -115,7 +127,10 @@ class _Search:
         while unknown := len(self.places):
             n_bins = min(len(listed.places) // 4, _CACHED_BINS) // unknown
             bins = new_bins(unknown, max(n_bins, 4), self._rounders)
-            add_to_bins(listed, self._brackets, self._rounders, bins)
+            for each in (listed, ties):
+                add_to_bins(each, self._brackets, self._rounders, bins)
             narrow_by(bins)
-            listed = listed.first(keep_inside(listed, self._brackets))
+            listed, ties = (
+                each.first(keep_inside(each, self._brackets)) for each in (listed, ties)
+            )
         return misses[:, : self._centers.shape[1]]

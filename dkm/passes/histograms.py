@@ -49,9 +49,11 @@ class Histograms(Pass[Inside]):
     shape: tuple[int, int]  # histograms, and bins in each
     rounders: np.ndarray
     with_cost: bool
+    counts_ties: bool  # with the centres, in place of listing them
 
     def merge(self, left: Inside, right: Inside) -> Inside:  # type: ignore[override]
-        sides = Sides(left.sides.leads + right.sides.leads, left.sides.filled | right.sides.filled)
+        one, other = left.sides, right.sides
+        sides = Sides(one.leads + other.leads, one.ties + other.ties, one.filled | other.filled)
         both = Inside(sides, left.total_cost + right.total_cost, left.lists + right.lists)
         if left.bins is not None and right.bins is not None:
             both.bins = left.bins + right.bins
@@ -79,7 +81,7 @@ class Histograms(Pass[Inside]):
 
     def visit(self, cache: RunCache, state: Inside | None, block: Block) -> Inside:
         rows, labels = block.rows, self._labels(cache, block)
-        state = state or Inside(new_sides(self.brackets, self.rounders))
+        state = state or Inside(new_sides(self.brackets, self.rounders, self.counts_ties))
         costs, centers = np.empty(rows.n * self.with_cost), as_centers(self.centers)
         for listed in list_inside(
             rows, labels, self.brackets, self.rounders, state.sides, centers, costs

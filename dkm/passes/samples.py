@@ -23,6 +23,7 @@ from dkm.passes.scratch import ArrayCache
 _ALL_BUT_LAST_BITS = -1 << 20
 _MOST_HELD = 1.5  # times the rows drawn, before those that have dropped out are let go
 _COPIED_BYTES = 1 << 20
+_FIRST_TRIED, _MOST_LAZY_SHARE = 16, 1 / 8  # for each row drawn; of a block
 
 
 def smallest(keys: np.ndarray, count: int, below: float = np.inf) -> np.ndarray:
@@ -202,24 +203,24 @@ class _KnownCosts:
     costs: ArrayCache
 
 
-def _least_costs(cache: RunCache, block: Block, centers: np.ndarray) -> np.ndarray:
-    """Each row's cost at its nearest centre. While centres are only added, only those are tried."""
+def _known_costs(cache: RunCache, centers: np.ndarray) -> _KnownCosts:
     known = cache.get(_KnownCosts)
     if known is None or not (
         known.centers is centers or np.array_equal(known.centers, centers[: len(known.centers)])
     ):
         costs, size = cache.new_arrays(8 * cache.n_rows)
         cache.keep(known := _KnownCosts(centers, {}, costs), size)
-    known.centers, least = centers, known.costs.pop(block.number)
-    if len(new := centers[known.counts[block.number] if least else 0 :]):
-        labels = block.nearest(Finder(new)) if len(new) > 1 else np.zeros(len(block), np.int32)
-        found = block.costs(labels, new)
-        # The last bits may depend on which of two tied centres was tried first.
-        found.view(np.int64)[:] &= _ALL_BUT_LAST_BITS
-        least = [np.minimum(least[0], found, out=found) if least else found]
-    known.counts[block.number] = len(centers)
-    known.costs.put(block.number, *least)
-    return least[0]
+    known.centers = centers
+    return known
+
+
+def _lowered(block: Block, costs: np.ndarray | None, new: np.ndarray) -> np.ndarray:
+    """Each row's cost, once there are some new centres too."""
+    labels = block.nearest(Finder(new)) if len(new) > 1 else np.zeros(len(block), np.int32)
+    found = block.costs(labels, new)
+    # The last bits may depend on which of two tied centres was tried first.
+    found.view(np.int64)[:] &= _ALL_BUT_LAST_BITS
+    return found if costs is None else np.minimum(costs, found, out=found)
 
 
 @dataclass(frozen=True)
@@ -238,16 +239,53 @@ class Draw(Pass[DrawnRows]):
 
     def visit(self, cache: RunCache, state: DrawnRows | None, block: Block) -> DrawnRows:
         # Exponential clocks: the first to ring is row i with a chance in proportion to its rate.
-        keys = uniform(self.stream, block.numbers())
-        np.negative(np.log(keys, out=keys), out=keys)
-        costs = None if self.centers is None else _least_costs(cache, block, self.centers)
-        return pick(
-            state,
-            block,
-            keys_by_cost(keys, block.weights, costs),
-            self.count,
-            distinct=self.distinct,
+        clocks = uniform(self.stream, block.numbers())
+        np.negative(np.log(clocks, out=clocks), out=clocks)
+        clocks = keys_by_cost(clocks, block.weights, None)
+        if self.centers is None:
+            return self._pick(state, block, clocks)
+        known = _known_costs(cache, self.centers)
+        (costs,) = known.costs.pop(block.number) or [None]
+        new = self.centers[0 if costs is None else known.counts[block.number] :]
+        drawn = (
+            None
+            if costs is None or not len(new)
+            else self._lazily(state, block, clocks, costs, new)
         )
+        if drawn is None:
+            costs = _lowered(block, costs, new) if len(new) else costs
+            known.counts[block.number] = len(self.centers)
+            drawn = self._pick(state, block, keys_by_cost(clocks, None, costs))
+        known.costs.put(block.number, costs)
+        return drawn
+
+    def _pick(self, state: DrawnRows | None, block: Block, keys: np.ndarray) -> DrawnRows:
+        return pick(state, block, keys, self.count, distinct=self.distinct)
+
+    def _lazily(
+        self,
+        state: DrawnRows | None,
+        block: Block,
+        clocks: np.ndarray,
+        costs: np.ndarray,
+        new: np.ndarray,
+    ) -> DrawnRows | None:
+        """New centres only put a row's turn off, so only early rows meet them. None if many do."""
+        if _FIRST_TRIED * self.count > _MOST_LAZY_SHARE * len(block) / 2:
+            return None
+        earliest, limit = keys_by_cost(clocks.copy(), None, costs), np.inf
+        places = np.sort(smallest(earliest, _FIRST_TRIED * self.count))
+        while len(places) <= _MOST_LAZY_SHARE * len(block):
+            some = block.take(places)
+            keys = keys_by_cost(clocks[places], None, _lowered(some, costs[places], new))
+            drawn = self._pick(state, some, keys)
+            if limit < np.inf:
+                return drawn
+            if len(drawn) < self.count:
+                break
+            limit = drawn.keys[-1]
+            places = np.flatnonzero(earliest <= limit)
+        return None
 
 
 def chances(drawn: DrawnRows, rates: np.ndarray) -> np.ndarray:

@@ -70,9 +70,10 @@ def test_medians_are_the_oracles_whether_listed_or_binned(seed, d, digits, weigh
     assert np.array_equal(model.labels_, labels)
 
 
+@pytest.mark.parametrize("digits", [1, 12])
 @pytest.mark.parametrize("most", [0, 10**6])
-def test_weights_of_any_size_count_exactly_in_a_median(most):
-    rows = np.random.default_rng(0).normal(size=(301, 1))
+def test_weights_of_any_size_count_exactly_in_a_median(most, digits):
+    rows = np.random.default_rng(0).normal(size=(301, 1)).round(digits)
     order, weights = np.argsort(rows[:, 0]), 10.0 ** np.linspace(-30, -10, len(rows))
     weights[order[[0, -1]]] = 1e10  # which cancel, and leave the choice to the lightest
     through = np.cumsum([Fraction(each) for each in weights[order]])

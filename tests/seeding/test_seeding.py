@@ -162,3 +162,20 @@ def test_a_sample_trains_on_that_many_rows_and_labels_all(sample):
     assert np.array_equal(model.labels_, oracle.nearest(rows, model.cluster_centers_))
     with pytest.raises(ValueError, match="700 distinct"):
         fit(rows, 701, sample=sample)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("spread", [1, 50])
+def test_rounds_that_measure_only_the_early_rows_draw_the_same_ones(
+    monkeypatch, metric, weighted, spread
+):
+    rows = blobs(30_000, 3, 6, spread=spread).round(1)
+    weights = np.arange(len(rows)) % 4 if weighted else None
+    job = {"init": "k-means||", "metric": metric, "max_iter": 1, "weights": weights}
+    lazily, drawn = Draw._lazily, []
+    monkeypatch.setattr(Draw, "_lazily", lambda *given: drawn.append(lazily(*given)) or drawn[-1])
+    found = bits(fit(rows, 5, block_rows=10_000, **job))
+    assert any(each is not None for each in drawn)
+    monkeypatch.setattr(Draw, "_lazily", lambda *_: None)
+    assert bits(fit(rows, 5, **job)) == found

@@ -12,7 +12,7 @@ from dkm.kernels.base import simd
 from dkm.kernels.base.arrays import NO_FLOATS, NO_INT32, aligned_zeros
 from dkm.kernels.base.distances import manhattan_distance
 from dkm.kernels.base.jit import inline, kernel
-from dkm.kernels.base.rows import Batch, Rows, load_listed, load_run, new_batch, weight_of
+from dkm.kernels.base.rows import Batch, Rows, load_listed, load_run, new_batch
 from dkm.kernels.base.simd import LANES, floats, item, load, put, store
 
 LEAST, MOST, WEIGHT = range(3)  # of a bin; the weight takes one entry for each of its pieces
@@ -47,12 +47,22 @@ class Sides(NamedTuple):
     """What is known of the values that are not listed."""
 
     leads: np.ndarray  # (pieces, k, width) the weight below each bracket less that above it
+    ties: np.ndarray  # likewise, the weight at the centre itself. Empty if that is listed too
     filled: np.ndarray  # (k,) whether a cluster has a row of some weight
 
 
-def new_sides(brackets: Brackets, rounders: np.ndarray) -> Sides:
+def new_sides(brackets: Brackets, rounders: np.ndarray, counts_ties: bool) -> Sides:
     shape = brackets.low.shape
-    return Sides(aligned_zeros(len(rounders), *shape), np.zeros(shape[0], np.int8))
+    leads, ties = (aligned_zeros(len(rounders) * kept, *shape) for kept in (True, counts_ties))
+    return Sides(leads, ties, np.zeros(shape[0], np.int8))
+
+
+def listed_ties(sides: Sides, centers: np.ndarray) -> Listed:
+    """With an entry for each piece of their weight."""
+    places = np.flatnonzero(sides.ties.any(axis=0)).astype(np.int32)
+    weights = sides.ties.reshape(-1, centers.size)[:, places].ravel()
+    places = np.tile(places, len(sides.ties))
+    return Listed(places, centers.take(places), weights)
 
 
 def new_bins(histograms: int, bins: int, rounders: np.ndarray) -> np.ndarray:
@@ -62,9 +72,52 @@ def new_bins(histograms: int, bins: int, rounders: np.ndarray) -> np.ndarray:
 
 
 @inline
-def _add_lead(leads: np.ndarray, at: int, is_below: Any, is_above: Any, piece: float) -> None:
+def _add_piece(sides: Sides, at: int, masks: Any, piece: float, counts_ties: bool) -> None:
+    is_below, is_above, is_tied = masks
     lead = simd.where(is_below, piece, simd.where(is_above, floats(-piece), 0.0))
-    store(leads, at, load(leads, at) + lead)
+    store(sides.leads, at, load(sides.leads, at) + lead)
+    if counts_ties:
+        store(sides.ties, at, load(sides.ties, at) + simd.where(is_tied, floats(piece), 0.0))
+
+
+@inline
+def _sort_out(
+    batch: Batch,
+    count: int,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    brackets: Brackets,
+    rounders: np.ndarray,
+    sides: Sides,
+    centers: np.ndarray,
+    lists: tuple[np.ndarray, np.ndarray],
+    is_weighted: bool,
+    counts_ties: bool,
+) -> int:
+    """Count a batch's values to their sides, or list their offsets and places. Returns how many."""
+    (offsets, places), width, found = lists, centers.shape[1], 0
+    for i in range(count):
+        row = item(batch.picks, i)
+        j, weight = np.int64(item(labels, row)), item(weights, row) if is_weighted else 1.0
+        if not weight:
+            continue
+        put(sides.filled, j, 1)
+        for f in range(0, width, LANES):
+            at, some = j * width + f, load(batch.values, i * width + f)
+            is_below, is_above = some < load(brackets.low, at), some > load(brackets.high, at)
+            outside = is_below | is_above
+            unlisted = outside | (some == load(centers, at)) if counts_ties else outside
+            masks, rest = (is_below, is_above, unlisted ^ outside), weight
+            for p in range(len(rounders) if is_weighted else 1):
+                piece = (rest + item(rounders, p)) - item(rounders, p) if is_weighted else 1.0
+                _add_piece(sides, p * centers.size + at, masks, piece, counts_ties)
+                rest -= piece
+            # By tables, as a branch here would often be mispredicted.
+            lanes = load(_CLEAR_LANES, simd.lane_bits(unlisted) * LANES)
+            store(offsets, found, lanes + (i * width + f))
+            store(places, found, lanes + at)
+            found += item(_CLEAR_COUNTS, simd.lane_bits(unlisted))
+    return found
 
 
 @kernel
@@ -88,31 +141,18 @@ def _list_inside(
         count = (
             load_listed(rows, batch, chosen, first) if chosen.size else load_run(rows, batch, first)
         )
-        found = 0
-        for i in range(count):
+        for i in range(count if costs.size else 0):
             row = item(batch.picks, i)
-            j, weight = np.int64(item(labels, row)), weight_of(rows, row)
-            if costs.size:
-                put(costs, row, manhattan_distance(batch.values, i, centers, j))
-            if not weight:
-                continue
-            put(sides.filled, j, 1)
-            coarse = (weight + item(rounders, 0)) - item(rounders, 0)
-            for f in range(0, width, LANES):
-                at, some = j * width + f, load(batch.values, i * width + f)
-                is_below, is_above = some < load(brackets.low, at), some > load(brackets.high, at)
-                _add_lead(sides.leads, at, is_below, is_above, coarse)
-                rest = weight - coarse
-                for p in range(1, len(rounders)):
-                    piece = (rest + item(rounders, p)) - item(rounders, p)
-                    _add_lead(sides.leads, p * centers.size + at, is_below, is_above, piece)
-                    rest -= piece
-                # By tables, as a branch here would often be mispredicted.
-                outside = simd.lane_bits(is_below | is_above)
-                lanes = load(_CLEAR_LANES, outside * LANES)
-                store(offsets, found, lanes + (i * width + f))
-                store(out.places, listed + found, lanes + at)
-                found += item(_CLEAR_COUNTS, outside)
+            put(costs, row, manhattan_distance(batch.values, i, centers, item(labels, row)))
+        lists = offsets, out.places[listed:]
+        given = batch, count, labels, rows.weights, brackets, rounders, sides, centers, lists
+        # Rows that all weigh 1 have loops of their own.
+        if rows.weights.size:
+            found = _sort_out(*given, True, sides.ties.size > 0)
+        elif sides.ties.size:
+            found = _sort_out(*given, False, True)
+        else:
+            found = _sort_out(*given, False, False)
         for n in range(found):
             put(out.values, listed + n, item(batch.values, item(offsets, n)))
         for n in range(found if out.weights.size else 0):
