@@ -19,6 +19,7 @@ SCALINGS = ("center", "standardize")
 FILLINGS = ("interpolate", "mean")
 
 DEFAULT_TOL = 1e-5
+LARGE_K = 2000  # from which the default start may go in levels
 
 METHOD, DATA, RUNNING, OUTPUT = "Method", "Data", "Running", "Output"
 

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dkm.seeding.base import LARGE_K
-from dkm.settings import DATA, DEFAULT_TOL, METHOD, OPTIONS, Settings
+from dkm.settings import DATA, DEFAULT_TOL, LARGE_K, METHOD, OPTIONS, Settings
 from dkm.source import Source
 from dkm.storage.coordinates import digest, digest_coordinates
 from dkm.storage.location import redact

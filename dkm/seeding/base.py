@@ -10,13 +10,13 @@ from dkm.kernels.base.arrays import center_bytes
 from dkm.kernels.base.random import stream
 from dkm.passes.dataset import Dataset
 from dkm.passes.samples import DrawnRows
+from dkm.settings import LARGE_K
 from dkm.source import Source
 
 ROWS_PER_CLUSTER = 6
 MANY_CLUSTERS = 512  # from here on, a sample has few rows to spare
 # (rows, values): the more rows a search is to hold, the narrower they must be.
 _SEARCH_SIZES = (10_000, 8_000_000), (50_000, 4_000_000), (150_000, 1_000_000)
-LARGE_K = 2000
 _LARGE_JOB = 2e10  # rows x clusters x features, roughly
 _MOST_LEVEL_FEATURES = 8192  # wider rows are mostly sparse, and a step would make them dense
 _LARGE_MODEL_BYTES = 64_000_000

@@ -135,13 +135,20 @@ def test_help_lists_every_option(command, capsys):
     assert all(option.count("(default:") < 2 for option in text.split("\n  -"))
 
 
+def loaded_by(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "dkm", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+def test_convert_loads_no_compiler(tmp_path):
+    np.save(tmp_path / "rows", np.eye(3))
+    loaded = loaded_by("convert", tmp_path / "rows.npy", "-o", tmp_path / "rows.zarr")
+    assert "zarr" in loaded
+    assert "numba" not in loaded
+
+
 def test_help_loads_no_heavy_library():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "dkm", "--help"],
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    loaded = loaded_by("--help")
     assert "dkm.settings" in loaded
     assert not loaded & {"numpy", "dask", "zarr", "numba", "sklearn"}
