@@ -91,24 +91,26 @@ class _Costs:
         plan, source, d = data.runner.plan, data.source, data.source.n_features
         room = max(plan.iterating.cache_bytes // (4 * plan.threads), 8_000_000)
         row_bytes = source.row_bytes + 32 + 2 * d * (not source.sparse)
-        self.most_rows = min(max(1, int(room / OVERDRAFT / row_bytes)), MOST_HELD_ROWS)
+        most = min(max(OVERDRAFT, int(room / row_bytes)), MOST_HELD_ROWS)
+        self.most_sent = most // OVERDRAFT  # by a screen that keeps to its share
+        # A worker copies what it sends, which is worth the memory only if it is sent once.
+        self.most_unscreened = self.most_sent if plan.remote and source.n_rows > most else most
         self._n, self._threads = source.n_rows, plan.workers * plan.threads
         self._fixed = _REMOTE_SCREEN_CYCLES if plan.remote else _SCREEN_CYCLES
         self._fixed += plan.block_bytes * (not plan.resident)
         # The others are for one row.
-        self._visit, self._pack = 4 + k * (d + 8) / 64, 10 + 1.5 * d
-        self._send = 30 + source.row_bytes * (8 if plan.remote else 0.5)
-        self._read = source.row_bytes * (not plan.resident)
-        self._is_here = plan.resident and not plan.remote
-        self.worthwhile_rows = min(self.most_rows, max(500, int(self._fixed / self._visit)))
+        self._visit, self._read = 4 + k * (d + 8) / 64, source.row_bytes * (not plan.resident)
+        self._fetch = 40 + 1.5 * d + source.row_bytes * (8 if plan.remote else 0.5)
+        stays = self._n <= most or (plan.resident and not plan.remote)
+        self._unscreened = self._visit + (0 if stays else self._fetch + self._read)
+        worthwhile = max(500, int(self._fixed / (self._visit + self._fetch)))
+        self.worthwhile_rows = min(self.most_sent, worthwhile)
 
     def screen_pays(self, lasting: float) -> bool:
         """For one that lasts so many rows, which may be several epochs."""
-        fetch = self._pack + self._send
-        unscreened = self._visit + (0 if self._is_here else fetch + self._read)
-        screen = (40 + 1.7 * self._visit + self._read) / self._threads + _SHARE * fetch
+        screen = (40 + 1.7 * self._visit + self._read) / self._threads + _SHARE * self._fetch
         each = screen * min(1, self._n / lasting) + self._fixed / lasting + _SHARE * self._visit
-        return each < unscreened
+        return each < self._unscreened and self._n > self.worthwhile_rows
 
 
 def _hartigan_factors(masses: np.ndarray, weight: float) -> tuple[np.ndarray, np.ndarray]:
@@ -167,9 +169,9 @@ class Epochs:
     def _open(self, position: int) -> Run[None]:
         """Open a window at `position`, or shorten the next if too many rows want to move."""
         n, costs, screens = self._n, self._costs, self._screen_pays()
-        length = self._length if screens else costs.most_rows
+        length = self._length if screens else costs.most_unscreened
         span = range(n) if length >= n else range(position, min(n, position + length))
-        visits = min(max(len(span) * _SHARE, costs.worthwhile_rows), costs.most_rows)
+        visits = min(max(len(span) * _SHARE, costs.worthwhile_rows), costs.most_sent)
         share = visits / len(span) if screens else 1.0
         centers, k = self.moving.centers.copy(), len(self._paces)
         least_masses, factors = np.zeros(k), (np.ones(k), np.ones(k))

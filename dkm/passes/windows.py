@@ -63,20 +63,21 @@ class Unsettled:
         """The rows, ready to be visited: more than once if the window `lasts`."""
         parts = [part for part in self.parts if len(part)]
         spans = [span_of(part.box, part.shape) for part in parts]
+        lasts &= all(part.is_dense for part in parts)
         # Tiles of a cube interleave.
         is_sorted = all(first.stop <= second.start for first, second in pairwise(spans))
         if not parts or (is_sorted and self.allowance == np.inf):
             return [
                 (
                     span if len(span) == len(part) else part.index(),
-                    self.packed.get(part.number) or tiled(part.rows, centers, packed=False),
+                    self.packed.get(part.number) or tiled(part.rows, centers, packed=lasts),
                 )
                 for part, span in zip(parts, spans, strict=True)
             ]
         numbers = np.concatenate([part.index() for part in parts])
         order = slice(None) if is_sorted else np.argsort(numbers, kind="stable")
         rows = joined_rows(parts, order)
-        return [(numbers[order], tiled(rows, centers, packed=lasts and parts[0].is_dense))]
+        return [(numbers[order], tiled(rows, centers, packed=lasts))]
 
 
 class _PackedBlocks(dict[int, TiledRows]):

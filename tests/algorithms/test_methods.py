@@ -67,7 +67,10 @@ def visit_at_a_time(monkeypatch, rows, screens=(True,)):
     """`screens` says in turn whether one pays."""
     verdicts = itertools.cycle(screens)
     costs = SimpleNamespace(
-        most_rows=4 * rows, worthwhile_rows=rows, screen_pays=lambda _: next(verdicts)
+        most_sent=4 * rows,
+        most_unscreened=4 * rows,
+        worthwhile_rows=rows,
+        screen_pays=lambda _: next(verdicts),
     )
     monkeypatch.setattr("dkm.algorithms.epochs._Costs", lambda *_: costs)
 
