@@ -163,7 +163,7 @@ def _visit(
                 continue
             put(labels, row, new)
             moves, saved, holds, strayed = moves + 1, saved + saving, True, False
-            for j, change in ((old, -weight), (new, weight)):
+            for j, change in ((old, -weight), (new, weight)):  # type: ignore[assignment]
                 if not _change(state, j, batch.values, i, change):
                     holds &= follow(followers, quantizer, centers, j, item(state.masses, j), limit)
                     strayed = True
@@ -188,7 +188,7 @@ class MovingCenters:
     ) -> None:
         means, self.masses = means_of(accumulator, centers, spherical)
         whole = padded(means)
-        followers = new_followers(*whole.shape, float(heaviest * hartigan))
+        followers = new_followers(len(whole), whole.shape[1], float(heaviest * hartigan))
         self.centers, self.hartigan = whole[:, : centers.shape[1]], hartigan
         self._state = SequentialState(
             accumulator, whole, self.masses, followers, hartigan, spherical, new_stack()

@@ -245,7 +245,7 @@ class Draw(Pass[DrawnRows]):
         if self.centers is None:
             return self._pick(state, block, clocks)
         known = _known_costs(cache, self.centers)
-        (costs,) = known.costs.pop(block.number) or [None]
+        costs: Any = next(iter(known.costs.pop(block.number)), None)
         new = self.centers[0 if costs is None else known.counts[block.number] :]
         drawn = (
             None

@@ -39,11 +39,11 @@ class Statistics:
         """Rounded once, from Python's integers."""
         units = {unit: max(unit, SMALLEST_EXPONENT) for unit in self.moments}
         finest, whole = min(units.values()), np.frompyfunc(int, 1, 1)
-        weights, sums, squares = sum(
+        totals: Any = sum(
             whole(np.ldexp(self.moments[key][:, :d], -unit)) << (unit - finest)
             for key, unit in units.items()
         )
-        weight = weights[0]
+        weight, sums, squares = totals[0, 0], totals[1], totals[2]
         variances = (squares * weight - sums * sums) / weight**2
         return (sums / weight).astype(float), np.sqrt(variances.astype(float).clip(0))
 
