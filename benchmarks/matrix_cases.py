@@ -53,6 +53,7 @@ EFFORT = {
     "k-means++": 60,
     "k-means||": 60,
     "manhattan": 50,
+    "hartigan-wong": 100,
 }
 
 

@@ -106,7 +106,7 @@ def against_r(options: argparse.Namespace) -> None:
     rows = TABLE(N_ROWS)
     start = forgy_start(rows, K)
     print_header(
-        "Algorithm", "R (s)", "Its iterations", "dkm to within 0.1% (s)", "Its sweeps", "Lead"
+        "Algorithm", "R (s)", "Its iterations", "dkm to within 0.1% (s)", "Its epochs", "Lead"
     )
     with tempfile.TemporaryDirectory() as folder:
         files = Path(folder, "rows"), Path(folder, "start")
