@@ -8,7 +8,7 @@ import numpy as np
 
 from dkm.kernels.base.rows import as_rows
 from dkm.kernels.inspection import Ranges, moments, survey
-from dkm.kernels.sums.exact import SMALLEST_EXPONENT
+from dkm.kernels.sums.exact import rounders_at
 from dkm.passes.base import Pass, RunCache
 from dkm.passes.blocks import Block
 from dkm.passes.reading import Reading
@@ -38,7 +38,8 @@ class Statistics:
 
     def mean_and_deviation(self, d: int) -> tuple[np.ndarray, np.ndarray]:
         """Rounded once, from Python's integers."""
-        units = {unit: max(unit, SMALLEST_EXPONENT) for unit in self.moments}
+        # A rounder is 0.75 * 2 ** (unit + 53), but units beyond float64's range were clipped.
+        units = {unit: math.frexp(rounders_at(np.array(unit)))[1] - 53 for unit in self.moments}
         finest, whole = min(units.values()), np.frompyfunc(int, 1, 1)
         totals: Any = sum(
             whole(np.ldexp(self.moments[key][:, :d], -unit)) << (unit - finest)

@@ -195,6 +195,14 @@ def test_opposite_outliers_blur_no_scaled_cluster(scale):
     assert fit(rows, init=start, scale=scale).cluster_centers_ == pytest.approx(start)
 
 
+@pytest.mark.parametrize("size", [1e-140, 1e147, 1e148])
+@pytest.mark.parametrize("heaviest", [1, 1e10])
+def test_the_scaling_of_extreme_values(size, heaviest):
+    rows, weights = blobs(200, 2, 3), np.linspace(1, heaviest, 200)
+    model = fit(rows * size, 1, scale="standardize", weights=weights)
+    assert model.inertia_ == pytest.approx(2 * weights.sum(), rel=1e-12)
+
+
 def test_medians_of_signed_zeros_have_the_same_bits_for_any_cut():
     rows = np.round(blobs(3000, 3, 4, spread=0.4) * 0.6)
     fits = [fit(rows, 4, metric="manhattan", block_rows=size) for size in (7, 100, 1001, 3000)]
