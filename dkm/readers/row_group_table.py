@@ -56,9 +56,10 @@ def open_footers(
                 known = {int: pa.int64(), str: pa.string()}
                 footer.imply(name, known.get(type(value), pa.null()), value)
     types = _unified(footers)
+    types |= _blank_features(types, options)
     roles = _roles(footers, types, stored, options)
     notes = _add_absent_columns(footers, types, roles)
-    lengths = {n: _length(footers, roles.names[n]) for n in roles.vectors}
+    lengths = {n: _length(footers, roles.names[n], options) for n in roles.vectors}
     rows = ParquetArray(footers, {roles.names[n]: lengths.get(n) for n in roles.features})
     ids = None if roles.id is None else _ids(footers, roles.names[roles.id], options)
     weights: Any = None
@@ -68,7 +69,7 @@ def open_footers(
     row_bytes = rows.shape[1] * rows.dtype.itemsize
     travels = copied and rows.shape[0] * row_bytes <= options.buffer_bytes  # with the tasks
     if travels or not options.fits_in_block(rows.longest * row_bytes):
-        arrays = list(rows.spilled(options))
+        arrays = list(rows.spilled(options)) or arrays  # metadata has no features
         weights = weights and next(weights.spilled(options))
     source = table.table_source(roles, options, *arrays, lengths=lengths, ids=ids, weights=weights)
     source.known_notes += notes
@@ -98,6 +99,15 @@ def _unified(footers: list[Footer]) -> dict[str, pa.DataType]:
             filled = (f.types[name] for f in footers if name in f.types and not _is_empty(f, name))
             types[name] = next(filled, first)
     return types
+
+
+def _blank_features(types: dict[str, pa.DataType], options: ReadOptions) -> dict[str, pa.DataType]:
+    """Types for columns of nulls alone, which the model or the other files have as features."""
+    if not (options.features or options.one_of_many):
+        return {}
+    wanted = dict.fromkeys(table.list_lengths(options.features), pa.list_(pa.float32()))
+    wanted |= dict.fromkeys(options.wanted or (), pa.float32())
+    return {name: column for name, column in wanted.items() if types.get(name) == pa.null()}
 
 
 def _is_empty(footer: Footer, name: str) -> bool:
@@ -184,8 +194,10 @@ def _id_batches(footers: list[Footer], name: str, saved: str, dtype: np.dtype) -
         yield arrow.as_text(column, saved) if dtype.kind == "O" else arrow.numbers(column, dtype)
 
 
-def _length(footers: list[Footer], name: str) -> int:
+def _length(footers: list[Footer], name: str, options: ReadOptions) -> int:
     for column in column_batches(footers, name, 16):
         if length := arrow.first_length(column):
             return length
+    if length := table.list_lengths(options.features).get(name):
+        return length
     raise InputError(f"Every list in column {name!r} is empty.")

@@ -20,7 +20,7 @@ PEEKED_ROWS = 1000
 # Gives the first values of a column that are not null, by its position and their number.
 Head = Callable[[int, int], list[Any]]
 
-_ELEMENT = re.compile(r"\[\d+\]$")  # the features of a list column are `name[0]`, `name[1]`, ...
+ELEMENT = re.compile(r"\[(\d+)\]$")  # the features of a list column are `name[0]`, `name[1]`, ...
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(u?u?id|idx)|id[\W_].*|index|key|row([\W_]?names?)?|n[or]\.?|#|\.\.\.1"
     r"|(row|record|case|serial|s[lr]?\.)[\W_]?(number|num|no\.?)"
@@ -105,6 +105,12 @@ def width_of(columns: dict[Any, int | None]) -> int:
     return sum(length or 1 for length in columns.values())
 
 
+def list_lengths(features: Sequence[str] | None) -> dict[str, int]:
+    """The least that a model's features imply for each list column."""
+    found = filter(None, map(ELEMENT.search, features or ()))
+    return dict(sorted((each.string[: each.start()], int(each[1]) + 1) for each in found))
+
+
 def are_positions(names: Sequence[Any]) -> bool:
     return all(str(name) == str(n) for n, name in enumerate(names))
 
@@ -163,7 +169,7 @@ def _wanted(names: Sequence[str], options: ReadOptions) -> list[int] | None:
     wanted, known = options.wanted, set(names)
     if wanted is None or (options.features and options.unnamed and not set(wanted) <= known):
         return None
-    columns = dict.fromkeys(name if name in known else _ELEMENT.sub("", name) for name in wanted)
+    columns = dict.fromkeys(name if name in known else ELEMENT.sub("", name) for name in wanted)
     return options.find(list(columns), names)
 
 

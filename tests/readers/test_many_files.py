@@ -1,5 +1,6 @@
 """Many files as one input: as further rows, along a time axis, or as bands."""
 
+import json
 import os
 import resource
 
@@ -243,12 +244,15 @@ def test_a_band_on_another_grid_is_named(tmp_path, odd, message):
         open_source(tmp_path, Settings(stack=True))
 
 
-@pytest.mark.parametrize("kind", ["csv", "parquet", "frame"])
+@pytest.mark.parametrize("kind", ["csv", "parquet", "arrow", "jsonl", "frame"])
 def test_metadata_gives_ids_weights_and_kept_columns(tmp_path, kind):
     table = pd.DataFrame({"url": [f"u{n}" for n in range(len(X))], "w": X[:, 0], "note": "x"})
     for n, part in enumerate((table[:500], table[:0], table[500:])):
         part.to_csv(tmp_path / f"{n}.csv", index=False)
         part.to_parquet(tmp_path / f"{n}.parquet")
+        part.to_feather(tmp_path / f"{n}.arrow")
+        lines = (json.dumps(record) + "\n" for record in part.to_dict("records"))
+        (tmp_path / f"{n}.jsonl").write_text("".join(lines))
     vectors = write_parts(tmp_path / "vectors", "npy", 3)
     metadata = table if kind == "frame" else tmp_path / f"*.{kind}"
     settings = Settings(metadata=metadata, id_column="url", weights="w")
@@ -262,6 +266,15 @@ def test_metadata_gives_ids_weights_and_kept_columns(tmp_path, kind):
         open_source(X[:9], settings)
     with pytest.raises(InputError, match="no column 'uri'"):
         open_source(X, Settings(metadata=metadata, id_column="uri"))
+
+
+@pytest.mark.parametrize("columns", [None, ("a", "b")])
+@pytest.mark.parametrize("blank", [0, 1])
+def test_a_feature_that_is_null_throughout_one_file(tmp_path, blank, columns):
+    for n in range(2):
+        (tmp_path / f"{n}.jsonl").write_text(json.dumps({"a": 0.5, "b": None if n == blank else 2}))
+    rows = [[0.5, np.nan if n == blank else 2] for n in range(2)]
+    assert_reads(open_source(tmp_path, Settings(columns=columns)), rows)
 
 
 def test_weights_in_many_files(tmp_path):

@@ -358,6 +358,13 @@ def test_an_index_or_only_nulls_in_one_part(tmp_path, odd):
     assert_reads(open_source(tmp_path), np.roll([[np.nan] * 2] * 2 + [[1, 3], [2, 4]], 2 * odd, 0))
 
 
+@pytest.mark.parametrize("kind", [pa.null(), pa.list_(pa.float32())])
+def test_a_models_list_column_may_be_null_throughout(tmp_path, kind):
+    file = tmp_path / "t.parquet"
+    write(file, v=pa.nulls(3, kind))
+    assert_reads(open_source(file, features=("v[0]", "v[1]")), np.full((3, 2), np.nan))
+
+
 def test_arrays_beside_their_metadata_are_refused(tmp_path):
     write(tmp_path / "metadata/0.parquet", width=[1, 2])
     (tmp_path / "img_emb").mkdir()
