@@ -14,6 +14,7 @@ from sklearn.base import (
     ClusterMixin,
     TransformerMixin,
 )
+from sklearn.utils._set_output import _get_output_config
 from sklearn.utils.validation import check_is_fitted
 
 from dkm import engine, values
@@ -269,6 +270,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         source, settings = self._open(X)
         with running(self):
             distances = engine.transform(source, self._model(), settings)
+        if _get_output_config("transform", self)["dense"] != "default":
+            return np.asarray(distances)  # `set_output` makes a frame in memory
         if is_instance(X, "dask.array", "Array") and X.ndim == 2 and 0 in X.chunks[0]:
             # dask-ml leaves out the empty chunks here.
             return distances.blocks[np.flatnonzero(distances.chunks[0]).tolist()]

@@ -279,7 +279,8 @@ class RunOptions(_Declared):
             raise InputError("--per-cluster limits the rows of --grouped. Give that too.")
         if self.keep and not (self.table or self.grouped or self.report):
             raise InputError(
-                "--keep adds columns to --table, --grouped or --report. Give one of them."
+                "--keep adds columns to --table, --grouped or the --report of a fit or a sweep. "
+                "Give one of them."
             )
 
 

@@ -144,3 +144,11 @@ def test_a_notebook_shows_the_clusters_once_fitted():
     unfitted = KMeans(3)._repr_mimebundle_()["text/html"]
     fitted = KMeans(3).fit(FRAME)._repr_mimebundle_()["text/html"]
     assert "KMeans" in unfitted and "600" in fitted
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_set_output_computes_the_distances_of_lazy_rows(library):
+    model = KMeans(3, random_state=0).fit(ROWS)
+    expected, lazy = model.transform(ROWS), dask.array.from_array(ROWS, chunks=(50, -1))
+    frame = model.set_output(transform=library).transform(lazy)
+    assert frame.to_numpy() == pytest.approx(expected)
