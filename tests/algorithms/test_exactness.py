@@ -198,7 +198,7 @@ def test_opposite_outliers_blur_no_scaled_cluster(scale):
 @pytest.mark.parametrize("size", [1e-140, 1e147, 1e148])
 @pytest.mark.parametrize("heaviest", [1, 1e10])
 def test_the_scaling_of_extreme_values(size, heaviest):
-    rows, weights = blobs(200, 2, 3), np.linspace(1, heaviest, 200)
+    rows, weights = np.random.default_rng(0).normal(size=(200, 2)), np.linspace(1, heaviest, 200)
     model = fit(rows * size, 1, scale="standardize", weights=weights)
     assert model.inertia_ == pytest.approx(2 * weights.sum(), rel=1e-12)
 
