@@ -66,7 +66,7 @@ class Table(Paths):
     """In Python, also a frame."""
 
     def check(self, value: Any) -> Any:
-        return value if hasattr(value, "columns") else super().check(value)
+        return value if hasattr(type(value), "columns") else super().check(value)
 
 
 class FolderOrNone(File):

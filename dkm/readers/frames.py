@@ -78,6 +78,8 @@ def open_dask_frame(frame: Any, options: ReadOptions) -> DenseSource:
         return DaskArray(da.concatenate(chunks))
 
     def numbers(columns: Columns, dtype: np.dtype) -> Array:
+        if not columns:  # metadata has no features
+            return MemoryArray(np.empty((sum(sizes), 0), dtype))
         return array(_as_rows, (table.width_of(columns),), dtype, columns, dtype)
 
     ids = None
@@ -108,7 +110,7 @@ def _source(
     head: pd.DataFrame, roles: table.Roles, options: ReadOptions, numbers: Any, ids: Array | None
 ) -> DenseSource:
     """`numbers(columns, dtype)` makes an array of some columns of the whole frame."""
-    lengths = {n: len(_first(head.iloc[:, n])) for n in roles.vectors}
+    lengths = {n: _length(head.iloc[:, n], options) for n in roles.vectors}
     rows = numbers({n: lengths.get(n) for n in roles.features}, _dtype(head, roles))
     weights = None if roles.weights is None else numbers({roles.weights: None}, np.dtype(float))
     return table.table_source(roles, options, rows, lengths=lengths, ids=ids, weights=weights)
@@ -131,7 +133,7 @@ def _roles(frame: pd.DataFrame, options: ReadOptions, parts: Any, *, index: bool
     """
     names = [str(name) for name in frame.columns]
     kinds = [
-        table.NUMBER if dtype.kind in "biuf" else _kind(frame.iloc[:, n])
+        table.NUMBER if dtype.kind in "biuf" else _kind(frame.iloc[:, n], options)
         for n, dtype in enumerate(frame.dtypes)
     ]
     label = str(frame.index.name or "index")
@@ -163,7 +165,7 @@ def _is_text(dtype: Any) -> bool:
     return dtype.kind in "OU" and not isinstance(dtype, pd.CategoricalDtype | pd.PeriodDtype)
 
 
-def _kind(column: pd.Series) -> str:
+def _kind(column: pd.Series, options: ReadOptions) -> str:
     if column.dtype.kind == "c":
         raise InputError(f"Complex data not supported: column {column.name!r} is {column.dtype}.")
     if isinstance(column.dtype, pd.CategoricalDtype):
@@ -173,7 +175,17 @@ def _kind(column: pd.Series) -> str:
     if isinstance(first := _first(column), list | tuple | np.ndarray):
         is_vector = np.ndim(first) == 1 and np.asarray(first).dtype.kind in "biuf"
         return table.VECTOR if is_vector else table.OTHER
+    if first is None and options.features:  # gaps alone have no type, so the model tells
+        if str(column.name) in options.features:
+            return table.NUMBER
+        return table.VECTOR if _length(column, options) else table.OTHER
     return table.NUMBER if infer_dtype(column) in _NUMBERS else table.OTHER
+
+
+def _length(column: pd.Series, options: ReadOptions) -> int:
+    if (first := _first(column)) is None:
+        return table.list_lengths(options.features).get(str(column.name), 0)
+    return len(first)
 
 
 def _first(column: Iterable[Any]) -> Any:

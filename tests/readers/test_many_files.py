@@ -5,6 +5,7 @@ import os
 import resource
 
 import anndata
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import psutil
@@ -244,7 +245,7 @@ def test_a_band_on_another_grid_is_named(tmp_path, odd, message):
         open_source(tmp_path, Settings(stack=True))
 
 
-@pytest.mark.parametrize("kind", ["csv", "parquet", "arrow", "jsonl", "frame"])
+@pytest.mark.parametrize("kind", ["csv", "parquet", "arrow", "jsonl", "frame", "dask"])
 def test_metadata_gives_ids_weights_and_kept_columns(tmp_path, kind):
     table = pd.DataFrame({"url": [f"u{n}" for n in range(len(X))], "w": X[:, 0], "note": "x"})
     for n, part in enumerate((table[:500], table[:0], table[500:])):
@@ -254,9 +255,10 @@ def test_metadata_gives_ids_weights_and_kept_columns(tmp_path, kind):
         lines = (json.dumps(record) + "\n" for record in part.to_dict("records"))
         (tmp_path / f"{n}.jsonl").write_text("".join(lines))
     vectors = write_parts(tmp_path / "vectors", "npy", 3)
-    metadata = table if kind == "frame" else tmp_path / f"*.{kind}"
+    frames = {"frame": table, "dask": dd.from_pandas(table, npartitions=3)}
+    metadata = frames.get(kind, tmp_path / f"*.{kind}")
     settings = Settings(metadata=metadata, id_column="url", weights="w")
-    source = open_source(vectors, settings, keep=() if kind == "frame" else ("url",))
+    source = open_source(vectors, settings, keep=() if kind in frames else ("url",))
     assert_reads(source, X, X[:, 0])
     assert source.description.ids[:].tolist() == table.url.tolist()
     for column in source.kept.values():

@@ -365,6 +365,12 @@ def test_a_models_list_column_may_be_null_throughout(tmp_path, kind):
     assert_reads(open_source(file, features=("v[0]", "v[1]")), np.full((3, 2), np.nan))
 
 
+def test_a_models_features_may_be_none_throughout_a_frame():
+    frame = pd.DataFrame([{"a": 1.0, "b": None, "v": None}] * 2)
+    source = open_source(frame, features=("a", "b", "v[0]", "v[1]"))
+    assert_reads(source, [[1, np.nan, np.nan, np.nan]] * 2)
+
+
 def test_arrays_beside_their_metadata_are_refused(tmp_path):
     write(tmp_path / "metadata/0.parquet", width=[1, 2])
     (tmp_path / "img_emb").mkdir()
