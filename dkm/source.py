@@ -70,9 +70,11 @@ class InputDescription:
     id_name: str | None = None  # the coordinate that identifies the rows
     left_out: tuple[str, ...] = ()  # columns or variables that are not features
     blank: tuple[str, ...] = ()  # those of a text file with no value, but for trailing separators
+    variables: dict[str, str] = field(default_factory=dict)  # of the features, with their units
     files: Files | None = None  # if the rows come from many
     field: Field | None = None  # if several dimensions hold the features
     calendar: str | None = None  # of the dates in the features' names
+    annotations: tuple[str, ...] = ()  # further columns that can be kept
 
     @property
     def ids(self) -> Any:

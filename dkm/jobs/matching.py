@@ -15,7 +15,7 @@ from dkm.jobs.centers import Names, checked_centers, read_centers
 from dkm.readers import open_source
 from dkm.readers.cf import as_names
 from dkm.readers.objects import is_instance
-from dkm.readers.options import FeatureError, ReadOptions, listing
+from dkm.readers.options import FeatureError, ReadOptions, listing, with_variable_first
 from dkm.settings import SEEDINGS, Settings
 from dkm.source import Source
 from dkm.storage.location import reaching
@@ -159,6 +159,7 @@ def _named_centers(init: Any, settings: Settings, features: Names) -> tuple[np.n
         bare = init.drop_attrs(deep=False).assign_attrs(long_name=init.attrs.get("long_name"))
         named = open_source(bare, Settings(feature_dim=along))
         centers, names = named.read(whole(named.shape)).rows, named.feature_names
+        names = names and list(map(with_variable_first, names))
     are_positions = list(names or ()) == [str(n) for n in range(centers.shape[1])]
     unnamed = are_positions and set(names) != set(features or ())
     return centers, None if unnamed else names
@@ -177,6 +178,6 @@ def _in_order(
         raise InputError(f"{error} {advice}") from None
     if order is None:
         return centers
-    if extra := sorted(set(names) - set(source.feature_names or ())):
+    if extra := sorted(set(names) - {names[j] for j in order}):
         raise InputError(f"{called} has {listing(extra)}, which the data lacks. {advice}")
     return centers[:, order]

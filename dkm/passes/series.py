@@ -7,12 +7,24 @@ gathered from files.
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 _DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d(?::\d\d(?::\d\d(?:\.\d+)?)?)?(?!\d))?")
+_YEAR, _MONTH, _DAY = r"(?<!\d)(?P<Y>(?:19|20)\d\d)", "(?P<m>0[1-9]|1[0-2])", r"(?P<d>[0-3]\d)"
+_TIME = r"(?:T(?P<H>\d\d)(?P<M>\d\d)(?P<S>\d\d)?)?"
+# As files are named: 20240601T103031, 2024_06_01, a day of the year as in A2024153, and 2024-06.
+_OTHER_DATES = [
+    re.compile(rf"{form}(?!\d)")
+    for form in (
+        f"{_YEAR}([._]?){_MONTH}\\2{_DAY}{_TIME}",
+        rf"{_YEAR}(?P<j>[0-3]\d\d)",
+        f"{_YEAR}[-_]{_MONTH}",
+    )
+]
 _CLOCK = re.compile(r"(\d\d?):(\d\d)(?::(\d\d))?")
 _NUMBER = re.compile(r"(-?\d+(?:\.\d*)?(?:e[-+]?\d+)?)( \w+ since .*)?")
 
@@ -21,6 +33,42 @@ class _Step(NamedTuple):
     series: str
     kind: str  # "date", "text", or for a number its units
     value: str | float
+
+
+def _iso_date(found: re.Match[str]) -> str:
+    parts = {key: text for key, text in found.groupdict().items() if text}
+    date = datetime.strptime(" ".join(parts.values()), " ".join(f"%{key}" for key in parts))
+    return f"{date.isoformat() if 'H' in parts else date.date()}_"
+
+
+def _with_iso_dates(names: Sequence[str], by_band: bool) -> Sequence[str]:
+    if any(map(_DATE.search, names)):
+        return names
+    steps = (name.split(":")[0 if by_band else -1] for name in names)
+    numbers = list(filter(_NUMBER.fullmatch, steps))
+    for form in _OTHER_DATES:
+        # Some numbers, such as frequencies, look like dates by chance.
+        is_dated = all(map(form.fullmatch, numbers))
+        if sum(map(bool, map(form.search, names))) > 1 and is_dated:
+            with suppress(ValueError):
+                return [form.sub(_iso_date, name, count=1) for name in names]
+    return names
+
+
+def _by_band(steps: list[_Step], names: Sequence[str]) -> list[_Step]:
+    """Files such as `S2A_2024-06-01_B04` share a date. The words that tell them apart are bands."""
+    words = [set(re.findall(r"[^\W_]+", _DATE.sub(" ", name))) for name in names]
+    alike: dict[_Step, list[set[str]]] = {}
+    for step, own in zip(steps, words, strict=True):
+        if step.kind == "date":
+            alike.setdefault(step, []).append(own)
+    bands = {word for each in alike.values() for word in set.union(*each) - set.intersection(*each)}
+    return [
+        step._replace(series=" ".join([step.series, *sorted(own & bands)]))
+        if step.kind == "date"
+        else step
+        for step, own in zip(steps, words, strict=True)
+    ]
 
 
 def _parse(name: str) -> _Step:
@@ -72,9 +120,10 @@ def series_of(
 
     `by_band` says that names are such as `june:red`, where the series comes last.
     """
+    names = _with_iso_dates(names, by_band)
     if by_band and not any(map(_DATE.search, names)):
         names = [":".join(name.partition(":")[::-1]).strip(":") for name in names]
-    steps = list(map(_parse, names))
+    steps = _by_band(list(map(_parse, names)), names)
     members: dict[object, list[int]] = {}
     for feature, step in enumerate(steps):
         members.setdefault((step.series, step.kind), []).append(feature)

@@ -209,7 +209,7 @@ def _open_object(data: Any, options: ReadOptions) -> ArraySource:
         from dkm.readers.labelled import open_xarray
 
         return open_xarray(data, options)
-    if is_instance(data, "anndata", "AnnData"):
+    if is_instance(data, "anndata", "AnnData", "Raw"):
         from dkm.readers.single_cell import open_object
 
         return open_object(data, options)

@@ -18,6 +18,12 @@ from dkm.storage.attributes import decode_times, has_times, unpack
 from dkm.storage.coordinates import digest_coordinates
 
 _MEANING = ("units", "calendar", *cf.PACKING)
+_CALENDARS = {  # that have the same dates
+    "gregorian": "standard",
+    "proleptic_gregorian": "standard",
+    "365_day": "noleap",
+    "366_day": "all_leap",
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,8 @@ class Layout:
         if described.grid_mapping:
             attrs = coordinates[described.grid_mapping].attrs
             digests.append(("CRS", (), str(attrs.get("crs_name") or attrs.get("crs_wkt"))))
+            if "gcps" in attrs:
+                digests.append(("ground control points", (), str(attrs["gcps"])))
             if not any(each.dims for each in coordinates.values()):
                 numbers = (f"{float(x):.12g}" for x in str(attrs.get("GeoTransform", "")).split())
                 digests.append(("origin or pixel size", (), " ".join(numbers)))
@@ -82,6 +90,11 @@ def is_time(dim: object, coordinate: Coordinate | None = None) -> bool:
     return named or (coordinate is not None and has_times(coordinate.attrs))
 
 
+def _calendar(coordinate: Coordinate) -> str:
+    name = str(coordinate.attrs.get("calendar", "standard")).lower()
+    return _CALENDARS.get(name, name)
+
+
 class JoinedCoordinates:
     """Gathers the files' descriptions, and gives that of their join."""
 
@@ -104,6 +117,8 @@ class JoinedCoordinates:
             self.types[name].add(theirs.values.dtype)
             if any(str(ours.attrs.get(key)) != str(theirs.attrs.get(key)) for key in _MEANING):
                 self.converted.add(name)
+            if _calendar(ours) != _calendar(theirs):  # one lacks some of the other's dates
+                self.types[name].add(np.dtype(object))
         self.descriptions.append(
             description if description.coordinates or description.dims[1:] else None
         )
@@ -120,6 +135,8 @@ class JoinedCoordinates:
             if dim in each.dims:
                 parts = Parts(self.descriptions, starts, each.dims.index(dim))
                 target = each.attrs if name in self.converted else None
+                if target and has_times(target) and np.dtype(object) in types:
+                    target = cf.without(target, "units", "calendar")
                 values = _JoinedValues(parts, name, each.values.shape, length, types, target)
                 attrs = (
                     each.attrs if target is None else cf.without(target, *cf.PACKING, *cf.NODATA)
@@ -162,6 +179,8 @@ class _JoinedValues(Array):
             return values
         units, own = self.target.get("units"), coordinate.attrs
         dates = decode_times(values, own)
+        if has_times(own) and self.dtype.kind == "O":
+            return np.reshape(cf.as_names(values.ravel(), own), values.shape)
         if has_times(self.target) and dates.dtype.kind in "MO":
             from xarray.coding.times import encode_cf_datetime
 

@@ -250,7 +250,7 @@ def open_stack(
     sizes.pop(",".join(dims), None)
     check_size(tuple(sizes.values()), len(names), options.name)
     order = options.match(names)
-    if order and (extra := sorted(set(names) - set(options.features or ()))):
+    if order and (extra := sorted(set(names) - {names[j] for j in order})):
         raise FeatureError(f"{options.name} has features that the model lacks: {listing(extra)}.")
     groups = [_as_group(_flattened(a, dims), tuple(sizes), options) for a in arrays.values()]
     source = DenseSource(tuple(sizes.values()), groups, order)

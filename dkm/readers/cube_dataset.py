@@ -39,7 +39,8 @@ def open_dataset(members: Variables, declared: set[str], options: ReadOptions) -
     unlisted = {*(reserved - describing), *wanted, options.settings.weights}
     unused = [name for name in members if name not in unlisted]
     left_out = (*source.description.left_out, *(n for n in unused if members[n].data.shape))
-    source.description = replace(source.description, left_out=left_out)
+    units = {n: str(members[n].attrs.get("units", "")) for n in wanted if members[n].dims}
+    source.description = replace(source.description, left_out=left_out, variables=units)
     return source
 
 

@@ -15,7 +15,7 @@ from dkm.readers.rows import ArraySource, counting_notes
 from dkm.readers.spill import Spill, TemporaryFolder
 from dkm.source import Column, Readable, Values
 
-_WRITTEN_BYTES = 2**20  # at a time
+_WRITTEN_BYTES = _CONVERTED_BYTES = 2**20  # at a time
 
 
 class Packer(pickle.Pickler):
@@ -138,7 +138,7 @@ class JoinedSource(ArraySource):
             values = (file.with_gaps() if self.as_nan else file).read(own)
             size = extent(place)
             if self.sparse:
-                matrices.append(values.rows.astype(self.dtype, copy=False))
+                matrices.append(_as_sparse(values.rows.astype(self.dtype, copy=False)))
             elif size == shape:
                 rows = values.rows.astype(self.dtype, copy=False)
             else:
@@ -171,10 +171,19 @@ class JoinedSource(ArraySource):
     def _pieces(self, box: Box) -> Iterator[tuple[Any, Box, Box]]:
         """Boxes of files, in order, each with its place in `box`."""
         place, axis, at = list(whole(extent(box))), self.parts.axis, 0
-        for file, own in self.parts.boxes(box):
+        for file, own in self._boxes(box):
             length = extent(own)[axis] if len(own) == len(box) else math.prod(extent(own))
             place[axis], at = slice(at, at + length), at + length
             yield file, own, tuple(place)
+
+    def _boxes(self, box: Box) -> Iterator[tuple[Any, Box]]:
+        """Dense rows among sparse ones are converted a few at a time."""
+        for file, own in self.parts.boxes(box):
+            if file.sparse == self.sparse:
+                yield file, own
+            else:
+                step = max(1, int(_CONVERTED_BYTES / file.row_bytes))
+                yield from ((file, part) for _, part in pieces(own, (range(0, file.n_rows, step),)))
 
     def restrict(self, box: Box) -> Self:
         return copy_with(super().restrict(box), parts=self.parts.restrict(box))
@@ -185,6 +194,12 @@ class JoinedSource(ArraySource):
     def close(self) -> None:
         super().close()
         self.parts.close()
+
+
+def _as_sparse(rows: Any) -> Any:
+    import scipy.sparse
+
+    return rows if scipy.sparse.issparse(rows) else scipy.sparse.csr_array(rows)
 
 
 class JoinedKept(Column):

@@ -32,7 +32,8 @@ def in_order(source: Source, options: ReadOptions) -> dict[str, Column]:
     """The source's kept columns as they were asked for. Refuses a name that it lacks."""
     names = [replace(options, any_case=True).spelling(name, source.kept) for name in options.keep]
     if missing := [name for name in names if name not in source.kept]:
-        known = [*source.description.left_out, *source.description.coordinates]
+        described = source.description
+        known = [*described.annotations, *described.left_out, *described.coordinates]
         known += [name for name in source.feature_names or () if not name.endswith("]")]
         has = f"{suggestion(missing[0], known)} It has {listing(known)}." if known else ""
         raise InputError(f"There is no column {listing(missing)} to keep.{has}")

@@ -32,6 +32,10 @@ Opener = Callable[[str, ReadOptions], ArraySource]
 _REQUESTS = 16  # at once, to an object store
 _CHUNK_BYTES = 2**20  # smaller files and chunks are read together
 _MOST_NOTES = 20
+_NOT_STACKED = (
+    "The files lie on one grid, and are read as further rows of one feature. To make them the "
+    "bands of one image, use --stack."
+)
 
 
 @dataclass(frozen=True)
@@ -150,9 +154,6 @@ def _like(first: File, file: File, opener: Opener, options: ReadOptions) -> File
             f"{file.name} has {len(theirs.shape) + 1} dimensions, but {first.name} has "
             f"{len(ours.shape) + 1}."
         )
-    if theirs.sparse != ours.sparse:
-        sparse, dense = (file, first) if theirs.sparse else (first, file)
-        raise InputError(f"{sparse.name} is sparse, but {dense.name} is dense.")
     if theirs.weighted != ours.weighted:
         lacking = first if theirs.weighted else file
         raise InputError(f"{lacking.name} lacks the weights {options.settings.weights!r}.")
@@ -161,6 +162,23 @@ def _like(first: File, file: File, opener: Opener, options: ReadOptions) -> File
         lacking = file if ids[0] else first
         raise InputError(f"{lacking.name} lacks the IDs {options.settings.id_column!r}.")
     return file
+
+
+def compare_variables(first: File, file: File) -> list[str]:
+    """Refuse another variable, which the features' names do not show. Returns notes on units."""
+    ours, theirs = (each.source.description.variables for each in (first, file))
+    if len(ours) == len(theirs) == 1 and ours.keys() != theirs.keys():
+        (name,), (other,) = ours, theirs
+        raise InputError(
+            f"{file.name} holds {other!r}, but {first.name} holds {name!r}. To take both as "
+            "features, use --stack. If they are one quantity, give each file's path with its "
+            f"variable, as in {first.name}/{name}."
+        )
+    return [
+        f"Some files have {name!r} in {units!r}, and some in {other!r}. dkm does not convert units."
+        for name, units in ours.items()
+        if units and (other := theirs.get(name) or units) != units
+    ]
 
 
 def _lacking(names: tuple[str, ...], among: tuple[str, ...]) -> tuple[str, ...]:
@@ -187,10 +205,12 @@ class _Joining:
         self.kept: dict[str, dict[Any, None]] = {}  # the types of each
         self.edges = [0]  # of the chunks, if the files lie in one dimension
         self.n_rows, self.bytes, self.is_chunked, self.declares_nodata = 0, 0.0, False, False
+        self.sparse = False  # if any file is. Then `bytes` counts, with room to convert the others.
 
     def add(self, file: File) -> None:
         self.part_shapes.append(file.source.shape)
         self.first, source = self.first or file, file.source
+        self.notes |= dict.fromkeys(compare_variables(self.first, file))
         if len(source.shape) > 1:
             grid, time = Layout.of(source).apart_from_time()
             self.grids.setdefault(grid, file.name)
@@ -216,7 +236,9 @@ class _Joining:
                 self.edges.pop()
             self.edges.append(self.n_rows + stop)
         self.n_rows += source.n_rows
-        self.bytes += source.n_rows * (source.row_bytes - 8 * source.weighted)
+        size = source.row_bytes - 8 * source.weighted
+        self.bytes += source.n_rows * (size if source.sparse else 2 * size + 16 * source.n_features)
+        self.sparse |= source.sparse
 
     def finish(self) -> JoinedSource:
         if self.first is None:
@@ -231,14 +253,18 @@ class _Joining:
             (length,) if axis is None else (*first.shape[:axis], length, *first.shape[axis + 1 :])
         )
         dtype = np.result_type(*(dtype for dtype, _ in self.types))
-        row_bytes = self.bytes / self.n_rows if first.sparse else first.n_features * dtype.itemsize
+        row_bytes = self.bytes / self.n_rows if self.sparse else first.n_features * dtype.itemsize
         source = JoinedSource(Parts(self.objects.finish(), starts, axis or 0), shape, row_bytes)
         source.dtype, source.nodata_value = (
             dtype,
             first.nodata_value if len(self.types) == 1 else None,
         )
-        for name in ("n_features", "feature_names", "sparse", "weighted", "library_bytes"):
+        for name in ("n_features", "feature_names", "weighted", "library_bytes"):
             setattr(source, name, getattr(first, name))
+        source.sparse = self.sparse
+        is_one_place = axis is None and len(self.grids) == 1 and next(iter(self.grids)).digests
+        if is_one_place and first.n_features == 1:
+            self.notes[_NOT_STACKED] = None
         source.declares_nodata, source.known_notes = self.declares_nodata, tuple(self.notes)
         if len(shape) > 1:
             unit = first.chunks and map(max, first.chunks)
@@ -252,6 +278,7 @@ class _Joining:
             left_out=tuple(self.left_out),
             field=first.description.field,
             calendar=first.description.calendar,
+            annotations=first.description.annotations,
         )
         source.kept = {
             n: JoinedKept(source.parts, n, list(types)) for n, types in self.kept.items()

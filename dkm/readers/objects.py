@@ -70,6 +70,10 @@ def as_array(array: Any, options: ReadOptions) -> Array:
         from dkm.readers.sparse import MemoryCsr
 
         return MemoryCsr(array)
+    if is_instance(array, "anndata.abc", "CSRDataset", "CSCDataset"):  # still in its file
+        from dkm.readers.single_cell import open_matrix
+
+        return open_matrix(array.group, options)
     if is_instance(array, "dask.array", "Array"):
         from dkm.readers.dask_array import DaskArray, empty_chunk
 
@@ -98,8 +102,7 @@ def _as_numbers(values: Any, name: str) -> np.ndarray:
 
 def given_weights(weights: Any, source: ArraySource, options: ReadOptions) -> ColumnGroup:
     if is_instance(weights, "xarray", "DataArray"):
-        dims = source.description.dims
-        weights = (weights.transpose(*dims) if set(weights.dims) == set(dims) else weights).data
+        weights = _on_grid(weights, source).data
     elif is_instance(weights, "dask.dataframe", "Series"):
         from dkm.readers.shuffles import shuffle_keys
 
@@ -110,6 +113,19 @@ def given_weights(weights: Any, source: ArraySource, options: ReadOptions) -> Co
             )
         weights = weights.to_dask_array(lengths=True)
     return _as_group(as_array(weights, replace(options, name="sample_weight")), source)
+
+
+def _on_grid(weights: Any, source: ArraySource) -> Any:
+    """As xarray would: by coordinate, and repeated along the dimensions that they lack."""
+    dims, coordinates = source.description.dims, source.description.coordinates
+    if len(dims) < 2 or not set(weights.dims) <= set(dims):
+        return weights
+    for dim in weights.indexes.keys() & weights.dims & coordinates.keys():
+        steps, own = np.asarray(coordinates[dim].values[:]), weights.indexes[dim]
+        if own.is_unique and set(steps.tolist()) == set(own):
+            weights = weights.sel({dim: steps})
+    lacking = {d: n for d, n in zip(dims, source.shape, strict=True) if d not in weights.dims}
+    return weights.variable.set_dims({**lacking, **weights.sizes}).transpose(*dims)
 
 
 def named_weights(name: str, source: ArraySource) -> ColumnGroup:
@@ -130,10 +146,16 @@ def named_weights(name: str, source: ArraySource) -> ColumnGroup:
 def _open_array(location: str) -> Array:
     if redact(location).lower().endswith(".npy"):
         return open_npy(location)
+    from dkm.readers.files import ZARR, kind_of
     from dkm.readers.zarr_array import ZarrArray
     from dkm.readers.zarr_store import find_node, why_not_zarr
 
     if (node := find_node(location)) is None:
+        if kind_of(location) not in (None, ZARR):
+            raise InputError(
+                f"The weights {redact(location)} are neither a .npy file nor a Zarr array. Save "
+                "them as one, or name a column or variable of the input."
+            )
         raise InputError(why_not_zarr(location))
     if not is_instance(node, "zarr", "Array"):
         raise InputError(f"The weights {redact(location)} are a group, not an array.")

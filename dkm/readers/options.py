@@ -5,10 +5,13 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from dkm.errors import InputError, suggestion
 from dkm.settings import Settings
 
 _MOST_LISTED = 20
+_WHOLE, _FRACTION = re.compile(r"(=-?\d+)\.0(?= |$)"), re.compile(r"(?<==)-?\d+\.\d+(?= |$)")
 DATE = re.compile(r"(^|[:=])(\d{4}-\d\d-\d\d|\S+ \w+ since )")
 
 
@@ -103,6 +106,9 @@ class ReadOptions:
                 f"{self.name} cannot be matched by name, since more than one feature is called "
                 f"{repeated[0]!r}. Give the same names in the same order, or make them unique."
             )
+        if "=" in wanted[0] and not set(wanted) <= set(names):
+            spelled = dict(zip(map(_plain_cell, wanted), wanted, strict=True))
+            names = [spelled.get(_plain_cell(name), name) for name in names]
         return self.find(wanted, names, "feature")
 
     def choose(
@@ -122,6 +128,17 @@ class ReadOptions:
             return self.find(wanted, names), wanted
         order = self.match(names)
         return order, tuple(names) if order is None else wanted
+
+
+def with_variable_first(name: str) -> str:
+    """A dataset's name for a cell along the dimension `variable`, which a result's centres have."""
+    return re.sub(r"^variable=(\S+) ", r"\1:", name)
+
+
+def _plain_cell(name: str) -> str:
+    """A cell's name whatever the type of its coordinates: whole numbers, float32 or float64."""
+    name = _WHOLE.sub(r"\1", with_variable_first(name))  # whole numbers keep all their digits
+    return _WHOLE.sub(r"\1", _FRACTION.sub(lambda found: str(np.float32(found[0])), name))
 
 
 def can_match_by(names: Sequence[str]) -> bool:

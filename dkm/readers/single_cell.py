@@ -1,5 +1,6 @@
 """AnnData: in Zarr, in .h5ad, or as an object. Cell names become the IDs."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -48,16 +49,18 @@ def open_element(root: Any, path: str, options: ReadOptions) -> ArraySource:
         if not path.startswith("obs"):
             var = _member(root, "raw/var" if path.startswith("raw/") else "var")
             names = [str(name) for name in _column(var, _columns(var)[0], options)[:]]
-    return _open(values, names, cells, index, options)
+    source = _open(values, names, cells, index, options)
+    source.description = replace(source.description, annotations=tuple(others))
+    return source
 
 
 def open_object(data: Any, options: ReadOptions) -> ArraySource:
+    """An AnnData or its `raw`."""
     if data.X is None:
         raise InputError("The AnnData object has no X. Pass one of its layers or obsm entries.")
-    is_backed = hasattr(data.X, "group")  # a sparse matrix that is still in its file
-    values = open_matrix(data.X.group, options) if is_backed else as_array(data.X, options)
+    values = as_array(data.X, options)
     index = data.obs_names.name or "_index"
-    wanted = [name for name in data.obs.columns if name in options.named]
+    wanted = [name for name in getattr(data, "obs", ()) if name in options.named]
     columns = {index: data.obs_names, **{name: data.obs[name] for name in wanted}}
     cells = {n: Variable(MemoryArray(np.asarray(c)), ("row",)) for n, c in columns.items()}
     return _open(values, list(data.var_names), cells, index, options)
@@ -107,6 +110,9 @@ def _column(frame: Any, name: str, options: ReadOptions) -> Array:
     # An array of codes has its categories elsewhere in the frame.
     values = read(frame)[name] if _is_array(column) else read(column)
     is_number = getattr(values.dtype, "kind", "O") in "biuf"
+    if is_number and hasattr(values.dtype, "numpy_dtype") and name not in options.weights_and_ids:
+        known = values.to_numpy(values.dtype.numpy_dtype, na_value=0)  # a float would round them
+        return MemoryArray(np.ma.masked_array(known, values.isna()))
     return MemoryArray(values.to_numpy(float, na_value=np.nan) if is_number else np.asarray(values))
 
 

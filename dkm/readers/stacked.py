@@ -13,7 +13,7 @@ from dkm.files import distinct_stems, short_names
 from dkm.readers.arrays import Array
 from dkm.readers.coordinates import Layout, is_time
 from dkm.readers.joined import Packer
-from dkm.readers.many import File, Opener, each_file
+from dkm.readers.many import File, Opener, compare_variables, each_file
 from dkm.readers.options import DATE, ReadOptions, listing
 from dkm.readers.rows import ColumnGroup, DenseSource
 from dkm.source import Column, Field
@@ -169,6 +169,7 @@ def _side_by_side(
         if first is None:
             first, grid, described = file, layout, part.description
         grid.check(layout, first.name, file.name, purpose)
+        notes |= dict.fromkeys([] if options.as_band else compare_variables(first, file))
         times.add(time)
         is_many = len(paths) > _MOST_OPEN
         groups += [replace(g, data=_Reopened(g.data)) if is_many else g for g in part.groups]

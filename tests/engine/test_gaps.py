@@ -93,10 +93,21 @@ def test_the_kernels_equal_numpy(rows, at):
         ("a:1 a:4 b:1 b:4 height slope", [0, 0, 1, 1, 2, 3], [1, 4, 1, 4, 0, 0]),
         ("a:2024-02-28 a:2024-03-01 b:2024-02-28T10:30", [0, 0, 1], [0, 2, 0]),
         ("A_2024-01-01:red A_2024-01-01:nir B_2024-01-09:red", [0, 1, 0], [0, 0, 8]),
+        ("ndvi_20240101 ndvi_20240111 ndvi_20240301 dem", [0, 0, 0, 1], [0, 10, 60, 0]),
+        ("20240131:red 20240131:nir 20240202:red", [0, 1, 0], [0, 0, 2]),
+        ("ndvi:20240131 ndvi:20240202 ndvi:20240203", [0, 0, 0], [0, 2, 3]),
+        ("20100131 20100201 20105000", [0, 0, 0], [20100131, 20100201, 20105000]),
+        ("s_2024_01_31 s_2024_02_02 s_2024_02_03", [0, 0, 0], [0, 2, 3]),
+        ("MOD.A2023353.h18 MOD.A2024001.h18 MOD.A2024017.h18", [0, 0, 0], [0, 13, 29]),
+        ("m_2023-12 m_2024-01 m_2024-03", [0, 0, 0], [0, 31, 91]),
+        ("T_20240101T060000 T_20240102T180000", [0, 0], [0, 129_600]),
+        ("A_2024-01-01_B4 A_2024-01-01_B8 B_2024-01-09_B8", [0, 1, 1], [0, 0, 8]),
+        ("L_20240101_20240110_B4 L_20240101_20240110_B5", [0, 0], [0, 1]),
     ],
 )
 def test_names_give_the_series(names, series, positions):
-    assert [each.tolist() for each in series_of(names.split())] == [series, positions]
+    found = series_of(names.split(), by_band=names.startswith("20240131:"))
+    assert [each.tolist() for each in found] == [series, positions]
 
 
 @pytest.mark.parametrize("how", ["interpolate", "mean"])

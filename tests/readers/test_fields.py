@@ -163,3 +163,34 @@ def test_a_global_grid_of_quarter_degrees_fits_and_a_finer_one_is_refused():
     assert sorted(model.cluster_centers_[:, -1]) == [0.5, 9]
     with pytest.raises(InputError, match="1,048,576"):
         model.fit(np.broadcast_to(np.uint8(0), (3, 1801, 3600)))
+
+
+def test_cells_match_whatever_the_type_of_their_coordinates():
+    data = fields().assign_coords(lat=np.float32(GRID["lat"] + 0.1))
+    other = data.assign_coords(lat=data.lat.astype(float), lon=data.lon.astype(int))[:, ::-1]
+    for hold in (lambda x: x, lambda x: xr.Dataset({"a": x, "b": -x})):
+        model = fit(hold(data), 3, feature_dim="lat,lon")
+        assert np.array_equal(model.predict(hold(other)), model.labels_)
+        with pytest.raises(InputError, match="no feature"):
+            model.predict(hold(other.assign_coords(lat=other.lat + 0.001)))
+
+
+def test_the_maps_of_several_variables_serve_as_centres(tmp_path):
+    data = xr.Dataset({"a": fields(), "b": fields(1)})
+    model = fit(data, 3, feature_dim="lat,lon", tol=0)
+    model.save(tmp_path / "m.zarr")
+    centers = xr.open_zarr(tmp_path / "m.zarr").centers.load()
+    given = KMeans.from_centers(centers).set_params(feature_dim="lat,lon")
+    assert np.array_equal(given.predict(data), model.labels_)
+    again = KMeans(3, init=centers, feature_dim="lat,lon").fit(data[["b", "a"]])
+    assert np.array_equal(again.labels_, model.labels_)
+
+
+def test_weights_on_a_grid_go_by_their_coordinates():
+    data = fields().fillna(0)
+    expected = fit(data, 3, feature_dim="time").fit(
+        data, sample_weight=GRID["lat"].repeat(7).reshape(5, 7)
+    )
+    for weights in (data.lat, data.lat[::-1], (data.lon * 0 + data.lat).sortby("lat")):
+        model = fit(data, 3, feature_dim="time").fit(data, sample_weight=weights)
+        assert bits(model) == bits(expected)

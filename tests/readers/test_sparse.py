@@ -89,6 +89,34 @@ def test_anndata_objects(atlas, tmp_path):
         assert source.description.ids[:].tolist() == CELLS[rows]
 
 
+def test_raw_and_backed_matrices(atlas, tmp_path):
+    atlas.write_h5ad(tmp_path / "a.h5ad")
+    backed = anndata.read_h5ad(tmp_path / "a.h5ad", backed="r")
+    assert_reads(open_source(backed.X), DENSE)
+    for data in (atlas, backed):
+        assert_reads(open_source(data.raw, features=("C", "A")), DENSE[:, [2, 0]])
+
+
+@pytest.mark.parametrize("names", ["ab", "ba"])
+def test_sparse_and_dense_files_join(atlas, tmp_path, names, monkeypatch):
+    monkeypatch.setattr("dkm.readers.joined._CONVERTED_BYTES", 500)
+    atlas.write_h5ad(tmp_path / "a.h5ad")
+    anndata.AnnData(DENSE[:, ::-1], atlas.obs, atlas.var[::-1]).write_h5ad(tmp_path / "b.h5ad")
+    source = open_source([tmp_path / f"{name}.h5ad" for name in names], features=tuple("ABCDEFGHI"))
+    assert source.sparse
+    assert_reads(source, np.vstack([DENSE, DENSE]))
+
+
+def test_annotations_with_gaps_are_kept_in_their_types(atlas, tmp_path):
+    columns = {"code": [2**60 + 1, None] * 20, "ok": [None, True] * 20}
+    atlas.obs = atlas.obs.assign(**{name: pd.array(each) for name, each in columns.items()})
+    atlas.write_h5ad(tmp_path / "a.h5ad")
+    for name, column in open_source(tmp_path / "a.h5ad", keep=tuple(columns)).kept.items():
+        assert repr(next(column.batches((slice(0, 40),))).to_pylist()) == repr(columns[name])
+    with pytest.raises(InputError, match="Did you mean 'batch'"):
+        open_source(tmp_path / "a.h5ad", keep=("batches",))
+
+
 def test_columns_larger_than_the_budget_are_turned_in_slabs(tmp_path):
     matrix = scipy.sparse.random_array((3000, 200), density=0.1, rng=0, format="csc")
     anndata.AnnData(matrix).write_zarr(tmp_path / "a.zarr")
