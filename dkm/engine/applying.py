@@ -81,7 +81,9 @@ def label(
         totals.counts,
         runner.store_reads,
         format_fingerprint(source, totals.fingerprint),
-        gaps.describe_gaps(source, reading.preparation, runner.gaps, source.n_rows - n_rows),
+        gaps.describe_gaps(
+            source, reading.preparation, runner.gaps, source.n_rows - n_rows, is_fit=False
+        ),
         baseline.cautions(probes) if baseline else [],
     )
 

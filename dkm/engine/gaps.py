@@ -54,7 +54,7 @@ def _listed(names: list[str], count: int) -> str:
     return ", ".join(names) + (f" and {count - len(names):,} more" if count > len(names) else "")
 
 
-def blame(source: Source, preparation: Preparation, gaps: Gaps) -> str:
+def blame(source: Source, preparation: Preparation, gaps: Gaps, is_fit: bool = True) -> str:
     """Sentences on why rows were skipped and what would keep them, each with a space before it."""
     n, lacking = source.n_rows, np.atleast_1d(gaps.by_feature)
     empty = f" {gaps.empty_rows:,} rows have no value at all." if gaps.empty_rows else ""
@@ -70,17 +70,20 @@ def blame(source: Source, preparation: Preparation, gaps: Gaps) -> str:
         remedy = "Interpolation needs a known value in each series. Use --missing mean"
     elif source.description.field:
         remedy = "Fill gaps with --missing mean"
-    return (
-        f" Most often missing: {_listed(names, count)}.{empty} {remedy}, or leave features out "
-        "with --exclude."
-    )
+    remedy += ", or leave features out with --exclude."
+    if not is_fit:  # the model has no means, and needs all its features
+        can_interpolate = not (preparation.fills or source.description.field)
+        remedy = "Fill gaps with --missing interpolate, or fit" if can_interpolate else "Fit"
+        remedy += " the model again with --missing mean, or with --exclude for these features."
+    return f" Most often missing: {_listed(names, count)}.{empty} {remedy}"
 
 
 def check_skipped(
     runner: Runner, settings: Settings, reading: Reading, n_usable: int, k: int = 0
 ) -> None:
+    """Without `k`, the rows are for a model that is fitted already."""
     n = runner.source.n_rows
-    cause = blame(runner.source, reading.preparation, runner.gaps)
+    cause = blame(runner.source, reading.preparation, runner.gaps, is_fit=k > 0)
     settings.check_skipped(n - n_usable, n, cause)
     if n_usable < min(k, n / 2):
         raise InputError(
@@ -89,7 +92,7 @@ def check_skipped(
 
 
 def describe_gaps(
-    source: Source, preparation: Preparation, gaps: Gaps, n_skipped: int
+    source: Source, preparation: Preparation, gaps: Gaps, n_skipped: int, is_fit: bool = True
 ) -> dict[str, Any]:
     """The summary's figures, and its "notes"."""
     figures: dict[str, Any] = {}
@@ -110,6 +113,6 @@ def describe_gaps(
             f"Filled {gaps.filled_values:,} missing values in {gaps.filled_rows:,} rows {how}: "
             f"{share:.1%} of the values used."
         )
-    if 2 * n_skipped > source.n_rows and (cause := blame(source, preparation, gaps)):
+    if 2 * n_skipped > source.n_rows and (cause := blame(source, preparation, gaps, is_fit)):
         notes.append(f"Most rows are skipped.{cause}")
     return figures | {"notes": notes}

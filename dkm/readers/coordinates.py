@@ -18,6 +18,7 @@ from dkm.storage.attributes import decode_times, has_times, unpack
 from dkm.storage.coordinates import digest_coordinates
 
 _MEANING = ("units", "calendar", *cf.PACKING)
+_PLACE = "origin or pixel size"
 _CALENDARS = {  # that have the same dates
     "gregorian": "standard",
     "proleptic_gregorian": "standard",
@@ -51,7 +52,7 @@ class Layout:
                 digests.append(("ground control points", (), str(attrs["gcps"])))
             if not any(each.dims for each in coordinates.values()):
                 numbers = (f"{float(x):.12g}" for x in str(attrs.get("GeoTransform", "")).split())
-                digests.append(("origin or pixel size", (), " ".join(numbers)))
+                digests.append((_PLACE, (), " ".join(numbers)))
         timed = (n for n, dim in enumerate(dims) if is_time(dim, coordinates.get(dim)))
         return cls(dims, source.shape, tuple(digests), next(timed, None))
 
@@ -68,6 +69,8 @@ class Layout:
         """Refuse another file's grid, unless it agrees in all that both have."""
         ours = {key: text for key, _, text in self.digests}
         differing = [key for key, _, text in other.digests if ours.get(key, text) != text]
+        if _PLACE in differing and self._lies_at(other):
+            differing.remove(_PLACE)
         if (self.dims, self.shape) != (other.dims, other.shape):
             problem = f"{other_name} has rows of shape {other}, but {name} has {self}"
         elif differing:
@@ -75,6 +78,14 @@ class Layout:
         else:
             return
         raise InputError(f"{problem}, so they cannot {purpose}.")
+
+    def _lies_at(self, other: "Layout") -> bool:
+        """Programs round a transform differently. No corner may move by a thousandth of a pixel."""
+        ours, theirs = (np.array(each.digests[-1][2].split(), float) for each in (self, other))
+        if not ours.size == theirs.size == 6:
+            return False
+        moved = np.abs(ours - theirs).reshape(2, 3) @ [1, max(self.shape), max(self.shape)]
+        return bool((moved <= 1e-3 * np.abs(ours.reshape(2, 3)[:, 1:]).max(axis=1)).all())
 
     def __str__(self) -> str:
         sizes = zip(self.dims, self.shape, strict=True)
@@ -107,6 +118,10 @@ class JoinedCoordinates:
     def add(self, description: InputDescription) -> None:
         if self.first is None:
             self.first, self.types = description, {name: set() for name in description.coordinates}
+        ids, own = self.first.id_name, description.id_name
+        if ids and own and ids not in description.coordinates:  # an index of another name
+            coordinates = description.coordinates | {ids: description.coordinates[own]}
+            description = replace(description, coordinates=coordinates)
         if isinstance(description.ids, LazySpill):
             description.ids[:1]  # copies them once, and not in each read
         for name in list(self.types):

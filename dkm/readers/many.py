@@ -20,7 +20,7 @@ from dkm.files import Files
 from dkm.readers import small_texts
 from dkm.readers.coordinates import JoinedCoordinates, Layout
 from dkm.readers.joined import JoinedKept, JoinedSource, Parts, Pickles
-from dkm.readers.options import ReadOptions, can_match_by, listing
+from dkm.readers.options import ReadOptions, can_match_by, listing, spelled_as
 from dkm.readers.rows import ArraySource
 from dkm.readers.spill import TemporaryFolder
 from dkm.source import InputDescription
@@ -132,15 +132,21 @@ def _reopened(file: File, features: tuple[str, ...], opener: Opener, options: Re
 def _like(first: File, file: File, opener: Opener, options: ReadOptions) -> File:
     """The file with the first one's features, in their order."""
     names, own = first.source.feature_names, file.source.feature_names
+    is_field = first.source.description.field is not None
+    if is_field and options.settings.match == "position":  # as for images of different places
+        own = names
     if names != own and names and own and can_match_by(names) and can_match_by(own):
+        own = spelled_as(names, own)
         extra, absent = _lacking(own, names), _lacking(names, own)
         # A column of gaps alone, or of a few rows that look like IDs, is left out by default.
         absent = _lacking(absent, file.source.description.left_out)
         if extra or absent:
             found = [f"{verb} {listing(x)}" for verb, x in (("lacks", absent), ("has", extra)) if x]
+            advice = "Choose the features with --columns or --exclude."
+            if is_field:
+                advice = "To take the cells of different grids in order, use --match position."
             raise InputError(
-                f"{file.name} {' and '.join(found)} as features, unlike {first.name}. Choose the "
-                "features with --columns or --exclude."
+                f"{file.name} {' and '.join(found)} as features, unlike {first.name}. {advice}"
             )
         file = _reopened(file, names, opener, options)
     ours, theirs = first.source, file.source

@@ -106,10 +106,7 @@ class ReadOptions:
                 f"{self.name} cannot be matched by name, since more than one feature is called "
                 f"{repeated[0]!r}. Give the same names in the same order, or make them unique."
             )
-        if "=" in wanted[0] and not set(wanted) <= set(names):
-            spelled = dict(zip(map(_plain_cell, wanted), wanted, strict=True))
-            names = [spelled.get(_plain_cell(name), name) for name in names]
-        return self.find(wanted, names, "feature")
+        return self.find(wanted, spelled_as(wanted, names), "feature")
 
     def choose(
         self, names: Sequence[str] | None, count: int
@@ -128,6 +125,14 @@ class ReadOptions:
             return self.find(wanted, names), wanted
         order = self.match(names)
         return order, tuple(names) if order is None else wanted
+
+
+def spelled_as(wanted: Sequence[str], names: Sequence[str]) -> tuple[str, ...]:
+    """The names of cells, written as in `wanted` where they have the same coordinates."""
+    if "=" not in wanted[0] or set(wanted) <= set(names):
+        return tuple(names)
+    spelled = dict(zip(map(_plain_cell, wanted), wanted, strict=True))
+    return tuple(spelled.get(_plain_cell(name), name) for name in names)
 
 
 def with_variable_first(name: str) -> str:

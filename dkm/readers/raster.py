@@ -122,7 +122,8 @@ def open_raster(location: str, options: ReadOptions) -> ArraySource:
         labels = [text or "alpha" * (n in array.alpha) for n, text in enumerate(file.descriptions)]
         attrs = {"scales": file.scales, "offsets": file.offsets, "_FillValue": array.fill}
         is_tile = options.one_of_many and not download and "NETCDF_DIM_EXTRA" not in file.tags()
-        is_tile = is_tile and not file.gcps[0]
+        # A field's cells are named by their coordinates.
+        is_tile = is_tile and not file.gcps[0] and options.settings.feature_dim in (None, "band", 0)
         along, coordinates = ("band", _place(file)) if is_tile else _coordinates(path, options)
     numbers = [str(n + 1) for n in range(len(labels))]
     names = names_along(along, coordinates, options) or numbers

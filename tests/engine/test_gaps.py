@@ -218,7 +218,8 @@ def test_the_features_to_blame_are_named(dtype, tmp_path):
     assert cause in refusal(*words, 30)
     with dask.config.set({"dkm.block-rows": 9}):
         assert cause in dkm(*words, 2)[0]
-    assert cause in dkm("predict", tmp_path / "out.zarr", path, "-o", tmp_path / "new.zarr")[0]
+    advice = cause.replace(" or --mis", ", or fit the model again with --missing mean")
+    assert advice in dkm("predict", tmp_path / "out.zarr", path, "-o", tmp_path / "new.zarr")[0]
     with pytest.raises(InputError, match=r"All 20 rows .* 'c' \(100.0%\), 'b' \(50.0%\)"):
         fit(pd.DataFrame(rows[60:80], columns=list("abc")), 2, nodata=-9)
 

@@ -194,3 +194,12 @@ def test_weights_on_a_grid_go_by_their_coordinates():
     for weights in (data.lat, data.lat[::-1], (data.lon * 0 + data.lat).sortby("lat")):
         model = fit(data, 3, feature_dim="time").fit(data, sample_weight=weights)
         assert bits(model) == bits(expected)
+
+
+def test_predict_advises_only_what_a_model_allows(folder, tmp_path):
+    data = fields()
+    data[:, 4, 4] = np.nan
+    data.to_netcdf(tmp_path / "new.nc")
+    words = "predict", folder / "fit.zarr", tmp_path / "new.nc", "-o", tmp_path / "new.zarr"
+    assert "Fit the model again with --missing mean" in refusal(*words, "--max-skipped", 1)
+    assert "Fit the model again with --missing mean" in summary_of(*words)["notes"][-1]

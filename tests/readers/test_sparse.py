@@ -101,9 +101,10 @@ def test_raw_and_backed_matrices(atlas, tmp_path):
 def test_sparse_and_dense_files_join(atlas, tmp_path, names, monkeypatch):
     monkeypatch.setattr("dkm.readers.joined._CONVERTED_BYTES", 500)
     atlas.write_h5ad(tmp_path / "a.h5ad")
-    anndata.AnnData(DENSE[:, ::-1], atlas.obs, atlas.var[::-1]).write_h5ad(tmp_path / "b.h5ad")
+    obs = atlas.obs.rename_axis("barcode")
+    anndata.AnnData(DENSE[:, ::-1], obs, atlas.var[::-1]).write_h5ad(tmp_path / "b.h5ad")
     source = open_source([tmp_path / f"{name}.h5ad" for name in names], features=tuple("ABCDEFGHI"))
-    assert source.sparse
+    assert source.sparse and source.description.ids[:].tolist() == CELLS * 2
     assert_reads(source, np.vstack([DENSE, DENSE]))
 
 

@@ -73,3 +73,28 @@ def test_bands_that_are_read_as_tiles_get_a_note(shift):
         write_band(f"{name}.tif", transform=rasterio.Affine(10, 0, 5e5 + left, 0, -10, 4e6))
     assert ("--stack" in str(summary_of("fit", "*.tif", *FIT)["notes"])) == (not shift)
     assert "neither a .npy" in refusal("fit", "a.tif", "--weights", "b.tif", *FIT)
+
+
+def north_up(left=0.0, size=10.0):
+    return {"transform": rasterio.Affine(size, 0, 5e5 + left, 0, -10, 4e6)}
+
+
+def test_bands_stack_in_spite_of_rounding():
+    write_band("a.tif", **north_up())
+    write_band("b.tif", **north_up(1e-4, 10.000001))
+    dkm("fit", "*.tif", "--stack", *FIT)
+    for other in (north_up(0.5), north_up(size=10.1)):
+        write_band("b.tif", **other)
+        assert "origin or pixel size" in refusal("fit", "*.tif", "--stack", *FIT)
+
+
+def test_rasters_as_fields_have_their_coordinates():
+    for name in "ab":
+        write_band(f"{name}.tif", **north_up())
+    words = ("fit", "*.tif", "--feature-dim", "y,x", "-k", 1, "-o", "out.zarr", "--overwrite")
+    dkm(*words)
+    assert xr.open_zarr("out.zarr").centers.x.values.tolist() == list(range(500_005, 500_050, 10))
+    dkm("predict", "out.zarr", "a.tif", "-o", "new.zarr")
+    write_band("b.tif", **north_up(10))
+    assert "--match position" in refusal(*words)
+    assert summary_of(*words, "--match", "position")["inertia"] == 0
