@@ -26,15 +26,18 @@ from dkm.readers.files import (
     ARROW,
     NETCDF,
     PARQUET,
+    TABLES,
     ZARR,
     find_files,
     is_pattern,
+    kind_of,
     list_files,
     saved_dataset_files,
 )
 from dkm.readers.objects import as_array, given_weights, is_instance, named_weights
 from dkm.readers.options import ReadOptions, can_match_by
 from dkm.readers.rows import ArraySource, DenseSource
+from dkm.readers.table import ELEMENT
 from dkm.readers.table_objects import open_table
 from dkm.readers.variables import Variable
 from dkm.settings import FILLINGS, Settings
@@ -117,11 +120,12 @@ def open_source(
 
 
 def _names_files(weights: str) -> bool:
-    """Whether it is a pattern or a folder of files, rather than one array."""
+    """Whether it is a table, a pattern or a folder of files, rather than one array."""
     from dkm.readers.zarr_store import find_node
 
-    location = absolute(weights)
-    return "*" in redact(weights) or (is_folder(location) and find_node(location) is None)
+    if "*" in redact(weights) or kind_of(location := absolute(weights)) in TABLES:
+        return True
+    return is_folder(location) and find_node(location) is None
 
 
 def as_paths(data: Any) -> list[Location] | None:
@@ -189,11 +193,13 @@ def _excluding(source: ArraySource, options: ReadOptions) -> ArraySource:
         return source
     names = source.feature_names or tuple(map(str, range(source.n_features)))
     described = source.description
-    known = [*names, *described.left_out, *described.coordinates, *options.weights_and_ids]
+    columns = [ELEMENT.sub("", name) for name in names]
+    others = [*described.left_out, *described.coordinates, *options.weights_and_ids]
+    known = list(dict.fromkeys([*names, *columns, *others]))
     excluded = {replace(options, any_case=True).spelling(name, known) for name in asked}
     if not options.one_of_many and not options.features:  # only some files need have a column
-        options.find(sorted(excluded), list(dict.fromkeys(known)), "feature")
-    if not (chosen := [j for j, name in enumerate(names) if name not in excluded]):
+        options.find(sorted(excluded), known, "feature")
+    if not (chosen := [j for j, name in enumerate(names) if not excluded & {name, columns[j]}]):
         raise InputError(f"--exclude leaves no feature of {options.name}.")
     if len(chosen) < len(names):
         source.select(chosen)

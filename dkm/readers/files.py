@@ -38,6 +38,7 @@ KINDS = {
     "AnnData": r"h5ad(/.*)?",
     "HDF5": r"(h5|hdf5?|he5)(/.*)?",
 }
+TABLES = PARQUET, ARROW, "text", "JSON Lines"
 _KIND = re.compile(
     "(?i).*\\.(?:" + "|".join(f"(?P<_{n}>{s})" for n, s in enumerate(KINDS.values())) + ")"
 )

@@ -279,6 +279,17 @@ def test_a_feature_that_is_null_throughout_one_file(tmp_path, blank, columns):
     assert_reads(open_source(tmp_path, Settings(columns=columns)), rows)
 
 
+def test_weights_in_a_table_of_their_own(tmp_path):
+    table = pd.DataFrame({"url": "u", "w": X[:, 0].astype(float)})
+    table.to_csv(tmp_path / "w.csv", index=False)
+    table.to_parquet(tmp_path / "w.parquet")
+    for name in ("w.csv", "w.parquet"):
+        assert_reads(open_source(X, Settings(weights=tmp_path / name)), X, X[:, 0])
+    table.assign(other=0.5).to_parquet(tmp_path / "w.parquet")
+    with pytest.raises(InputError, match=r"weights have shape \(1200, 2\)"):
+        open_source(X, Settings(weights=tmp_path / "w.parquet"))
+
+
 def test_weights_in_many_files(tmp_path):
     rows, weights = write_parts(tmp_path / "x", "npy", 7), tmp_path / "w/*.npy"
     write_parts(weights.parent, "npy", 7, X[:, 0])

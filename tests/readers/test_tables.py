@@ -371,6 +371,11 @@ def test_a_models_features_may_be_none_throughout_a_frame():
     assert_reads(source, [[1, np.nan, np.nan, np.nan]] * 2)
 
 
+def test_a_chosen_list_column_can_be_excluded(tmp_path):
+    write(tmp_path / "t.parquet", a=[[1.0, 2]], b=[[3.0, 4]])
+    assert_reads(open_source(tmp_path, Settings(columns=("a", "b"), exclude=("a",))), [[3, 4]])
+
+
 def test_arrays_beside_their_metadata_are_refused(tmp_path):
     write(tmp_path / "metadata/0.parquet", width=[1, 2])
     (tmp_path / "img_emb").mkdir()
