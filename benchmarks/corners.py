@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import print_header, print_row, run_sections, section_parser, timed
-from benchmarks.workloads import BANDS, TABLE, forgy_start
+from benchmarks.workloads import BANDS, TABLE, WORKLOADS, forgy_start
 
 HERE = Path(__file__).parents[1]
 METHODS = {
@@ -66,7 +66,8 @@ def print_times(title: str, theirs: float, ours: float, *more: object) -> None:
 
 def methods(options: argparse.Namespace) -> None:
     print_header("Fit", "Other (s)", "This (s)", "Lead", "Same bits")
-    for rows, k in ((TABLE(1_000_000), 64), (BANDS(2_000_000), 16)):
+    sift = WORKLOADS["sift"].rows()[::5]
+    for rows, k in ((TABLE(1_000_000), 64), (BANDS(2_000_000), 16), (sift, 128)):
         with tempfile.TemporaryDirectory() as folder:
             np.save(Path(folder, "rows"), rows)
             np.save(Path(folder, "start"), forgy_start(rows, k))

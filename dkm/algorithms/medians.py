@@ -32,20 +32,24 @@ _CACHED_BINS = 1 << 15  # so many are filled several times faster, which is wort
 _ROUNDS_BY_VALUE = 4
 _PROBES = 32  # rows and features
 
+Reach = tuple[np.ndarray | float, np.ndarray | float]  # down and up
+
 
 def k_medians(data: Dataset, state: RunState, *, refills: bool = True) -> Run[None]:
-    reach = np.full(state.centers.shape, np.inf)
+    reach: Reach = -np.inf, np.inf
     while not state.stop_reason:
         step, empty = yield from _step(data, state.centers, reach)
-        reach = _reach(np.abs(step.centers - state.centers))
+        reach = _reach(step.centers - state.centers)
         yield from end_iteration(data, state, step, empty & refills)
 
 
-def _reach(shifts: np.ndarray) -> np.ndarray:
+def _reach(moves: np.ndarray) -> Reach:
     """A guess at how far each median may move next. Too short a one costs a pass."""
+    shifts = np.abs(moves)
     by_feature = shifts.sum(axis=0) / np.maximum(np.count_nonzero(shifts, axis=0), 1)
     by_cluster = (shifts / np.maximum(by_feature, 1e-300)).mean(axis=1, keepdims=True)
-    return shifts + by_feature * np.maximum(by_cluster + 0.4, 1)  # type: ignore[no-any-return]
+    spread = by_feature * np.maximum(by_cluster + 0.4, 1)
+    return np.minimum(moves, 0) - spread, np.maximum(moves, 0) + spread
 
 
 def _has_many_ties(data: Dataset) -> bool:
@@ -54,12 +58,10 @@ def _has_many_ties(data: Dataset) -> bool:
     return bool((some[1:] == some[:-1]).sum() > some.size / 20)
 
 
-def _step(
-    data: Dataset, centers: np.ndarray, reach: np.ndarray
-) -> Run[tuple[Iteration, np.ndarray]]:
+def _step(data: Dataset, centers: np.ndarray, reach: Reach) -> Run[tuple[Iteration, np.ndarray]]:
     """Also returns which clusters are empty. Those keep their centres."""
     least, greatest = data.summands.value_range()
-    low, high = (np.clip(centers + sign * reach, least, greatest) for sign in (-1, 1))
+    low, high = (np.clip(centers + move, least, greatest) for move in reach)
     search = _Search(centers, low, high, data.summands.weight_rounders())
     inside = yield search.histograms(data, with_cost=True)
     objective, empty = to_float(inside.total_cost), inside.sides.filled == 0

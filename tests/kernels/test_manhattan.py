@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from problems import problems
 
 from dkm.kernels.base.rows import as_rows
+from dkm.kernels.nearest import manhattan
 from dkm.kernels.nearest.manhattan import nearest_by_manhattan
 from dkm.passes import histograms
 
@@ -38,7 +39,9 @@ def test_the_screen_finds_the_oracles_labels(problem, kind, outlier):
         rows = rows.astype(float)
         rows[::7, -1] *= outlier
     expected = oracle.nearest(rows.astype(float), centers, "manhattan")
-    assert np.array_equal(nearest_by_manhattan(as_rows(rows), centers), expected)
+    for fewest in (np.inf, 0):
+        with mock.patch.multiple(manhattan, _FEWEST_TILED=fewest, _MOST_SHORT=300):
+            assert np.array_equal(nearest_by_manhattan(as_rows(rows), centers), expected)
 
 
 @pytest.mark.parametrize("d", [31, 32, 33, 65, 5000])

@@ -92,19 +92,31 @@ def _listed(builder: Any, listed: Any, at: Any, count: int) -> list[Any]:
     return [builder.zext(emit_load(builder, listed, place), I64) for place in places]
 
 
-@intrinsic
-def panel_scores(
-    _: Any,
-    tile: Any,
-    pairs: Any,
-    fetch: Any,
-    centers: Any,
-    stride: Any,
-    biases: Any,
-    listed: Any,
-    at: Any,
-) -> Any:
+def _less_twice_the_minima(builder: Any, total: Any, left: Any, right: Any) -> Any:
+    shorts = ir.VectorType(I16, 2 * REGISTER)
+    both = (builder.bitcast(each, shorts) for each in (left, right))
+    minima = builder.bitcast(
+        call(builder, f"llvm.smin.v{shorts.count}i16", shorts, *both), left.type
+    )
+    return add_pair_products(builder, total, minima, shorts([-2] * shorts.count))
+
+
+def _scorer(add_products: Callable[..., Any]) -> Any:
     """`emit_panel` for the centres `listed[at : at + PANEL]`."""
+
+    def define(
+        _: Any,
+        tile: Any,
+        pairs: Any,
+        fetch: Any,
+        centers: Any,
+        stride: Any,
+        biases: Any,
+        listed: Any,
+        at: Any,
+    ) -> Any:
+        returns, index = types.UniTuple(Vector(types.int32, TILE), PANEL), types.intp
+        return returns(tile, index, index, centers, index, biases, listed, index), generate
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         arguments = plain_values(context, builder, signature, values)
@@ -113,11 +125,13 @@ def panel_scores(
             (builder.gep(centers, [builder.mul(j, stride)]), emit_load(builder, biases, j))
             for j in _listed(builder, listed, at, PANEL)
         ]
-        scores = emit_panel(builder, tile, pairs, panel, fetch=fetch)
+        scores = emit_panel(builder, tile, pairs, panel, add_products, fetch)
         return context.make_tuple(builder, signature.return_type, scores)
 
-    returns, index = types.UniTuple(Vector(types.int32, TILE), PANEL), types.intp
-    return returns(tile, index, index, centers, index, biases, listed, index), generate
+    return intrinsic(define)
+
+
+panel_scores, manhattan_scores = _scorer(add_pair_products), _scorer(_less_twice_the_minima)
 
 
 def _sum_each(builder: Any, vectors: list[Any]) -> Any:

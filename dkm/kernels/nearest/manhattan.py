@@ -12,8 +12,9 @@ from dkm.kernels.base import simd
 from dkm.kernels.base.arrays import aligned_empty, aligned_zeros, as_centers, whole_tiles
 from dkm.kernels.base.distances import NEAR_TIE, manhattan_distance, new_stack, wins
 from dkm.kernels.base.jit import inline, kernel, routine
-from dkm.kernels.base.rows import Batch, Rows, load_run, new_batch
+from dkm.kernels.base.rows import Batch, Rows, load_run, new_batch, subset
 from dkm.kernels.base.simd import LANES, TILE, item, load, load_tile, put, store
+from dkm.kernels.nearest.manhattan_tiles import screen_short_rows
 from dkm.kernels.nearest.shortlist import (
     Shortlist,
     list_nearest,
@@ -23,6 +24,7 @@ from dkm.kernels.nearest.shortlist import (
 )
 
 _AT_ONCE = 4  # rows
+_MOST_SHORT, _FEWEST_TILED = 128, 10_000  # features and rows
 _STEPS, _STRETCH = 4095, 16  # so many words of so many steps add up within 16 bits
 _MOST_SCORE = 1 << 28
 _FLOAT32_ERROR = _MOST_SCORE / 2**23  # in two scores
@@ -146,8 +148,18 @@ def _label(rows: Rows, batch: Batch, screen: Screen, out: np.ndarray) -> None:
 
 
 def nearest_by_manhattan(rows: Rows, centers: np.ndarray) -> np.ndarray:
+    centers = as_centers(centers)
+    suits = rows.d <= _MOST_SHORT and rows.n >= _FEWEST_TILED and not rows.starts.size
+    if not (found := suits and screen_short_rows(rows, centers)):
+        return _row_by_row(rows, centers)
+    labels, unsure = found
+    labels[unsure] = _row_by_row(subset(rows, unsure), centers)
+    return labels
+
+
+def _row_by_row(rows: Rows, centers: np.ndarray) -> np.ndarray:
     labels, batch = np.empty(rows.n, np.int32), new_batch(rows, least=_AT_ONCE)
-    _label(rows, batch, _new_screen(rows, batch, as_centers(centers)), labels)
+    _label(rows, batch, _new_screen(rows, batch, centers), labels)
     return labels
 
 
