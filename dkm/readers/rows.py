@@ -97,7 +97,7 @@ class ColumnGroup:
         hits = [values == value for value in self.nodata]
         limits = zip((np.less, np.greater), self.valid, strict=True)
         hits += [beyond(values, limit) for beyond, limit in limits if limit is not None]
-        if type(stored) is not np.ndarray and np.ma.is_masked(stored):  # np.ma loads on first use
+        if np.ma.is_masked(stored):
             hits.append(np.ma.getmaskarray(stored))
         return [hit for hit in hits if hit.any()]
 
