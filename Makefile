@@ -17,7 +17,6 @@ BOUNDS_TESTS := tests/algorithms/test_exactness.py tests/algorithms/test_methods
 demo: $(VENV)/.core
 	$(BIN)/dkm demo
 
-# About a minute, once the kernels are compiled.
 quick: $(VENV)/.test
 	$(BIN)/python -m $(PYTEST) -m 'not slow' $(ARGS)
 
